@@ -1,0 +1,26 @@
+"""Split PyTorch tensors and models across processes.
+
+The public names load on first use, so that `shardplug --help` and the pytest plugin start without
+torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shardplug._api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        # `from shardplug import settings` asks here before it looks for the submodule.
+        if name in ("cli", "errors", "hookspecs", "rules", "settings", "testing"):
+            return import_module(f"shardplug.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            api = import_module("shardplug._api")
+            globals().update({key: getattr(api, key) for key in api.__all__}, __all__=api.__all__)
+        if name not in globals():
+            raise AttributeError(f"module 'shardplug' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

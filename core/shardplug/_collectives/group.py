@@ -1,0 +1,177 @@
+"""A process group, with the transport that serves it."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardplug import settings
+from shardplug._collectives import counting
+from shardplug._collectives.health import Health
+from shardplug._collectives.transport import ProcessGroupTransport, Transport, as_bytes
+from shardplug.errors import CollectiveError, MismatchError
+
+_SHARED_ERRORS = {
+    kind.__name__: kind for kind in (ValueError, TypeError, KeyError, IndexError, AttributeError)
+}
+
+
+class Group:
+    """Collectives on plain tensors, with no autograd. `group_of` gives a process group's one.
+
+    Ranks are numbered within the group, sizes count elements, and gathered results are flat.
+    """
+
+    def __init__(self, process_group: dist.ProcessGroup) -> None:
+        self.process_group = process_group
+        self.rank: int = process_group.rank()
+        self.size: int = process_group.size()
+        self.ranks = tuple(dist.get_process_group_ranks(process_group))
+        self.health = Health(process_group.get_group_store(), self.rank, self.size)
+        self._native = ProcessGroupTransport(process_group, self.poll)
+        self.transport: Transport = self._native
+        self.checking = settings.check()
+        self._busy = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"Group(ranks={list(self.ranks)}, transport={self.transport.name!r})"
+
+    def poll(self, waited: float, absent: Sequence[int] = ()) -> None:
+        """For a waiting transport: raises if a peer has failed or `waited` seconds is too long."""
+        self.health.poll(waited, absent)
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sum a contiguous tensor over the ranks, in place."""
+        if not tensor.is_contiguous():
+            raise ValueError("all_reduce works in place, so it needs a contiguous tensor")
+        if self.size > 1:
+            self._run("all_reduce", tensor.nbytes, _real(tensor))
+        return tensor
+
+    def reduce_scatter(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:
+        """This rank's run of the sum of every rank's flattened tensor."""
+        tensor = _packed(tensor, sum(sizes))
+        if self.size == 1:
+            return tensor.flatten().clone()
+        out = tensor.new_empty(sizes[self.rank])
+        real_sizes = [2 * n for n in sizes] if tensor.is_complex() else sizes
+        self._run("reduce_scatter", tensor.nbytes, _real(out), _real(tensor), real_sizes)
+        return out
+
+    def all_gather(self, tensor: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
+        """Every rank's elements in rank order. `sizes` is needed where their numbers differ."""
+        return self._gather(tensor, sizes or [tensor.numel()] * self.size, counted=True)
+
+    def all_to_all(self, tensor: Tensor, sizes: Sequence[int], out_sizes: Sequence[int]) -> Tensor:
+        """Send the i-th run of `tensor` to rank i. Returns the runs that arrive, in rank order."""
+        tensor = _packed(tensor, sum(sizes))
+        if self.size == 1:
+            return tensor.flatten().clone()
+        out, width = tensor.new_empty(sum(out_sizes)), tensor.element_size()
+        runs = [n * width for n in out_sizes], [n * width for n in sizes]
+        sent = tensor.nbytes - sizes[self.rank] * width
+        self._run("all_to_all", sent, as_bytes(out), as_bytes(tensor), *runs)
+        return out
+
+    def broadcast(self, tensor: Tensor, src_rank: int) -> Tensor:
+        """A copy of `src_rank`'s tensor. The others' give only the shape, dtype and device."""
+        sizes = [tensor.numel() * (rank == src_rank) for rank in range(self.size)]
+        mine = tensor if self.rank == src_rank else tensor.new_empty(0)
+        return self.all_gather(mine, sizes).view(tensor.shape).detach()
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's `value`, which travels as JSON."""
+        text = json.dumps(value, default=str).encode()
+        sizes = self._gather(torch.tensor([len(text)], device="cpu"), [1] * self.size).tolist()
+        texts = self._gather(torch.frombuffer(bytearray(text), dtype=torch.uint8), sizes)
+        return [json.loads(part.numpy().tobytes()) for part in texts.split(sizes)]
+
+    @contextmanager
+    def agreeing(self, what: str) -> Iterator[dict[str, Any]]:
+        """Make a block of checks pass or fail on all ranks together.
+
+        An error in the block is raised on every rank. So is a difference in what the block puts in
+        the dict. The block itself must not communicate.
+        """
+        facts: dict[str, Any] = {}
+        try:
+            yield facts
+        except Exception as error:
+            kinds = (kind.__name__ for kind in type(error).__mro__)
+            kind = next((name for name in kinds if name in _SHARED_ERRORS), "")
+            self._reports({"error": [kind, str(error)]})
+            raise
+        reports = self._reports({"facts": {"the call": what, **facts}})
+        for rank, report in enumerate(reports):
+            if "error" in report:
+                kind, message = report["error"]
+                raise _SHARED_ERRORS.get(kind, RuntimeError)(f"{what}, on rank {rank}: {message}")
+        for key in dict.fromkeys(key for report in reports for key in report["facts"]):
+            values = [report["facts"].get(key, "nothing") for report in reports]
+            if any(value != values[0] for value in values):
+                found = "; ".join(f"rank {rank} has {value}" for rank, value in enumerate(values))
+                raise MismatchError(f"{what}: the ranks disagree on {key}: {found}")
+
+    def _reports(self, report: dict[str, Any]) -> list[dict[str, Any]]:
+        """Every rank's report, or none if all are alike, which takes only a digest to see."""
+        return [] if self._alike(json.dumps(report, default=str)) else self.exchange(report)
+
+    def _alike(self, text: str) -> bool:
+        digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
+        mine = torch.frombuffer(bytearray(digest), dtype=torch.uint8)
+        return self._gather(mine, [16] * self.size).numpy().tobytes() == digest * self.size
+
+    def _gather(self, tensor: Tensor, sizes: Sequence[int], counted: bool = False) -> Tensor:
+        tensor = _packed(tensor, sizes[self.rank])
+        if self.size == 1:
+            return tensor.flatten().clone()
+        out, width = tensor.new_empty(sum(sizes)), tensor.element_size()
+        sent = tensor.nbytes if counted else None
+        self._run("all_gather", sent, as_bytes(out), as_bytes(tensor), [n * width for n in sizes])
+        return out
+
+    def _run(self, kind: str, sent: int | None, out: Tensor, *args: Any) -> None:
+        if out.is_meta:
+            return
+        if self.checking and sent is not None:
+            with self.agreeing("SHARDPLUG_CHECK") as facts:
+                alike = {"all_reduce": out.numel(), "all_to_all": ""}.get(kind, args[-1:])
+                facts["the next collective"] = f"{kind} of {out.dtype} {alike}"
+        transport = self.transport if self.transport.accepts(out) else self._native
+        self._guarded(getattr(transport, kind), out, *args)
+        if counting.active:
+            counting.note(None if sent is None else kind, sent or 0)
+
+    def _guarded(self, collective: Callable[..., None], *args: Any) -> None:
+        if not self._busy.acquire(blocking=False):
+            self.health.give_up(f"two threads of rank {self.rank} used the group at once")
+        try:
+            self.health.begin()
+            collective(*args)
+        except CollectiveError as error:
+            self.health.mark_broken(str(error))
+            raise
+        except BaseException as error:
+            reason = self.health.mark_broken(f"a collective on rank {self.rank} ended in {error!r}")
+            if isinstance(error, RuntimeError):
+                raise CollectiveError(reason) from error
+            raise
+        finally:
+            self._busy.release()
+
+
+def _packed(tensor: Tensor, numel: int) -> Tensor:
+    if tensor.numel() != numel:
+        raise ValueError(f"the sizes describe {numel} elements, but the tensor has {tensor.numel()}")
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def _real(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

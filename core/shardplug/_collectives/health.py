@@ -1,0 +1,96 @@
+"""Tells an error that every rank met from one that a rank met alone.
+
+The first kind is harmless. After the second, the ranks' collectives no longer pair up, so the group
+is broken for good. Faults are posted in the process group's store, which costs nothing until one
+happens or a wait grows long.
+"""
+
+import contextlib
+import json
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from shardplug import settings
+from shardplug.errors import CollectiveError
+
+
+class Health:
+    """One rank's view of whether its group is still in step."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self._store = dist.PrefixStore("shardplug", store)
+        self._rank = rank
+        self._peers = [peer for peer in range(size) if peer != rank]
+        self._faults = 0
+        self._settled = 0
+        self._turn = 0
+        self.broken: str | None = None
+
+    def begin(self) -> None:
+        """Start a collective, unless a fault has put the ranks out of step."""
+        if self.broken:
+            raise CollectiveError(f"this process group cannot be used any more: {self.broken}")
+        self._turn += 1
+        if self._settled != self._faults:
+            self._settle()
+
+    def record(self, error: BaseException) -> None:
+        """Post that an op raised on this rank."""
+        if self._peers and not self.broken:
+            self._faults += 1
+            fault = [self._faults, self._turn, f"{type(error).__name__}: {error}"[:500]]
+            with contextlib.suppress(RuntimeError):  # the store's host may have exited
+                self._store.set(f"fault/{self._rank}", json.dumps(fault))
+
+    def poll(self, waited: float, absent: Sequence[int] = ()) -> None:
+        """Raise if there is no point in waiting longer for the current collective."""
+        if reason := self._read("broken"):
+            self.give_up(reason)
+        for peer in self._peers:
+            count, turn, message = self._fault_of(peer)
+            if count > self._faults and turn < self._turn:
+                self.give_up(f"rank {peer} failed alone with {message}")
+        if waited > settings.timeout():
+            who = ", ".join(f"rank {rank}" for rank in absent) or "another rank"
+            self.give_up(
+                f"rank {self._rank} timed out after {settings.timeout():g} s (SHARDPLUG_TIMEOUT) "
+                f"waiting for {who}. Every rank must make the same calls on sharded tensors"
+            )
+
+    def give_up(self, reason: str) -> NoReturn:
+        """Break the group, and raise."""
+        raise CollectiveError(self.mark_broken(reason))
+
+    def mark_broken(self, reason: str) -> str:
+        """Break the group on every rank. Returns the first reason that any rank gave."""
+        if not self.broken:
+            with contextlib.suppress(RuntimeError):
+                reason = self._store.compare_set("broken", "", reason).decode()
+            self.broken = reason
+        return self.broken
+
+    def _settle(self) -> None:
+        # A peer that met no fault is waiting in the collective, where its poll breaks the group.
+        start = time.monotonic()
+        while absent := [peer for peer in self._peers if self._fault_of(peer)[0] < self._faults]:
+            waited = time.monotonic() - start
+            if reason := self._read("broken"):
+                self.give_up(reason)
+            if waited > settings.timeout():
+                message = self._fault_of(self._rank)[2]
+                self.give_up(f"rank {self._rank} failed with {message}, but not rank {absent[0]}")
+            time.sleep(min(0.05, 0.0002 + waited / 10))
+        self._settled = self._faults
+
+    def _fault_of(self, rank: int) -> tuple[int, int, str]:
+        count, turn, message = json.loads(self._read(f"fault/{rank}") or '[0, 0, ""]')
+        return count, turn, message
+
+    def _read(self, key: str) -> str | None:
+        try:
+            return self._store.get(key).decode() if self._store.check([key]) else None
+        except RuntimeError:
+            return None  # the store's host has exited, which the transport will see too

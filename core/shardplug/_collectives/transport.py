@@ -1,0 +1,140 @@
+"""What a transport must do, and the one that any process group provides."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_POLL_INTERVAL = timedelta(milliseconds=100)
+# Halves accumulate in float32. The process groups have no sum for the integer types here.
+_WIDER = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.int16: torch.int32,
+    torch.uint16: torch.int32,
+    torch.uint32: torch.int64,
+    torch.uint64: torch.int64,
+    torch.bool: torch.int32,
+}
+
+
+class Transport(ABC):
+    """Carries one group's data.
+
+    Tensors are contiguous, real and detached, and may be empty. Sizes count elements and are listed
+    by rank. While a call waits for a peer, it calls `Group.poll` about ten times a second.
+    """
+
+    name: str
+
+    @abstractmethod
+    def accepts(self, tensor: Tensor) -> bool:
+        """Whether to carry tensors of this device type and dtype. All ranks must answer alike."""
+
+    @abstractmethod
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Sum over the ranks, in place, leaving identical bits on each."""
+
+    @abstractmethod
+    def reduce_scatter(self, out: Tensor, tensor: Tensor, sizes: Sequence[int]) -> None:
+        """Sum over the ranks, and put this rank's run of the sum in `out`."""
+
+    @abstractmethod
+    def all_gather(self, out: Tensor, tensor: Tensor, sizes: Sequence[int]) -> None:
+        """Put every rank's bytes in `out`, in rank order."""
+
+    @abstractmethod
+    def all_to_all(
+        self, out: Tensor, tensor: Tensor, out_sizes: Sequence[int], sizes: Sequence[int]
+    ) -> None:
+        """Send the i-th run of bytes to rank i, and put those that arrive in `out`."""
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Release what the transport holds. It does not communicate."""
+
+
+class ProcessGroupTransport(Transport):
+    """Collectives by gloo, NCCL or whatever else backs the process group."""
+
+    def __init__(self, group: dist.ProcessGroup, poll: Callable[[float], None]) -> None:
+        self._group = group
+        self._poll = poll
+        pairs = (item.split(":") for item in dist.get_backend_config(group).split(","))
+        self._backends = {device: backend for device, backend in pairs}  # noqa: C416
+        self.name = "+".join(sorted(set(self._backends.values())))
+
+    def accepts(self, tensor: Tensor) -> bool:
+        return True
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        work = tensor.to(self._device(tensor), _WIDER.get(tensor.dtype, tensor.dtype))
+        self._wait(dist.all_reduce(work, group=self._group, async_op=True), work)
+        if work is not tensor:
+            tensor.copy_(work)
+
+    def reduce_scatter(self, out: Tensor, tensor: Tensor, sizes: Sequence[int]) -> None:
+        # Not every backend scatters unequal runs, but all of them exchange such runs.
+        terms = out.new_empty(len(sizes), out.numel())
+        width = tensor.element_size()
+        self.all_to_all(
+            as_bytes(terms), as_bytes(tensor), [out.nbytes] * len(sizes), [n * width for n in sizes]
+        )
+        out.copy_(terms.to(_WIDER.get(out.dtype, out.dtype)).sum(0).view(out.shape))
+
+    def all_gather(self, out: Tensor, tensor: Tensor, sizes: Sequence[int]) -> None:
+        device = self._device(tensor)
+        work, tensor = out.to(device), tensor.to(device)
+        runs = work.split(list(sizes))
+        if len(set(sizes)) == 1:
+            self._wait(dist.all_gather(list(runs), tensor, self._group, async_op=True), work)
+        else:
+            runs[self._group.rank()].copy_(tensor)
+            for rank, run in enumerate(runs):
+                if len(run):
+                    sent = dist.broadcast(run, group=self._group, async_op=True, group_src=rank)
+                    self._wait(sent, work)
+        if work is not out:
+            out.copy_(work)
+
+    def all_to_all(
+        self, out: Tensor, tensor: Tensor, out_sizes: Sequence[int], sizes: Sequence[int]
+    ) -> None:
+        device = self._device(tensor)
+        work = out.to(device)
+        sent = dist.all_to_all_single(
+            work, tensor.to(device), list(out_sizes), list(sizes), self._group, async_op=True
+        )
+        self._wait(sent, work)
+        if work is not out:
+            out.copy_(work)
+
+    def _device(self, tensor: Tensor) -> torch.device:
+        """Where the backend needs the data: gloo on the host, NCCL on its accelerator."""
+        backend = self._backends.get(tensor.device.type)
+        if backend not in (None, "gloo"):
+            return tensor.device
+        return torch.device("cpu" if "cpu" in self._backends else next(iter(self._backends)))
+
+    def _wait(self, work: dist.Work | None, data: Tensor) -> None:
+        assert work is not None
+        start = time.monotonic()
+        # On an accelerator a wait only orders streams, and a timed one would abort the group.
+        while self._backends[data.device.type] == "gloo":
+            try:
+                work.wait(_POLL_INTERVAL)
+                return
+            except RuntimeError:
+                if work.is_completed():
+                    break
+            self._poll(time.monotonic() - start)
+        work.wait()
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory as flat uint8, so that every dtype moves exactly."""
+    # A dimension of size 0 or 1 may have any stride, which a change of dtype refuses.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -1,0 +1,47 @@
+"""The SHARDPLUG_* environment variables. Each is read when it is needed."""
+
+import os
+
+
+def fallback() -> str:
+    """What an op with no implementation does: "warn" or "error"."""
+    return _choice("SHARDPLUG_FALLBACK", "warn", "error")
+
+
+def check() -> bool:
+    """Whether plain inputs and the order of collectives are compared across ranks."""
+    return _choice("SHARDPLUG_CHECK", "0", "1") == "1"
+
+
+def disabled() -> frozenset[str]:
+    """The entry points that are not imported."""
+    names = os.environ.get("SHARDPLUG_DISABLE", "").split(",")
+    return frozenset(name.strip() for name in names if name.strip())
+
+
+def timeout() -> float:
+    """The longest wait for another rank, in seconds."""
+    return _positive("SHARDPLUG_TIMEOUT", 600, "seconds")
+
+
+def gather_limit() -> float:
+    """The most bytes that an op may gather because it cannot run on shards."""
+    return _positive("SHARDPLUG_GATHER_LIMIT", 2**30, "bytes")
+
+
+def _choice(name: str, default: str, other: str) -> str:
+    text = os.environ.get(name, "").strip().lower() or default
+    if text not in (default, other):
+        raise ValueError(f"{name} must be {default!r} or {other!r}, not {text!r}")
+    return text
+
+
+def _positive(name: str, default: float, unit: str) -> float:
+    text = os.environ.get(name, "").strip()
+    try:
+        value = float(text or default)
+    except ValueError:
+        value = 0
+    if not 0 < value < float("inf"):
+        raise ValueError(f"{name} must be a positive number of {unit}, not {text!r}")
+    return value
