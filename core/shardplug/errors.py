@@ -1,5 +1,7 @@
 """The exceptions and warnings that shardplug raises."""
 
+import pluggy
+
 
 class ShardplugError(Exception):
     """The base of every exception class defined here."""
@@ -19,6 +21,18 @@ class CollectiveError(ShardplugError, RuntimeError):
 
 class AliasError(ShardplugError, RuntimeError):
     """A view had to be a copy, and a write has made it differ from its base."""
+
+
+class PluginError(ShardplugError, pluggy.PluginValidationError, TypeError):
+    """A plugin is invalid, so none of it was registered. The message lists every problem."""
+
+
+class PluginConflictError(ShardplugError, RuntimeError):
+    """Two plugins have an equal claim to an op, a sharder's name or the fallback."""
+
+
+class PluginWarning(UserWarning):
+    """An installed plugin failed to import or validate, and was skipped."""
 
 
 class FallbackWarning(UserWarning):

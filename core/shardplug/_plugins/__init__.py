@@ -1,0 +1,1 @@
+"""Finding plugins, validating them, and the tables of what they offer."""

@@ -1,0 +1,233 @@
+"""Reads one plugin: everything that it offers, or everything that is wrong with it."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from shardplug import hookspecs
+from shardplug._layout.specs import ShardingSpec
+from shardplug._plugins import signatures
+from shardplug._plugins.marker import Mark, marks_of
+from shardplug._plugins.signatures import Problem
+from shardplug._plugins.spellings import Call, is_property, op_name, qualified_name, spellings
+from shardplug._sharder import Sharder
+from shardplug.errors import PluginError
+
+_HOOKS = {
+    name: tuple(inspect.signature(hook).parameters)
+    for name, hook in vars(hookspecs).items()
+    if name.startswith("shardplug_")
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """A validated implementation. `call` takes the arguments of the first of its spellings."""
+
+    name: str
+    spellings: tuple[Any, ...]
+    mark: Mark
+    function: Any
+    call: Call
+
+
+@dataclass(eq=False)
+class Plugin:
+    """A module or object, where it came from, and what it offers."""
+
+    name: str
+    value: object
+    distribution: str | None = None
+    version: str | None = None
+    hooks: set[str] = field(default_factory=set)
+    ops: list[Op] = field(default_factory=list)
+    sharders: list[type[Sharder]] = field(default_factory=list)
+    fallback: Callable[..., Any] | None = None
+
+    @property
+    def bundled(self) -> bool:
+        return self.distribution == "shardplug"
+
+
+class Reader:
+    """Fills in a `Plugin`, noting every problem on the way."""
+
+    def __init__(self, plugin: Plugin) -> None:
+        self._plugin = plugin
+        self._problems: list[str] = []
+        self._cause: Exception | None = None
+        self._taken: dict[tuple[Any, ...], Op] = {}
+
+    def read(self, hook_options: Callable[[object, str], Any]) -> None:
+        """Raises `PluginError` unless all is well. `hook_options` is pluggy's view of a name."""
+        value = self._plugin.value
+        self._function(value)
+        for name in dir(value):
+            # Statically, so that no property runs and no lazy import starts.
+            attribute = inspect.getattr_static(value, name, None)
+            if marks_of(attribute):
+                self._function(getattr(value, name))
+            elif type(attribute) is Mark and getattr(attribute.op, "__name__", None) == name:
+                self._problems.append(f"{attribute.where}: {name}: write @sharded_op(the_op)")
+            elif (options := hook_options(value, name)) is not None:
+                with self._noting(getattr(value, name)):
+                    self._hook(options.get("specname") or name, getattr(value, name), options)
+            elif name in _HOOKS and callable(attribute):
+                with self._noting(attribute):
+                    raise Problem("has a hook's name, so it must be a function with @hookimpl")
+        if self._problems:
+            lines = [
+                f"the plugin {self._plugin.name!r} is invalid:",
+                *dict.fromkeys(self._problems),
+            ]
+            raise PluginError(value, "\n  ".join(lines)) from self._cause
+
+    @contextmanager
+    def _noting(self, culprit: Any) -> Iterator[None]:
+        try:
+            yield
+        except Problem as problem:
+            self._problems.append(f"{_location(culprit)}{_short_name(culprit)}: {problem}")
+        except Exception as error:  # from the plugin's own code
+            self._cause = self._cause or error
+            self._problems.append(f"{_location(culprit)}{_short_name(culprit)}: raised {error!r}")
+
+    def _function(self, function: Any) -> None:
+        for mark in marks_of(function):
+            try:
+                self._op(function, mark)
+            except Problem as problem:
+                subject = f"{_short_name(function)}, for {_describe(mark.op)}"
+                self._problems.append(f"{mark.where}: {subject}: {problem}")
+
+    def _op(self, function: Any, mark: Mark) -> None:
+        faults = list(_mark_faults(mark))
+        if _is_op(mark.op):
+            family = spellings(mark.op)
+            try:
+                call = signatures.general_form(function, family[0], mark.signature)
+            except Problem as problem:
+                faults.append(str(problem))
+        if faults:
+            raise Problem("; ".join(faults))
+        op = Op(op_name(family[0]), family, mark, function, call)
+        first = self._taken.setdefault((family[0], mark.spec, mark.priority), op)
+        if first is op:
+            self._plugin.ops.append(op)
+        elif first.function != function:
+            raise Problem(
+                f"{_short_name(first.function)} ({first.mark.where}) already implements {op.name} "
+                "in all its spellings, with this spec and priority"
+            )
+
+    def _hook(self, name: str, hook: Callable[..., Any], options: dict[str, Any]) -> None:
+        if name not in _HOOKS:
+            if options.get("optionalhook"):
+                return
+            nearest = difflib.get_close_matches(name, _HOOKS, 1, 0)[0]
+            raise Problem(f"there is no hook {name!r}. Did you mean {nearest!r}?")
+        for option in ("tryfirst", "trylast", "wrapper", "hookwrapper"):
+            if options.get(option):
+                raise Problem(f"{option}=True has no meaning here: order never decides")
+        signatures.require(hook, _HOOKS[name])
+        if name in self._plugin.hooks and name not in ("shardplug_ops", "shardplug_sharders"):
+            raise Problem(f"the plugin implements {name} twice")
+        self._plugin.hooks.add(name)
+        if name == "shardplug_ops":
+            for function in _items(hook()):
+                if not marks_of(function):
+                    with self._noting(function):
+                        raise Problem("came from shardplug_ops, but sharded_op did not mark it")
+                self._function(function)
+        elif name == "shardplug_sharders":
+            for sharder in _items(hook()):
+                with self._noting(sharder):
+                    self._sharder(sharder)
+        elif name == "shardplug_fallback" and (fallback := hook()) is not None:
+            with self._noting(fallback):
+                signatures.require(fallback, ("func", "args", "kwargs", "process_group"))
+                self._plugin.fallback = fallback
+
+    def _sharder(self, sharder: Any) -> None:
+        if not (inspect.isclass(sharder) and issubclass(sharder, Sharder)):
+            raise Problem(f"shardplug_sharders gives subclasses of Sharder, not {sharder!r}")
+        if faults := list(_sharder_faults(sharder)):
+            raise Problem("; ".join(faults))
+        if sharder not in self._plugin.sharders:
+            if any(other.name == sharder.name for other in self._plugin.sharders):
+                raise Problem(f"the plugin already has a sharder named {sharder.name!r}")
+            self._plugin.sharders.append(sharder)
+
+
+def _is_op(op: Any) -> bool:
+    kind_is_wrong = inspect.isclass(op) or isinstance(op, nn.Module) or type(op).__hash__ is None
+    return is_property(op) or (callable(op) and not kind_is_wrong)
+
+
+def _mark_faults(mark: Mark) -> Iterator[str]:
+    if not _is_op(mark.op):
+        yield "the op must be a torch function, a Tensor method or property, or a custom op"
+    if not (
+        mark.spec is None or (inspect.isclass(mark.spec) and issubclass(mark.spec, ShardingSpec))
+    ):
+        yield f"spec must be a subclass of ShardingSpec, not {mark.spec!r}"
+    if type(mark.priority) is not int:
+        yield f"priority must be an int, not {mark.priority!r}"
+    given = mark.signature
+    if not (given is None or callable(given) or isinstance(given, inspect.Signature)):
+        yield f"signature must be a function or an inspect.Signature, not {given!r}"
+
+
+def _sharder_faults(sharder: type[Sharder]) -> Iterator[str]:
+    name, kinds = getattr(sharder, "name", None), sharder.module_types
+    if not (isinstance(name, str) and name):
+        yield f"name must be a string for plans to use, not {name!r}"
+    if not isinstance(kinds, tuple | list) or not all(
+        isinstance(kind, str) or (inspect.isclass(kind) and issubclass(kind, nn.Module))
+        for kind in kinds
+    ):
+        yield f"module_types must be a tuple of nn.Module classes or their names, not {kinds!r}"
+    if type(sharder.priority) is not int:
+        yield f"priority must be an int, not {sharder.priority!r}"
+    if inspect.isabstract(sharder):
+        yield f"it does not implement {', '.join(sorted(sharder.__abstractmethods__))}"
+    is_method = inspect.isfunction(inspect.getattr_static(sharder, "shard"))
+    for method, names in (("shard", ["self"] * is_method + ["module"]), ("accepts", ["module"])):
+        try:
+            signatures.require(getattr(sharder, method), names)
+        except Problem as problem:
+            yield f"{method} {problem}"
+    constructor = inspect.signature(sharder)
+    try:
+        constructor.bind(process_group=None, src_rank=0)
+    except TypeError:
+        found = signatures.show(list(constructor.parameters.values()))
+        yield f"its constructor expects signature (process_group, src_rank), but found {found}"
+
+
+def _items(result: object) -> Iterable[Any]:
+    if result is None:
+        return ()
+    if not isinstance(result, Iterable) or isinstance(result, str | dict):
+        raise Problem(f"must yield its results or return a list of them, not {result!r}")
+    return result
+
+
+def _describe(op: Any) -> str:
+    return op_name(op) if _is_op(op) else repr(op)
+
+
+def _short_name(function: Any) -> str:
+    return getattr(function, "__name__", None) or qualified_name(function)
+
+
+def _location(culprit: Any) -> str:
+    try:
+        return f"{inspect.getfile(culprit)}:{inspect.getsourcelines(culprit)[1]}: "
+    except (OSError, TypeError):
+        return ""

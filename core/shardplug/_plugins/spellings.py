@@ -1,0 +1,154 @@
+"""The names of torch's ops, and which of its callables are one op spelt in different ways."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug import _torch
+
+Call = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], Any]
+
+# A reflected operator is listed only where torch turns it into the op itself. The others
+# (`__rsub__`, `__rpow__`) swap their arguments, and so are ops of their own.
+_OPERATORS = {
+    "add": ("__add__", "__radd__"),
+    "add_": ("__iadd__",),
+    "sub": ("__sub__",),
+    "sub_": ("__isub__",),
+    "mul": ("__mul__", "__rmul__"),
+    "mul_": ("__imul__",),
+    "div": ("__truediv__", "__div__"),
+    "div_": ("__itruediv__", "__idiv__"),
+    "floor_divide": ("__floordiv__",),
+    "floor_divide_": ("__ifloordiv__",),
+    "remainder": ("__mod__",),
+    "remainder_": ("__imod__",),
+    "pow": ("__pow__",),
+    "pow_": ("__ipow__",),
+    "matmul": ("__matmul__",),
+    "bitwise_not": ("__invert__",),
+    "bitwise_and": ("__and__", "__rand__"),
+    "bitwise_and_": ("__iand__",),
+    "bitwise_or": ("__or__", "__ror__"),
+    "bitwise_or_": ("__ior__",),
+    "bitwise_xor": ("__xor__", "__rxor__"),
+    "bitwise_xor_": ("__ixor__",),
+    "bitwise_left_shift": ("__lshift__",),
+    "bitwise_left_shift_": ("__ilshift__",),
+    "bitwise_right_shift": ("__rshift__",),
+    "bitwise_right_shift_": ("__irshift__",),
+    **{name: (f"__{name}__",) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+}
+_OPERATOR_OPS = {operator: name for name, operators in _OPERATORS.items() for operator in operators}
+# `x.where(condition, y)` is `torch.where(condition, x, y)`.
+_DIFFERENT_METHODS = ("where", "polygamma")
+# Methods that take a list of integers as separate arguments, and how few of them make a list.
+_VARARGS = {
+    **dict.fromkeys(("broadcast_to", "flip", "permute", "reshape", "tile"), 1),
+    **dict.fromkeys(("count_nonzero", "squeeze", "dsplit", "hsplit", "vsplit"), 2),
+}
+# An object that is in two of these takes its name from the first.
+_NAMESPACES = {
+    "torch.nn.functional": torch.nn.functional,
+    "torch": torch,
+    "torch.Tensor": Tensor,
+    "torch.fft": torch.fft,
+    "torch.linalg": torch.linalg,
+    "torch.special": torch.special,
+    "torch.sparse": torch.sparse,
+    "torch.nn.init": torch.nn.init,
+    "torch.autograd": torch.autograd,
+}
+
+
+def op_name(func: Any) -> str:
+    """The name that a user knows a torch callable by, such as "torch.nn.functional.linear"."""
+    if _is_accessor(func):
+        descriptor = func.__self__
+        return op_name(descriptor) + ("" if func.__name__ == "__get__" else f".{func.__name__}")
+    if home := _home(func):
+        return ".".join(home)
+    if _torch.custom_op_spellings(func):
+        first, *others = _torch.schemas(func)
+        overload = f".{first.overload_name}" if first.overload_name and not others else ""
+        return f"torch.ops.{first.name.replace('::', '.')}{overload}"
+    return qualified_name(func)
+
+
+def qualified_name(value: Any) -> str:
+    """A function's or class's module and name. Unlike a repr, it is the same in every process."""
+    while isinstance(value, functools.partial):
+        value = value.func
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return ".".join(filter(None, [getattr(named, "__module__", None), named.__qualname__]))
+
+
+def spellings(op: Any) -> tuple[Any, ...]:
+    """Everything that reaches `__torch_function__` for `op`. The first gives its parameters."""
+    if is_property(op):
+        return (op.__get__,)
+    home = _home(op)
+    if home is None:
+        return tuple(_torch.custom_op_spellings(op)) or (op,)
+    name = _OPERATOR_OPS.get(home[1], home[1])
+    function, method = vars(torch).get(name), getattr(Tensor, name, None)
+    family = [function] if inspect.isroutine(function) else []
+    if callable(method) and name not in _DIFFERENT_METHODS:
+        family += [method, *(getattr(Tensor, operator) for operator in _OPERATORS.get(name, ()))]
+    return tuple(dict.fromkeys(family)) if op in family else (op,)
+
+
+def in_function_form(spelling: Any, call: Call) -> Call:
+    """Make `call`, which expects the arguments of `torch.X`, serve the spelling `Tensor.X` too."""
+    namespace, name = _home(spelling) or ("", "")
+    if namespace != "torch.Tensor" or name not in _VARARGS:
+        return call
+    fewest = _VARARGS[name]
+
+    def packing(types: Any, args: tuple[Any, ...], kwargs: dict[str, Any], group: Any) -> Any:
+        if len(args) > fewest and not isinstance(args[1], tuple | list):
+            args = (args[0], args[1:])
+        return call(types, args, kwargs, group)
+
+    return packing
+
+
+def is_property(op: Any) -> bool:
+    return inspect.isgetsetdescriptor(op) or isinstance(op, property)
+
+
+def _is_accessor(func: Any) -> bool:
+    return inspect.ismethodwrapper(func) and is_property(func.__self__)
+
+
+def _home(func: Any) -> tuple[str, str] | None:
+    try:
+        return _index().get(func)
+    except TypeError:  # unhashable, so not one of torch's
+        return None
+
+
+@functools.cache
+def _index() -> dict[Any, tuple[str, str]]:
+    index: dict[Any, tuple[str, str]] = {}
+    for prefix, namespace in _NAMESPACES.items():
+        # Not getattr on a module: torch imports submodules and warns when asked for some names.
+        found = vars(namespace)
+        if namespace is Tensor:
+            found = {name: getattr(Tensor, name) for name in dir(Tensor)}
+        for name, value in found.items():
+            if not (inspect.isroutine(value) or is_property(value)):
+                continue
+            own_name = name == getattr(value, "__name__", None)
+            imported = inspect.isfunction(value) and not value.__module__.startswith("torch")
+            if value in index:
+                # Aliases such as `spmm` and `__neg__` are the very same callable as `mm` and `neg`.
+                if own_name and index[value][1] != name:
+                    index[value] = (prefix, name)
+            elif not imported:
+                index[value] = (prefix, name)
+    return index

@@ -1,0 +1,42 @@
+"""The base class of sharders. It sits low so that the hooks can name it."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from torch import nn
+from torch.distributed import ProcessGroup
+
+
+class Sharder(ABC):
+    """Shards one module, with everything under it.
+
+    A plan holds an instance. A plugin offers the class, and then sets `name`: a plan that uses the
+    name builds it with the `process_group` and `src_rank` that `shard_module` was given.
+    """
+
+    name: ClassVar[str]
+    #: Classes, or their names ("LlamaMLP", or with the module path), which need no import.
+    module_types: ClassVar[tuple[type[nn.Module] | str, ...]] = ()
+    #: The highest wins, among sharders with the same name or that accept the same module.
+    priority: ClassVar[int] = 0
+
+    # Also on the class, for a subclass whose __init__ does not call this one.
+    process_group: ProcessGroup | None = None
+    src_rank: int | None = 0
+
+    def __init__(self, process_group: ProcessGroup | None = None, src_rank: int | None = 0) -> None:
+        self.process_group = process_group
+        self.src_rank = src_rank
+
+    @classmethod
+    def accepts(cls, module: nn.Module) -> bool:
+        """Whether this sharder knows how to shard `module`: by default, one of `module_types`."""
+        return any(
+            wanted in (kind, kind.__qualname__, f"{kind.__module__}.{kind.__qualname__}")
+            for kind in type(module).__mro__
+            for wanted in cls.module_types
+        )
+
+    @abstractmethod
+    def shard(self, module: nn.Module) -> nn.Module:
+        """Shard `module` on every rank. Returns it, or a new module to take its place."""
