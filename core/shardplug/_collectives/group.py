@@ -1,11 +1,12 @@
 """A process group, with the transport that serves it."""
 
 import hashlib
+import itertools
 import json
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from torch import Tensor
 from shardplug import settings
 from shardplug._collectives import counting
 from shardplug._collectives.health import Health
-from shardplug._collectives.transport import ProcessGroupTransport, Transport, as_bytes
+from shardplug._collectives.transport import ProcessGroupTransport, Transport
 from shardplug.errors import CollectiveError, MismatchError
 
 _SHARED_ERRORS = {
@@ -46,22 +47,28 @@ class Group:
         """For a waiting transport: raises if a peer has failed or `waited` seconds is too long."""
         self.health.poll(waited, absent)
 
+    def give_up(self, reason: str) -> NoReturn:
+        """For a transport that cannot go on: break the group on every rank, and raise."""
+        self.health.give_up(reason)
+
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum a contiguous tensor over the ranks, in place."""
         if not tensor.is_contiguous():
             raise ValueError("all_reduce works in place, so it needs a contiguous tensor")
-        if self.size > 1:
-            self._run("all_reduce", tensor.nbytes, _real(tensor))
+        if tensor.is_conj() or tensor.is_neg():  # its memory does not hold its values
+            tensor.detach().copy_(self.all_reduce(_packed(tensor, tensor.numel())))
+        elif self.size > 1:
+            data = tensor.detach() if tensor.requires_grad else tensor
+            self._run("all_reduce", tensor.nbytes, data)
         return tensor
 
     def reduce_scatter(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:
         """This rank's run of the sum of every rank's flattened tensor."""
-        tensor = _packed(tensor, sum(sizes))
+        tensor = _packed(tensor, self._total(sizes))
         if self.size == 1:
             return tensor.flatten().clone()
         out = tensor.new_empty(sizes[self.rank])
-        real_sizes = [2 * n for n in sizes] if tensor.is_complex() else sizes
-        self._run("reduce_scatter", tensor.nbytes, _real(out), _real(tensor), real_sizes)
+        self._run("reduce_scatter", tensor.nbytes, out, tensor, sizes)
         return out
 
     def all_gather(self, tensor: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
@@ -70,17 +77,22 @@ class Group:
 
     def all_to_all(self, tensor: Tensor, sizes: Sequence[int], out_sizes: Sequence[int]) -> Tensor:
         """Send the i-th run of `tensor` to rank i. Returns the runs that arrive, in rank order."""
-        tensor = _packed(tensor, sum(sizes))
+        tensor, total = _packed(tensor, self._total(sizes)), self._total(out_sizes)
+        if sizes[self.rank] != out_sizes[self.rank]:
+            raise ValueError(
+                f"rank {self.rank} sends itself {sizes[self.rank]} elements, "
+                f"but expects {out_sizes[self.rank]}"
+            )
         if self.size == 1:
             return tensor.flatten().clone()
-        out, width = tensor.new_empty(sum(out_sizes)), tensor.element_size()
-        runs = [n * width for n in out_sizes], [n * width for n in sizes]
-        sent = tensor.nbytes - sizes[self.rank] * width
-        self._run("all_to_all", sent, as_bytes(out), as_bytes(tensor), *runs)
+        out, sent = tensor.new_empty(total), tensor.nbytes - sizes[self.rank] * tensor.itemsize
+        self._run("all_to_all", sent, out, tensor, out_sizes, sizes)
         return out
 
     def broadcast(self, tensor: Tensor, src_rank: int) -> Tensor:
         """A copy of `src_rank`'s tensor. The others' give only the shape, dtype and device."""
+        if src_rank not in range(self.size):
+            raise ValueError(f"src_rank is {src_rank!r}, but the group has {self.size} ranks")
         sizes = [tensor.numel() * (rank == src_rank) for rank in range(self.size)]
         mine = tensor if self.rank == src_rank else tensor.new_empty(0)
         return self.all_gather(mine, sizes).view(tensor.shape).detach()
@@ -127,33 +139,46 @@ class Group:
         mine = torch.frombuffer(bytearray(digest), dtype=torch.uint8)
         return self._gather(mine, [16] * self.size).numpy().tobytes() == digest * self.size
 
+    def _total(self, sizes: Sequence[int]) -> int:
+        if len(sizes) != self.size or min(sizes) < 0:
+            raise ValueError(f"expected a size of 0 or more for each of {self.size} ranks: {sizes}")
+        return sum(sizes)
+
     def _gather(self, tensor: Tensor, sizes: Sequence[int], counted: bool = False) -> Tensor:
-        tensor = _packed(tensor, sizes[self.rank])
+        total, tensor = self._total(sizes), _packed(tensor, sizes[self.rank])
         if self.size == 1:
             return tensor.flatten().clone()
-        out, width = tensor.new_empty(sum(sizes)), tensor.element_size()
-        sent = tensor.nbytes if counted else None
-        self._run("all_gather", sent, as_bytes(out), as_bytes(tensor), [n * width for n in sizes])
+        out = tensor.new_empty(total)
+        self._run("all_gather", tensor.nbytes if counted else None, out, tensor, sizes)
         return out
 
+    def _check(self, kind: str, out: Tensor, args: Sequence[Any]) -> None:
+        """Raise on every rank unless all are about to run the same collective."""
+        with self.agreeing("SHARDPLUG_CHECK") as facts:
+            facts["the next collective"] = f"{kind} of {out.dtype}"
+            if kind != "all_to_all":
+                facts[f"the sizes in {kind}"] = list(args[-1]) if args else out.numel()
+        if kind == "all_to_all":
+            expected, sent = zip(*self.exchange([list(args[1]), list(args[2])]), strict=True)
+            for source, target in itertools.product(range(self.size), repeat=2):
+                if sent[source][target] != expected[target][source]:
+                    raise MismatchError(
+                        f"SHARDPLUG_CHECK: in all_to_all, rank {source} sends {sent[source][target]}"
+                        f" elements to rank {target}, which expects {expected[target][source]}"
+                    )
+
     def _run(self, kind: str, sent: int | None, out: Tensor, *args: Any) -> None:
+        # One function, since every further call would show in a small all-reduce's time.
         if out.is_meta:
             return
         if self.checking and sent is not None:
-            with self.agreeing("SHARDPLUG_CHECK") as facts:
-                alike = {"all_reduce": out.numel(), "all_to_all": ""}.get(kind, args[-1:])
-                facts["the next collective"] = f"{kind} of {out.dtype} {alike}"
+            self._check(kind, out, args)
         transport = self.transport if self.transport.accepts(out) else self._native
-        self._guarded(getattr(transport, kind), out, *args)
-        if counting.active:
-            counting.note(None if sent is None else kind, sent or 0)
-
-    def _guarded(self, collective: Callable[..., None], *args: Any) -> None:
-        if not self._busy.acquire(blocking=False):
-            self.health.give_up(f"two threads of rank {self.rank} used the group at once")
+        if not self._busy.acquire(False):
+            self.give_up(f"two threads of rank {self.rank} used the group at once")
         try:
             self.health.begin()
-            collective(*args)
+            getattr(transport, kind)(out, *args)
         except CollectiveError as error:
             self.health.mark_broken(str(error))
             raise
@@ -164,14 +189,13 @@ class Group:
             raise
         finally:
             self._busy.release()
+        if counting.active:
+            counting.note(None if sent is None else kind, sent or 0)
 
 
 def _packed(tensor: Tensor, numel: int) -> Tensor:
     if tensor.numel() != numel:
-        raise ValueError(f"the sizes describe {numel} elements, but the tensor has {tensor.numel()}")
+        raise ValueError(
+            f"the sizes describe {numel} elements, but the tensor has {tensor.numel()}"
+        )
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
-
-
-def _real(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach() if tensor.requires_grad else tensor
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

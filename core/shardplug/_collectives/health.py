@@ -7,14 +7,19 @@ happens or a wait grows long.
 
 import contextlib
 import json
+import os
+import threading
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import torch.distributed as dist
 
 from shardplug import settings
 from shardplug.errors import CollectiveError
+
+_STORE_PATIENCE = 1.0  # seconds
 
 
 class Health:
@@ -27,7 +32,10 @@ class Health:
         self._faults = 0
         self._settled = 0
         self._turn = 0
+        self._asking = threading.Thread()
+        self._store_lost = False
         self.broken: str | None = None
+        _all.add(self)
 
     def begin(self) -> None:
         """Start a collective, unless a fault has put the ranks out of step."""
@@ -42,8 +50,7 @@ class Health:
         if self._peers and not self.broken:
             self._faults += 1
             fault = [self._faults, self._turn, f"{type(error).__name__}: {error}"[:500]]
-            with contextlib.suppress(RuntimeError):  # the store's host may have exited
-                self._store.set(f"fault/{self._rank}", json.dumps(fault))
+            self._ask(self._store.set, f"fault/{self._rank}", json.dumps(fault))
 
     def poll(self, waited: float, absent: Sequence[int] = ()) -> None:
         """Raise if there is no point in waiting longer for the current collective."""
@@ -53,7 +60,12 @@ class Health:
             count, turn, message = self._fault_of(peer)
             if count > self._faults and turn < self._turn:
                 self.give_up(f"rank {peer} failed alone with {message}")
+        if not absent and not self._asking.is_alive():
+            # This transport cannot see who is missing, so those who wait sign in.
+            self._ask(self._store.set, f"turn/{self._rank}", str(self._turn))
         if waited > settings.timeout():
+            turns = ((peer, int(self._read(f"turn/{peer}") or 0)) for peer in self._peers)
+            absent = absent or [peer for peer, turn in turns if turn < self._turn]
             who = ", ".join(f"rank {rank}" for rank in absent) or "another rank"
             self.give_up(
                 f"rank {self._rank} timed out after {settings.timeout():g} s (SHARDPLUG_TIMEOUT) "
@@ -67,9 +79,7 @@ class Health:
     def mark_broken(self, reason: str) -> str:
         """Break the group on every rank. Returns the first reason that any rank gave."""
         if not self.broken:
-            with contextlib.suppress(RuntimeError):
-                reason = self._store.compare_set("broken", "", reason).decode()
-            self.broken = reason
+            self.broken = self._ask(self._store.compare_set, "broken", "", reason) or reason
         return self.broken
 
     def _settle(self) -> None:
@@ -79,6 +89,8 @@ class Health:
             waited = time.monotonic() - start
             if reason := self._read("broken"):
                 self.give_up(reason)
+            if self._store_lost:
+                self.give_up(f"an op failed on rank {self._rank}, and the store's host has exited")
             if waited > settings.timeout():
                 message = self._fault_of(self._rank)[2]
                 self.give_up(f"rank {self._rank} failed with {message}, but not rank {absent[0]}")
@@ -90,7 +102,36 @@ class Health:
         return count, turn, message
 
     def _read(self, key: str) -> str | None:
-        try:
-            return self._store.get(key).decode() if self._store.check([key]) else None
-        except RuntimeError:
-            return None  # the store's host has exited, which the transport will see too
+        if self._asking.is_alive():
+            return None
+        return self._ask(lambda: self._store.get(key) if self._store.check([key]) else None)
+
+    def _ask(self, request: Callable[..., bytes | None], *args: str) -> str | None:
+        """The store's answer, or None if its host has exited or does not reply.
+
+        A stopped host never replies, nor does a dead one whose forked child holds its sockets. So
+        the request runs in a thread that can be left behind.
+        """
+        answers = []
+
+        def ask() -> None:
+            try:
+                answers.append(request(*args))
+            except RuntimeError:
+                self._store_lost = True
+
+        thread = self._asking = threading.Thread(target=ask, daemon=True)
+        with contextlib.suppress(RuntimeError):  # no thread starts while Python shuts down
+            thread.start()
+            thread.join(_STORE_PATIENCE)
+        return answers[0].decode() if answers and answers[0] else None
+
+
+def _disown() -> None:
+    for health in _all:
+        health.broken = "this process is a fork of one of its ranks"
+
+
+_all: weakref.WeakSet[Health] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

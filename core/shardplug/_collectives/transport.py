@@ -14,6 +14,8 @@ _POLL_INTERVAL = timedelta(milliseconds=100)
 _WIDER = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
+    torch.float8_e4m3fn: torch.float32,
+    torch.float8_e5m2: torch.float32,
     torch.int16: torch.int32,
     torch.uint16: torch.int32,
     torch.uint32: torch.int64,
@@ -25,8 +27,8 @@ _WIDER = {
 class Transport(ABC):
     """Carries one group's data.
 
-    Tensors are contiguous, real and detached, and may be empty. Sizes count elements and are listed
-    by rank. While a call waits for a peer, it calls `Group.poll` about ten times a second.
+    Tensors are contiguous and detached, and may be empty. Sizes count elements and are listed by
+    rank. While a call waits for a peer, it calls `Group.poll` about ten times a second.
     """
 
     name: str
@@ -45,13 +47,13 @@ class Transport(ABC):
 
     @abstractmethod
     def all_gather(self, out: Tensor, tensor: Tensor, sizes: Sequence[int]) -> None:
-        """Put every rank's bytes in `out`, in rank order."""
+        """Put every rank's elements in `out`, in rank order."""
 
     @abstractmethod
     def all_to_all(
         self, out: Tensor, tensor: Tensor, out_sizes: Sequence[int], sizes: Sequence[int]
     ) -> None:
-        """Send the i-th run of bytes to rank i, and put those that arrive in `out`."""
+        """Send the i-th run to rank i, and put those that arrive in `out`."""
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Release what the transport holds. It does not communicate."""
@@ -71,6 +73,7 @@ class ProcessGroupTransport(Transport):
         return True
 
     def all_reduce(self, tensor: Tensor) -> None:
+        tensor = _real(tensor)
         work = tensor.to(self._device(tensor), _WIDER.get(tensor.dtype, tensor.dtype))
         self._wait(dist.all_reduce(work, group=self._group, async_op=True), work)
         if work is not tensor:
@@ -79,16 +82,15 @@ class ProcessGroupTransport(Transport):
     def reduce_scatter(self, out: Tensor, tensor: Tensor, sizes: Sequence[int]) -> None:
         # Not every backend scatters unequal runs, but all of them exchange such runs.
         terms = out.new_empty(len(sizes), out.numel())
-        width = tensor.element_size()
-        self.all_to_all(
-            as_bytes(terms), as_bytes(tensor), [out.nbytes] * len(sizes), [n * width for n in sizes]
-        )
-        out.copy_(terms.to(_WIDER.get(out.dtype, out.dtype)).sum(0).view(out.shape))
+        self.all_to_all(terms, tensor, [out.numel()] * len(sizes), sizes)
+        terms, out = _real(terms), _real(out)
+        out.copy_(terms.to(_WIDER.get(out.dtype, out.dtype)).sum(0))
 
     def all_gather(self, out: Tensor, tensor: Tensor, sizes: Sequence[int]) -> None:
-        device = self._device(tensor)
-        work, tensor = out.to(device), tensor.to(device)
-        runs = work.split(list(sizes))
+        device, sizes = self._device(tensor), [n * out.itemsize for n in sizes]
+        out, tensor = _bytes(out), _bytes(tensor).to(device)
+        work = out.to(device)
+        runs = work.split(sizes)
         if len(set(sizes)) == 1:
             self._wait(dist.all_gather(list(runs), tensor, self._group, async_op=True), work)
         else:
@@ -104,10 +106,10 @@ class ProcessGroupTransport(Transport):
         self, out: Tensor, tensor: Tensor, out_sizes: Sequence[int], sizes: Sequence[int]
     ) -> None:
         device = self._device(tensor)
+        runs = [n * out.itemsize for n in out_sizes], [n * out.itemsize for n in sizes]
+        out, tensor = _bytes(out), _bytes(tensor).to(device)
         work = out.to(device)
-        sent = dist.all_to_all_single(
-            work, tensor.to(device), list(out_sizes), list(sizes), self._group, async_op=True
-        )
+        sent = dist.all_to_all_single(work, tensor, *runs, self._group, async_op=True)
         self._wait(sent, work)
         if work is not out:
             out.copy_(work)
@@ -134,7 +136,11 @@ class ProcessGroupTransport(Transport):
         work.wait()
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _bytes(tensor: Tensor) -> Tensor:
     """A contiguous tensor's memory as flat uint8, so that every dtype moves exactly."""
     # A dimension of size 0 or 1 may have any stride, which a change of dtype refuses.
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
