@@ -4,6 +4,8 @@ import os
 
 pytest_plugins = ["pytester"]
 
-# A developer's own settings must not change what the tests see.
-for name in [name for name in os.environ if name.startswith("SHARDPLUG_")]:
-    del os.environ[name]
+
+def pytest_configure():
+    # A developer's own settings must not change what the tests see.
+    for name in [name for name in os.environ if name.startswith("SHARDPLUG_")]:
+        del os.environ[name]

@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 from shardplug.testing._pool import RankPool, dumps
+from shardplug.testing._remote import load_test, run_test
 from shardplug.testing._report import RankError
 
 _MOST_POOLS = 6
@@ -39,7 +40,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         ):
             pytest.fail(
                 f"{metafunc.definition.nodeid}: the ranks marker takes positive world sizes, then "
-                f"env= and timeout=, as in ranks(1, 2, timeout=30). It got {sizes}, {marker.kwargs}",
+                f"env= and timeout=, as in ranks(2, timeout=30). It got {sizes}, {marker.kwargs}",
                 pytrace=False,
             )
         if "world_size" not in metafunc.fixturenames:
@@ -56,9 +57,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     pool.timeout = marker.kwargs.get("timeout", 120)
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     arguments = {name: _pickled(item, name) for name in item._fixtureinfo.argnames}
-    module = item.module.__name__
+    test = _Test(_files(item), item.module.__name__, [*classes, item.originalname])
     try:
-        results = pool.run(_run, _files(item), module, [*classes, item.originalname], arguments)
+        results = pool.run(run_test, test, arguments)
     except RankError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     if early := next(filter(None, results), None):
@@ -70,10 +71,14 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     return True
 
 
-def _run(*args: Any) -> tuple[str, str] | None:
-    from shardplug.testing._remote import run_test  # imports torch
+class _Test:
+    """Unpickles as the test. So its module loads first, and what that registers is kept."""
 
-    return run_test(*args)
+    def __init__(self, *address: Any) -> None:
+        self.address = address
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_test, self.address
 
 
 def _pool_for(item: pytest.Function, env: Mapping[str, str]) -> RankPool:

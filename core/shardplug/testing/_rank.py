@@ -10,7 +10,6 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -18,6 +17,8 @@ import numpy
 import torch
 import torch.distributed as dist
 
+from shardplug import _runtime
+from shardplug._plugins.registry import registry
 from shardplug.errors import CollectiveError
 from shardplug.testing._pool import dumps
 from shardplug.testing._report import Outcome
@@ -38,33 +39,36 @@ def serve(connection: Connection) -> None:
     _set_environment({**env, **loopback})
     store = dist.FileStore(str(folder / "store"), size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    world = dist.group.WORLD
+    assert world is not None
     connection.send(Outcome(time.monotonic()))
     with contextlib.suppress(EOFError):
         while True:
             env, directory, sys.path[:], filters, call = connection.recv()
             _set_environment({**env, **loopback})
             os.chdir(directory)
-            connection.send(_answer(call, filters))
+            connection.send(_answer(call, filters, world))
 
 
-def seed() -> None:
-    """Put every generator in the same state on every rank."""
-    random.seed(0)
-    numpy.random.seed(0)
-    torch.manual_seed(0)
-
-
-def _answer(call: bytes, filters: list[bytes]) -> Outcome:
+def _answer(call: bytes, filters: list[bytes], world: dist.ProcessGroup) -> Outcome:
     try:
+        _reset()  # what a module draws as it loads is the same on every rank
         function, args, kwargs = pickle.loads(call)
-        with _isolated(), warnings.catch_warnings(record=True) as caught:
+        _reset()
+        plugins, transports = _plugins(), registry.transports()
+        with warnings.catch_warnings(record=True) as caught:
             warnings.resetwarnings()
             for entry in filters:
                 with contextlib.suppress(ImportError, AttributeError):  # a class that is not here
                     warnings.filters.append(pickle.loads(entry))  # type: ignore[attr-defined]
             value = dumps(function(*args, **kwargs))
         shown = [(str(w.message), dumps(w.category), w.filename, w.lineno) for w in caught]
-        return Outcome(time.monotonic(), value, position=_position(), warnings=shown)
+        # A group keeps its transport, so unregistering that is not enough.
+        reusable = transports == registry.transports()
+        for name in _plugins().keys() - plugins.keys():
+            registry.unregister(name)
+        position = _position(world) if reusable and _plugins() == plugins else None
+        return Outcome(time.monotonic(), value, position=position, warnings=shown)
     except BaseException as error:
         knock_on = isinstance(error, CollectiveError)
         return Outcome(time.monotonic(), failure=_describe(error), knock_on=knock_on)
@@ -72,22 +76,31 @@ def _answer(call: bytes, filters: list[bytes]) -> Outcome:
         sys.stderr.flush()
 
 
-@contextlib.contextmanager
-def _isolated() -> Iterator[None]:
+def _reset() -> None:
     """Give a call the same process-wide state, whatever ran before it."""
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float32)
     torch.set_default_device(None)
     torch.set_grad_enabled(True)
     torch.set_anomaly_enabled(False)
-    seed()
-    yield
+    random.seed(0)
+    numpy.random.seed(0)
+    torch.manual_seed(0)
 
 
-def _position() -> object:
-    if not dist.is_initialized():
+def _plugins() -> dict[str, object]:
+    return {plugin.name: plugin for plugin in registry.table().plugins}
+
+
+def _position(world: dist.ProcessGroup) -> object:
+    """How far this rank has got with the default group, or None if that is beyond use."""
+    if dist.group.WORLD is not world:
         return None
-    return 0
+    # group_of would communicate if the call never used the group.
+    group = _runtime._groups.get(world)
+    if group is None:
+        return ()
+    return None if group.health.broken else (group.health._turn, group.health._faults)
 
 
 def _set_environment(env: dict[str, str]) -> None:

@@ -4,7 +4,7 @@ import ast
 import inspect
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
@@ -13,13 +13,13 @@ from types import CodeType
 from typing import Any
 
 import pytest
-from _pytest.assertion.rewrite import rewrite_asserts
-
-from shardplug.testing._rank import seed
 
 
 class _RewritingLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
+        # pytest has no public way to rewrite a module outside its own process.
+        from _pytest.assertion.rewrite import rewrite_asserts
+
         source = Path(self.path).read_bytes()
         tree = ast.parse(source, self.path)
         rewrite_asserts(tree, source, self.path)
@@ -46,10 +46,8 @@ class _Finder:
 _finder = _Finder()
 
 
-def run_test(
-    files: dict[str, str | list[str]], module: str, path: Sequence[str], arguments: dict[str, bytes]
-) -> tuple[str, str] | None:
-    """Call the test at `path` in `module`. Returns ("skip" or "xfail", reason) if it asks so."""
+def load_test(files: dict[str, str | list[str]], module: str, path: Sequence[str]) -> Any:
+    """The function or method at `path` in `module`."""
     _finder.files.update(files)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
@@ -57,8 +55,12 @@ def run_test(
     for name in path:
         test = getattr(test, name)
         test = test() if inspect.isclass(test) else test
+    return test
+
+
+def run_test(test: Callable[..., object], arguments: dict[str, bytes]) -> tuple[str, str] | None:
+    """Call a test. Returns ("skip" or "xfail", reason) if it asks for that."""
     values = {name: pickle.loads(data) for name, data in arguments.items()}
-    seed()  # the first import of the module may have drawn numbers
     try:
         if (result := test(**values)) is not None:
             raise TypeError(f"a test must return None, but this one returned {result!r}")
