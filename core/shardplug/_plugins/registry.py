@@ -94,7 +94,7 @@ class Registry:
             if known is not None:
                 return known
             origin = next((c for c in self._candidates or () if c.value is plugin), None)
-            return self._add(plugin, name or (origin and origin.name), origin)
+            return self._add(plugin, name or (origin.name if origin else None), origin)
 
     def unregister(self, plugin: object) -> None:
         with self._lock:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -63,6 +64,16 @@ _NAMESPACES = {
     "torch.nn.init": torch.nn.init,
     "torch.autograd": torch.autograd,
 }
+_CALLABLES = (
+    types.BuiltinFunctionType,
+    types.FunctionType,
+    types.GetSetDescriptorType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    property,
+)
+# These compare equal to `mm`, `hspmm` and `sspaddmm`, so they would take those functions' names.
+_OLD_NAMES = ("spmm", "dsmm", "hsmm", "saddmm")
 
 
 def op_name(func: Any) -> str:
@@ -109,10 +120,10 @@ def in_function_form(spelling: Any, call: Call) -> Call:
         return call
     fewest = _VARARGS[name]
 
-    def packing(types: Any, args: tuple[Any, ...], kwargs: dict[str, Any], group: Any) -> Any:
+    def packing(kinds: Any, args: tuple[Any, ...], kwargs: dict[str, Any], group: Any) -> Any:
         if len(args) > fewest and not isinstance(args[1], tuple | list):
             args = (args[0], args[1:])
-        return call(types, args, kwargs, group)
+        return call(kinds, args, kwargs, group)
 
     return packing
 
@@ -136,19 +147,12 @@ def _home(func: Any) -> tuple[str, str] | None:
 def _index() -> dict[Any, tuple[str, str]]:
     index: dict[Any, tuple[str, str]] = {}
     for prefix, namespace in _NAMESPACES.items():
-        # Not getattr on a module: torch imports submodules and warns when asked for some names.
-        found = vars(namespace)
-        if namespace is Tensor:
-            found = {name: getattr(Tensor, name) for name in dir(Tensor)}
+        # Not getattr: torch imports submodules, and warns, when asked for some names.
+        found = vars(_torch.TensorBase) | vars(Tensor) if namespace is Tensor else vars(namespace)
         for name, value in found.items():
-            if not (inspect.isroutine(value) or is_property(value)):
+            if not isinstance(value, _CALLABLES) or name in _OLD_NAMES:
                 continue
-            own_name = name == getattr(value, "__name__", None)
-            imported = inspect.isfunction(value) and not value.__module__.startswith("torch")
-            if value in index:
-                # Aliases such as `spmm` and `__neg__` are the very same callable as `mm` and `neg`.
-                if own_name and index[value][1] != name:
-                    index[value] = (prefix, name)
-            elif not imported:
+            # An alias such as `__neg__` is the very same object as `neg`, and gives way to it.
+            if value not in index or index[value][1] != name == getattr(value, "__name__", None):
                 index[value] = (prefix, name)
     return index
