@@ -161,10 +161,11 @@ class Group:
         if kind == "all_to_all":
             expected, sent = zip(*self.exchange([list(args[1]), list(args[2])]), strict=True)
             for source, target in itertools.product(range(self.size), repeat=2):
-                if sent[source][target] != expected[target][source]:
+                size, room = sent[source][target], expected[target][source]
+                if size != room:
                     raise MismatchError(
-                        f"SHARDPLUG_CHECK: in all_to_all, rank {source} sends {sent[source][target]}"
-                        f" elements to rank {target}, which expects {expected[target][source]}"
+                        f"SHARDPLUG_CHECK: in all_to_all, rank {source} sends {size} elements "
+                        f"to rank {target}, which expects {room}"
                     )
 
     def _run(self, kind: str, sent: int | None, out: Tensor, *args: Any) -> None:

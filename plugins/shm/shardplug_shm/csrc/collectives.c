@@ -92,7 +92,7 @@ static void sum_lanes(Channel *c, const Sum *sum, char *out, const char *own, si
     const char *terms[MAX_RANKS];
     EACH_PEER(peer) terms[peer] = inbox(c, peer) + lane(c, peer, c->rank);
     terms[c->rank] = own;
-    sum->add(out, terms, c->size, size / sum->width);
+    add_up(sum, out, terms, c->size, size);
 }
 
 /* One step, after which every rank adds up everything. */
@@ -103,7 +103,7 @@ static Status all_reduce_small(Channel *c, uint32_t dtype, const Sum *sum, char 
     TRY(first_step(c, ALL_REDUCE, dtype, &size));
     EACH_PEER(peer) terms[peer] = inbox(c, peer);
     terms[c->rank] = data;
-    sum->add(data, terms, c->size, size / sum->width);
+    add_up(sum, data, terms, c->size, size);
     return DONE;
 }
 

@@ -4,10 +4,12 @@
 #include <string.h>
 
 /* The loader picks the clone for the CPU at hand. That takes ifunc, which musl lacks. */
+#ifndef CLONED
 #if defined(__x86_64__) && defined(__GLIBC__) && __has_attribute(target_clones)
 #define CLONED __attribute__((target_clones("avx2", "default")))
 #else
 #define CLONED
+#endif
 #endif
 
 /* Without this, an `out` that is also a term would send the loop down its scalar path. */
@@ -106,3 +108,30 @@ const Sum SUMS[] = {
     {"int16", 2, sum_int16},       {"int8", 1, sum_int8},       {"bool", 1, sum_boolean},
 };
 const int N_SUMS = sizeof SUMS / sizeof *SUMS;
+
+/* The control bits for rounding and for flushing subnormals, which are zero by default. <fenv.h>
+ * could reset them too, but takes longer than a small sum. */
+#if defined(__x86_64__)
+#define MODE_BITS 0xe040u
+static uint64_t get_mode(void) { return __builtin_ia32_stmxcsr(); }
+static void set_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((unsigned)mode); }
+#elif defined(__aarch64__)
+#define MODE_BITS 0x3c00000u
+static uint64_t get_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+static void set_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+#define MODE_BITS 0u
+static uint64_t get_mode(void) { return 0; }
+static void set_mode(uint64_t mode) { (void)mode; }
+#endif
+
+void add_up(const Sum *sum, char *out, const char *const *terms, int n_terms, size_t size) {
+    uint64_t mode = get_mode();
+    if (mode & MODE_BITS) set_mode(mode & ~(uint64_t)MODE_BITS);
+    sum->add(out, terms, n_terms, size / sum->width);
+    if (mode & MODE_BITS) set_mode(mode);
+}

@@ -13,5 +13,8 @@ typedef struct {
     sum_function *add;
 } Sum;
 
+/* `sum->add`, with the same rounding and the same subnormals whatever mode this thread is in. */
+void add_up(const Sum *sum, char *out, const char *const *terms, int n_terms, size_t size);
+
 extern const Sum SUMS[];
 extern const int N_SUMS;
