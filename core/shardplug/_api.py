@@ -12,6 +12,28 @@ from shardplug._plugins.registry import register_plugin, unregister_plugin
 from shardplug._plugins.spellings import op_name
 from shardplug._runtime import group_of, init
 from shardplug._sharder import Sharder
+from shardplug._tensor import dispatch as _dispatch  # noqa: F401 (gives the tensors their dispatch)
+from shardplug._tensor.create import (
+    empty,
+    from_local,
+    full,
+    init_from_local_shards,
+    ones,
+    rand,
+    randn,
+    shard_tensor,
+    zeros,
+)
+from shardplug._tensor.partial import PartialTensor
+from shardplug._tensor.sharded import (
+    ShardedTensor,
+    from_layout,
+    full_tensor,
+    layout_of,
+    replicated,
+    reshard,
+    to_local,
+)
 from shardplug.hookspecs import hookimpl
 
 __all__ = [
@@ -20,8 +42,10 @@ __all__ = [
     "EnumerableShardingSpec",
     "Group",
     "Layout",
+    "PartialTensor",
     "Shard",
     "ShardMetadata",
+    "ShardedTensor",
     "ShardedTensorMetadata",
     "Sharder",
     "ShardingSpec",
@@ -29,11 +53,26 @@ __all__ = [
     "TensorProperties",
     "Transport",
     "count_collectives",
+    "empty",
+    "from_layout",
+    "from_local",
+    "full",
+    "full_tensor",
     "group_of",
     "hookimpl",
     "init",
+    "init_from_local_shards",
+    "layout_of",
+    "ones",
     "op_name",
+    "rand",
+    "randn",
     "register_plugin",
+    "replicated",
+    "reshard",
+    "shard_tensor",
     "sharded_op",
+    "to_local",
     "unregister_plugin",
+    "zeros",
 ]

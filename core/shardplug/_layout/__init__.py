@@ -1,0 +1,1 @@
+"""Where the shards are: frozen metadata, specs and layouts. Nothing here communicates."""

@@ -1,0 +1,282 @@
+"""The layout of one tensor: all that dispatch needs to know, in one interned object."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from shardplug._layout.metadata import ShardedTensorMetadata, ShardMetadata, TensorProperties
+from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, ShardingSpec
+from shardplug._layout.split import Interned, Split
+from shardplug._layout.tiling import check_tiling
+
+
+class Box(NamedTuple):
+    """A block of a tensor and the rank, within the group, that holds it."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    rank: int
+
+    def of(self, tensor: torch.Tensor, origin: Sequence[int] | None = None) -> torch.Tensor:
+        """A view of this block in a tensor that starts at `origin`."""
+        for dim, (at, size) in enumerate(zip(self.offsets, self.sizes, strict=True)):
+            if size != tensor.shape[dim]:
+                tensor = tensor.narrow(dim, at - origin[dim] if origin else at, size)
+        return tensor
+
+    def overlap(self, other: "Box") -> "Box | None":
+        """What this box shares with another, under the other's rank."""
+        starts = tuple(map(max, self.offsets, other.offsets))
+        edges = zip(self.offsets, self.sizes, other.offsets, other.sizes, starts, strict=True)
+        sizes = tuple(min(i + m, j + n) - start for i, m, j, n, start in edges)
+        return Box(starts, sizes, other.rank) if all(size > 0 for size in sizes) else None
+
+
+class _Source(NamedTuple):
+    """The spec that a layout came from. Users' specs may be unhashable, so `identity` is hashed."""
+
+    identity: object
+    shards: Sequence[ShardMetadata]
+
+
+class Layout(Interned):
+    """A global shape and who holds what.
+
+    Most layouts split one `dim`, and a rank's local tensor is its runs joined along that dim. In
+    the others, the grids, `dim` and `split` are None, and a rank's local tensor is its one box, or
+    its several boxes flattened and joined. A 0-dim tensor is a grid of one box.
+
+    `strides` are those that the dense tensor would have. Local strides cannot say whether a reshape
+    is a view, because they say different things on ranks that hold one row or none.
+    """
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dim: int | None
+    split: Split | None
+    group: Any
+    spec: ShardingSpec | None
+    local_shape: torch.Size
+    _cut: Split | tuple[Box, ...]
+    _source: _Source | None
+
+    def __new__(
+        cls, shape: Sequence[int], dim: int, split: Split, strides: Sequence[int] | None = None
+    ) -> "Layout":
+        if shape[dim] != split.length:
+            raise ValueError(f"{split} does not cover dim {dim} of the shape {list(shape)}")
+        return cls._intern(shape, dim % len(shape), split, split.group, strides)
+
+    @classmethod
+    def _intern(
+        cls,
+        shape: Sequence[int],
+        dim: int | None,
+        cut: Split | tuple[Box, ...],
+        group: Any,
+        strides: Sequence[int] | None = None,
+        source: _Source | None = None,
+        spec: ShardingSpec | None = None,
+    ) -> "Layout":
+        strides = dense_strides(shape) if strides is None else tuple(strides)
+        key = tuple(shape), dim, cut, group, strides, source
+        if (self := cls._pool.get(key)) is None:
+            self = object.__new__(cls)
+            vars(self).update(shape=torch.Size(shape), strides=strides, dim=dim, group=group)
+            vars(self).update(split=None if dim is None else cut, spec=spec)
+            vars(self).update(_cut=cut, _source=source)
+            vars(self).update(local_shape=self.shape_on(group.rank))
+            cls._pool[key] = self
+        return self
+
+    @classmethod
+    def of(
+        cls,
+        spec: ShardingSpec,
+        shape: Sequence[int],
+        group: Any,
+        properties: TensorProperties | None = None,
+    ) -> "Layout":
+        """What `spec` makes of `shape`, checked."""
+        if not isinstance(spec, ShardingSpec):
+            raise TypeError(f"expected a shardplug.ShardingSpec, not {spec!r}")
+        metadata = spec.build_metadata(torch.Size(shape), properties or TensorProperties())
+        if not isinstance(metadata, ShardedTensorMetadata) or metadata.size != tuple(shape):
+            raise ValueError(
+                f"{type(spec).__name__}.build_metadata must return a ShardedTensorMetadata of size "
+                f"{list(shape)}, not {metadata!r}"
+            )
+        shards = metadata.shards_metadata
+        check_tiling(shards, shape)
+        dim, cut = _simplest_cut(_boxes(shards, group), shape, getattr(spec, "dim", 0), group)
+        builtin = type(spec) in (ChunkShardingSpec, EnumerableShardingSpec)
+        source = _Source(spec if builtin else id(spec), shards)
+        return cls._intern(shape, dim, cut, group, None, source, spec)
+
+    @classmethod
+    def owned(cls, shape: Sequence[int], rank: int, group: Any) -> "Layout":
+        """The whole tensor on one rank."""
+        if shape:
+            return cls(shape, 0, Split([(shape[0], rank)], group))
+        return cls._intern((), None, (Box((), (), rank),), group)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Layout belongs to a running process group, and cannot be pickled")
+
+    def __repr__(self) -> str:
+        where = f"dim={self.dim}, {self.split}" if self.split else f"{len(self.boxes)} boxes"
+        return f"Layout({list(self.shape)}, {where})"
+
+    def with_strides(self, strides: Sequence[int] | None) -> "Layout":
+        """The same shards of a tensor with other strides; None means contiguous."""
+        return self._intern(
+            self.shape, self.dim, self._cut, self.group, strides, self._source, self.spec
+        )
+
+    @cached_property
+    def bare(self) -> "Layout":
+        """Only who holds what. Data need not move between layouts whose `bare` is the same."""
+        return self._intern(self.shape, self.dim, self._cut, self.group)
+
+    @cached_property
+    def fresh(self) -> "Layout":
+        """The layout of a new tensor like this one: dims in the same order, and no holes."""
+        return self.with_strides(torch.empty_like(self.meta()).stride() if self.split else None)
+
+    @cached_property
+    def order(self) -> tuple[int, ...] | None:
+        """The dims from the slowest to the fastest, or None if that is the usual order."""
+        if self.fresh.meta().is_contiguous():
+            return None
+        return tuple(sorted(range(len(self.shape)), key=lambda dim: -self.fresh.strides[dim]))
+
+    @cached_property
+    def local_strides(self) -> tuple[int, ...]:
+        """The strides of a new local tensor."""
+        return dense_strides(self.local_shape, self.order)
+
+    def meta(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A tensor with the global shape and strides, and no data."""
+        return torch.empty_strided(self.shape, self.strides, dtype=dtype, device="meta")
+
+    @cached_property
+    def boxes(self) -> tuple[Box, ...]:
+        """Every rank's blocks, in order of their offsets."""
+        if not isinstance(self._cut, Split):
+            return self._cut
+        origin = (0,) * len(self.shape)
+        return tuple(
+            Box(_put(origin, self.dim, start), _put(self.shape, self.dim, stop - start), owner)
+            for start, stop, owner in self._cut
+        )
+
+    @cached_property
+    def boxes_by_rank(self) -> tuple[tuple[Box, ...], ...]:
+        """The blocks of each rank, in the order in which it stores them."""
+        held: list[list[Box]] = [[] for _ in range(self.group.size)]
+        for box in self.boxes:
+            held[box.rank].append(box)
+        return tuple(map(tuple, held))
+
+    def shape_on(self, rank: int) -> torch.Size:
+        """The shape of a rank's local tensor."""
+        if self.split:
+            return torch.Size(_put(self.shape, self.dim, self.split.sizes[rank]))
+        held = self.boxes_by_rank[rank]
+        if len(held) == 1:
+            return torch.Size(held[0].sizes)
+        return torch.Size([sum(math.prod(box.sizes) for box in held)])
+
+    def pieces(self, local: torch.Tensor, rank: int | None = None) -> dict[Box, torch.Tensor]:
+        """A view of each block in the local tensor of `rank`, by default this one."""
+        held = self.boxes_by_rank[self.group.rank if rank is None else rank]
+        if len(held) == 1:
+            return {held[0]: local}
+        views, at = {}, 0
+        for box in held:
+            size = math.prod(box.sizes) if self.dim is None else box.sizes[self.dim]
+            view = local.narrow(self.dim or 0, at, size)
+            views[box] = view.view(box.sizes) if self.dim is None else view
+            at += size
+        return views
+
+    def shard_in(self, local: torch.Tensor, shard: ShardMetadata) -> torch.Tensor:
+        """A view of one of this rank's shards in its local tensor."""
+        box = Box(tuple(shard.shard_offsets), tuple(shard.shard_sizes), self.group.rank)
+        blocks = self.pieces(local).items()
+        found = (box.of(piece, block.offsets) for block, piece in blocks if block.overlap(box))
+        return local.new_empty(box.sizes) if 0 in box.sizes else next(found)
+
+    @cached_property
+    def shards(self) -> Sequence[ShardMetadata]:
+        """The shards as the spec gave them, or else one for each block."""
+        if self._source:
+            return self._source.shards
+        ranks = self.group.ranks
+        boxes = self.boxes or [Box((0,) * len(self.shape), tuple(self.shape), 0)]
+        return [ShardMetadata(box.offsets, box.sizes, ranks[box.rank]) for box in boxes]
+
+    @cached_property
+    def sharding_spec(self) -> ShardingSpec:
+        """The spec that made this layout, or else the simplest one that would."""
+        if self.spec is not None:
+            return self.spec
+        if self.dim is not None:
+            for placements in (self.group.ranks, [shard.placement for shard in self.shards]):
+                chunks = ChunkShardingSpec(self.dim, placements)
+                if Layout.of(chunks, self.shape, self.group).bare is self.bare:
+                    return chunks
+        return EnumerableShardingSpec(self.shards)
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """The strides of a tensor with no holes, whose dims run from slow to fast as in `order`."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order or range(len(shape))):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return tuple(strides)
+
+
+def _put(values: Sequence[int], dim: int | None, value: int) -> tuple[int, ...]:
+    return tuple(value if index == dim else old for index, old in enumerate(values))
+
+
+def _boxes(shards: Sequence[ShardMetadata], group: Any) -> list[Box]:
+    within = {rank: index for index, rank in enumerate(group.ranks)}
+    devices: dict[int, torch.device] = {}
+    boxes = []
+    for index, shard in enumerate(shards):
+        rank, device = shard.placement.rank(), shard.placement.device()
+        if rank not in within:
+            raise ValueError(
+                f"shard {index}, {shard}, is placed on rank {rank}, which is not in the process "
+                f"group: its global ranks are {list(group.ranks)}"
+            )
+        if device and devices.setdefault(rank, device) != device:
+            raise ValueError(
+                f"shard {index}, {shard}, gives rank {rank} a second device beside "
+                f"{devices[rank]}: a rank keeps all its shards of a tensor on one device"
+            )
+        if device and device.type != next(iter(devices.values())).type:
+            raise ValueError(f"shard {index}, {shard}, is on another type of device than the rest")
+        boxes.append(Box(tuple(shard.shard_offsets), tuple(shard.shard_sizes), within[rank]))
+    return sorted(boxes)
+
+
+def _simplest_cut(
+    boxes: list[Box], shape: Sequence[int], hint: object, group: Any
+) -> tuple[int | None, Split | tuple[Box, ...]]:
+    """A split of one dim if the boxes allow it, preferring the dim that the spec names."""
+    filled = [box for box in boxes if 0 not in box.sizes]
+    for candidates in (boxes, filled):
+        cut = {d for box in candidates for d, size in enumerate(shape) if box.sizes[d] != size}
+        if shape and len(cut) <= 1:
+            dim = cut.pop() if cut else hint % len(shape) if isinstance(hint, int) else 0
+            split = Split([(box.sizes[dim], box.rank) for box in candidates], group)
+            # With no elements to cover, any runs pass for a tiling.
+            return dim, split if split.length == shape[dim] else Split.even(shape[dim], group)
+    return None, tuple(filled)

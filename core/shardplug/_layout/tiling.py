@@ -1,0 +1,72 @@
+"""Checks that shards cover a shape exactly once, in time linear in their number."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+
+from shardplug._layout.metadata import ShardMetadata
+
+
+def check_tiling(shards: Sequence[ShardMetadata], shape: Sequence[int] | None) -> None:
+    """Refuse shards that overlap or, if the shape is known, leave it or leave a gap in it."""
+    if not shards:
+        raise ValueError("a sharding needs at least one shard")
+    ndim = len(shards[0].shard_sizes if shape is None else shape)
+    for index, shard in enumerate(shards):
+        if len(shard.shard_sizes) != ndim:
+            raise ValueError(f"shard {index}, {shard}, must have {ndim} dims")
+        if shape is not None and 0 not in shard.shard_sizes and not _within(shard, shape):
+            raise ValueError(f"shard {index}, {shard}, reaches outside the shape {list(shape)}")
+    point = _first_flaw(shards, bounding_shape(shards) if shape is None else shape)
+    if point is None:
+        return
+    holders = [index for index, shard in enumerate(shards) if not _distance(shard, point)]
+    if holders:
+        one, other = (f"shard {index}, {shards[index]}," for index in holders[:2])
+        raise ValueError(f"{one} and {other} overlap at {list(point)}")
+    if shape is not None:
+        index = min(range(len(shards)), key=lambda index: _distance(shards[index], point))
+        raise ValueError(
+            f"the shards leave a gap at {list(point)} of the shape {list(shape)}, "
+            f"next to shard {index}, {shards[index]}"
+        )
+
+
+def bounding_shape(shards: Sequence[ShardMetadata]) -> list[int]:
+    """The smallest shape that holds all the shards."""
+    return [max(ends) for ends in zip(*map(_ends, shards), strict=True)]
+
+
+def _ends(shard: ShardMetadata) -> list[int]:
+    return [at + size for at, size in zip(shard.shard_offsets, shard.shard_sizes, strict=True)]
+
+
+def _within(shard: ShardMetadata, shape: Sequence[int]) -> bool:
+    return all(end <= size for end, size in zip(_ends(shard), shape, strict=True))
+
+
+def _distance(shard: ShardMetadata, point: Sequence[int]) -> int:
+    edges = zip(shard.shard_offsets, _ends(shard), point, strict=True)
+    return sum(max(start - at, at - end + 1, 0) for start, end, at in edges)
+
+
+def _first_flaw(shards: Sequence[ShardMetadata], shape: Sequence[int]) -> tuple[int, ...] | None:
+    """The first element that is not covered exactly once.
+
+    A box is a signed sum of the orthants at its corners. So the shards tile the shape if and only
+    if their corners cancel its own, and the first corner left over is the first flaw.
+    """
+    if 0 in shape:
+        return None
+    corners = Counter({(0,) * len(shape): -1})
+    for shard in shards:
+        if 0 in shard.shard_sizes:
+            continue
+        edges = [
+            [(start, 1)] if end == size else [(start, 1), (end, -1)]
+            for start, end, size in zip(shard.shard_offsets, _ends(shard), shape, strict=True)
+        ]
+        for corner in itertools.product(*edges):
+            odd = sum(sign < 0 for _, sign in corner) % 2
+            corners[tuple(at for at, _ in corner)] += -1 if odd else 1
+    return min((corner for corner, count in corners.items() if count), default=None)

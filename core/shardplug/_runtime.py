@@ -1,0 +1,82 @@
+"""Joining the job, and the one Group of each process group."""
+
+import atexit
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from shardplug import settings
+from shardplug._collectives.group import Group
+from shardplug._plugins.registry import registry
+
+_groups: dict[dist.ProcessGroup, Group] = {}
+
+
+def init() -> None:
+    """Join the launcher's process group, or make a group of one. Harmless if there is one."""
+    if dist.is_initialized():
+        return
+    backend = "gloo"
+    # NCCL refuses two ranks on one card, which gloo can serve.
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if dist.is_nccl_available() and torch.cuda.device_count() >= ranks_here:
+        backend = "cpu:gloo,cuda:nccl"
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    # Longer than our own limit, whose error says more. Starting up gets at least a minute.
+    timeout = timedelta(seconds=settings.timeout() + 60)
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        dist.init_process_group(backend, timeout=timeout)
+    else:
+        dist.init_process_group(
+            backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1
+        )
+    atexit.register(_leave)
+
+
+def group_of(process_group: dist.ProcessGroup | Group | None = None) -> Group:
+    """The Group of a process group, by default the world. All its ranks make the first call."""
+    if isinstance(process_group, Group):
+        return process_group
+    if process_group is None:
+        init()
+        process_group = dist.group.WORLD
+    if not isinstance(process_group, dist.ProcessGroup):
+        if process_group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise ValueError(f"rank {dist.get_rank()} is not a member of this process group")
+        raise TypeError(f"expected a torch.distributed.ProcessGroup, not {process_group!r}")
+    if process_group not in _groups:
+        _forget_destroyed()
+        _groups[process_group] = _connect(Group(process_group))
+    return _groups[process_group]
+
+
+def plugin_facts() -> dict[str, str]:
+    """What ranks compare, so that all of them serve a call with the same implementation."""
+    return {f"the plugin {name!r}": digest for name, digest in registry.fingerprint().items()}
+
+
+def _connect(group: Group) -> Group:
+    with group.agreeing("the first use of a process group") as facts:
+        facts.update(plugin_facts(), SHARDPLUG_CHECK=group.checking)
+    if group.size > 1:
+        offers = (offer(group) for offer in registry.transports())
+        group.transport = next((found for found in offers if found is not None), group.transport)
+    return group
+
+
+def _forget_destroyed() -> None:
+    for process_group in list(_groups):
+        try:
+            dist.get_backend(process_group)
+        except ValueError:
+            group = _groups.pop(process_group)
+            group.health.broken = "it was destroyed"
+            group.transport.close()
+
+
+def _leave() -> None:
+    # gloo's threads abort the process if they are still running when Python ends.
+    if dist.is_initialized() and not any(group.health.broken for group in _groups.values()):
+        dist.destroy_process_group()

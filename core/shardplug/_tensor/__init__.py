@@ -1,0 +1,1 @@
+"""The two tensor classes, and how torch calls on them reach an implementation."""

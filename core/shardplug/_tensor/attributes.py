@@ -1,0 +1,178 @@
+"""What the core answers itself: attributes, `repr`, copying and autograd's entry points.
+
+None of these communicates, except to move a value or gradient that is being assigned.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from shardplug import _torch
+from shardplug._tensor import autograd, partial
+from shardplug._tensor.calls import map_tensors
+from shardplug._tensor.partial import PartialTensor
+from shardplug._tensor.sharded import ShardedTensor, full_tensor, layout_of, tag, to_local
+from shardplug._torch import as_local
+
+Handler = Callable[..., Any]
+_T: Any = Tensor
+
+_LOCAL = {
+    *(_T.element_size, _T.get_device, torch.get_device, _T.is_signed, torch.is_signed),
+    *(_T.is_floating_point, torch.is_floating_point, _T.is_complex, torch.is_complex),
+    *(_T.is_conj, torch.is_conj, _T.is_neg, torch.is_neg, _T.is_inference, torch.is_inference),
+    *(_T.is_pinned, _T.is_shared, _T.share_memory_, _T.record_stream, _T.is_set_to, _T.__dir__),
+    *(_T.data_ptr, _T.untyped_storage, _T.storage, _T.storage_offset),
+    *(_T.retain_grad, _T.register_post_accumulate_grad_hook, _T.detach_, torch.detach_),
+    _T.requires_grad_,
+    *_torch.LOCAL_FACTS,
+}
+_GLOBAL = {
+    *(_T.numel, torch.numel, _T.nelement, _T.nbytes.__get__, _T.__len__, _T.ndimension),
+    *(_T.stride, _T.is_contiguous, _T.dim_order, _T.is_same_size, torch.is_same_size),
+    *(_T.shape.__get__, torch.result_type),
+}
+# Properties that compute a tensor are ops, which plugins serve.
+_COMPUTED = {"T", "mT", "H", "mH", "real", "imag"}
+
+
+def handler_for(func: Any) -> Handler | None:
+    """The core's own answer to a call, if it has one."""
+    if func in _SPECIAL:
+        return _SPECIAL[func]
+    if func in _GLOBAL:
+        return lambda *args, **kwargs: func(*map(_meta, args), **map_tensors(_meta, kwargs))
+    is_property = getattr(func, "__name__", "") in ("__get__", "__set__", "__delete__")
+    if func in _LOCAL or (is_property and getattr(func.__self__, "__name__", "") not in _COMPUTED):
+        return locally(func)
+    return None
+
+
+def locally(func: Handler) -> Handler:
+    """`func`, seeing local tensors."""
+
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        with as_local():
+            return func(*args, **kwargs)
+
+    return handler
+
+
+def _meta(x: Any) -> Any:
+    with as_local():
+        if isinstance(x, ShardedTensor):
+            return x._layout.meta(x.dtype)
+        return x.detach() if isinstance(x, PartialTensor) else x
+
+
+def _size(x: Tensor, dim: int | None = None) -> Any:
+    shape = x._layout.shape if isinstance(x, ShardedTensor) else _meta(x).shape
+    if dim is None or -len(shape) <= dim < len(shape):
+        return shape if dim is None else shape[dim]
+    return _meta(x).size(dim)  # torch words the error
+
+
+def _ndim(x: Tensor) -> int:
+    return len(_size(x))
+
+
+def _alias(get: Handler) -> Handler:
+    def handler(input: Tensor) -> Tensor:
+        with as_local():
+            if isinstance(input, ShardedTensor):
+                return tag(get(input), input._layout)
+            assert isinstance(input, PartialTensor)
+            return partial.tag(get(input), input._sum)
+
+    return handler
+
+
+def _set_data(x: Tensor, value: Tensor) -> None:
+    if isinstance(x, PartialTensor):
+        x._sum.take()
+        value = full_tensor(value)
+    layout = layout_of(value) or layout_of(x)
+    if isinstance(x, ShardedTensor) and layout:
+        grad = x.grad if x.is_leaf and layout.bare is not x._layout.bare else None
+        if layout_of(value) is None:
+            layout = layout.fresh
+        with torch.no_grad():
+            value = to_local(value, layout)
+        with as_local():
+            x.data, x._layout = value, layout
+        if grad is not None:
+            x.grad = grad if grad.shape == x.shape else None
+    else:
+        with as_local():
+            x.data = value
+
+
+def _base(x: Tensor) -> Tensor | None:
+    with as_local():
+        return x._base if isinstance(x._base, ShardedTensor | PartialTensor) else None
+
+
+def _repr(x: Tensor, *, tensor_contents: object = None) -> str:
+    with as_local():
+        extra = f", dtype={x.dtype}, device='{x.device}'" + ", requires_grad=True" * x.requires_grad
+        if isinstance(x, ShardedTensor):
+            return f"ShardedTensor({x._layout}{extra})"
+        assert isinstance(x, PartialTensor)
+        return f"PartialTensor({list(x.shape)}, pending{extra})" if x.is_pending else repr(x.data)
+
+
+def _format(x: Tensor, spec: str) -> str:
+    return format(full_tensor(x), spec) if spec else _repr(x)
+
+
+def _deepcopy(x: Tensor, memo: dict[int, Any]) -> Tensor:
+    if not isinstance(x, ShardedTensor):
+        return copy.deepcopy(full_tensor(x), memo)
+    if not x.is_leaf:
+        raise RuntimeError("only graph leaves support deepcopy; use clone() or detach()")
+    new = tag(to_local(x.detach(), x._layout).clone(), x._layout.fresh)
+    memo[id(x)] = new.requires_grad_(x.requires_grad)
+    state = {key: value for key, value in vars(x).items() if key not in ("_layout", "_guard")}
+    vars(new).update(copy.deepcopy(state, memo))
+    # As in dense torch, a copy of a parameter starts with no gradient.
+    if x.grad is not None and not isinstance(x, torch.nn.Parameter):
+        new.grad = copy.deepcopy(x.grad, memo)
+    return new
+
+
+def _refuse_export(x: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError(
+        f"a {type(x).__name__} cannot be pickled or exported, since this process holds only part "
+        "of it. Use full_tensor(x) for the whole, or x.local_tensor() for this rank's part"
+    )
+
+
+def _no_attribute(x: Tensor) -> NoReturn:
+    raise AttributeError(f"a {type(x).__name__} has no array interface")
+
+
+_SPECIAL: dict[Any, Handler] = {
+    _T.size: _size,
+    _T.dim: _ndim,
+    _T.ndim.__get__: _ndim,
+    _T.detach: _alias(_T.detach),
+    torch.detach: _alias(_T.detach),
+    _T.data.__get__: _alias(_T.data.__get__),
+    _T.data.__set__: _set_data,
+    _T._base.__get__: _base,
+    _T.__repr__: _repr,
+    _T.__format__: _format,
+    _T.__deepcopy__: _deepcopy,
+    _T.__reduce_ex__: _refuse_export,
+    _T.__dlpack__: _refuse_export,
+    _T.__cuda_array_interface__.__get__: _no_attribute,
+    _T.grad.__get__: autograd.get_grad,
+    _T.grad.__set__: autograd.set_grad,
+    _T.register_hook: autograd.register_hook,
+    _T.backward: autograd.tensor_backward,
+    torch.autograd.backward: autograd.backward,
+    torch.autograd.grad: autograd.grad,
+}

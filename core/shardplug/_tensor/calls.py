@@ -1,0 +1,60 @@
+"""Finding the tensors in a call's arguments."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from shardplug import _torch
+
+_WRITING_OPERATORS = {
+    f"__{name}__"
+    for name in (
+        *("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow"),
+        *("iand", "ior", "ixor", "ilshift", "irshift"),
+    )
+}
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in nested lists, tuples and dicts, in order."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+    elif isinstance(value, slice):
+        yield from tensors_in((value.start, value.stop, value.step))
+
+
+def map_tensors(func: Callable[[Any], Any], value: Any) -> Any:
+    """`value`, with `func` applied to each tensor that `tensors_in` would find."""
+    if isinstance(value, Tensor):
+        return func(value)
+    if next(tensors_in(value), None) is None:
+        return value
+    if isinstance(value, dict):
+        return {key: map_tensors(func, item) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*map_tensors(func, (value.start, value.stop, value.step)))
+    items = [map_tensors(func, item) for item in value]
+    return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
+
+
+def written(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a call declares it will write: by schema, by name or by `inplace=True`."""
+    places = written_places(func) or ([(0, "input")] if kwargs.get("inplace") else [])
+    values = [args[at] if at < len(args) else kwargs.get(name) for at, name in places]
+    return list(tensors_in(values))
+
+
+@functools.cache
+def written_places(func: Callable[..., Any]) -> list[tuple[int, str]]:
+    """The position and name of each parameter that `func` always writes."""
+    if _torch.is_library_op(func):
+        arguments = enumerate(_torch.schemas(func)[0].arguments)
+        return [(at, arg.name) for at, arg in arguments if arg.alias_info and arg.is_write]
+    name = getattr(func, "__name__", "")
+    in_place = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    return [(0, "input")] if in_place else []

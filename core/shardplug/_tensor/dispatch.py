@@ -1,0 +1,217 @@
+"""From a torch call on sharded or partial tensors to the implementation that serves it."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug import _torch
+from shardplug._collectives.group import Group
+from shardplug._collectives.transport import as_bytes
+from shardplug._plugins.registry import registry
+from shardplug._plugins.spellings import op_name
+from shardplug._tensor import attributes, guards, patches
+from shardplug._tensor.calls import map_tensors, tensors_in, written, written_places
+from shardplug._tensor.guards import GuardedTensor
+from shardplug._tensor.partial import PartialTensor, keep_pending
+from shardplug._tensor.sharded import ShardedTensor, full_tensor, mixed_groups
+from shardplug.errors import UnsupportedOpError
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_KNOWN = frozenset({Tensor, ShardedTensor, GuardedTensor, PartialTensor})
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input"}
+_NUMPY_NAMES["x2"] = "other"
+_ACCUMULATE_IN_OUT = {torch.sum, torch.nansum, torch.mean, torch.prod, torch.cumsum, torch.cumprod}
+
+
+class _Route:
+    """All that is decided once for a torch function."""
+
+    __slots__ = ("attribute", "implementations", "is_builtin", "is_torch", "writes")
+
+    def __init__(self, func: Any) -> None:
+        self.implementations = registry.implementations(func)
+        self.attribute = attributes.handler_for(func)
+        self.writes = bool(written_places(func))
+        self.is_builtin = _torch.is_builtin(func)
+        self.is_torch = _torch.is_torchs_own(func)
+
+
+_routes: dict[Any, _Route] = {}
+
+
+def _route(func: Any) -> _Route:
+    if (route := _routes.get(func)) is None:
+        route = _routes[func] = _Route(func)
+    return route
+
+
+def _sharded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = None) -> Any:
+    route = _routes.get(func) or _route(func)
+    if kwargs is None:
+        kwargs = {}
+    if route.attribute and not route.implementations:
+        return route.attribute(*args, **kwargs)
+    if len(types) > 1:
+        if not _KNOWN.issuperset(types):
+            return NotImplemented
+        if PartialTensor in types:
+            return _take_sums(func, types, args, kwargs)
+    if kwargs and route.is_torch:
+        if route.is_builtin and not _NUMPY_NAMES.keys().isdisjoint(kwargs):
+            kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
+        if "out" in kwargs:
+            kwargs = dict(kwargs)
+            if (out := kwargs.pop("out")) is not None:
+                return _into(out, func, args, kwargs)
+    group = _group_in(args, None)
+    if kwargs:
+        group = _group_in(kwargs.values(), group)
+    if group is None:
+        raise UnsupportedOpError(f"{op_name(func)} takes its sharded tensors in an unknown form")
+    try:
+        if group.checking:
+            _check_plain_inputs(func, args, kwargs, group)
+        for implementation in route.implementations:
+            if implementation.spec is None or _has_spec(implementation.spec, args, kwargs):
+                result = implementation.call(types, args, kwargs, group.process_group)
+                if result is not NotImplemented:
+                    break
+        else:
+            result = _last_resort(route, func, args, kwargs, group)
+    except Exception as error:
+        # An op that calls other ops must count as one fault, at whatever depth it failed.
+        if not getattr(error, "shardplug_recorded", False):
+            error.shardplug_recorded = True  # type: ignore[attr-defined]
+            group.health.record(error)
+        raise
+    if guards.watching and (route.writes or kwargs.get("inplace")):
+        guards.note_writes(written(func, args, kwargs))
+    return result
+
+
+def _guarded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = None) -> Any:
+    return guards.call_guarded(
+        lambda: _sharded(cls, func, types, args, kwargs),
+        (args, kwargs),
+        _route(func).attribute is not None,
+    )
+
+
+def _partial(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
+    if attribute := _route(func).attribute:
+        return attribute(*args, **kwargs)
+    if not _KNOWN.issuperset(types):
+        return NotImplemented
+    result = keep_pending(func, args, kwargs)
+    return _take_sums(func, types, args, kwargs) if result is NotImplemented else result
+
+
+def _take_sums(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
+    """Call again with plain values in place of the partial ones."""
+    sums = [x._sum for x in tensors_in((args, kwargs)) if type(x) is PartialTensor]
+    group = _group_in((args, kwargs), None) if len(types) > 1 else None
+    for state in sums:
+        group = group or state.group
+        if state.pending and state.group is not group:
+            raise mixed_groups(f"call {op_name(func)}", group, state.group)
+    if ShardedTensor not in types and GuardedTensor not in types:
+        with _torch.as_local():
+            for state in sums:
+                state.take()
+            return func(*args, **kwargs)
+    originals: dict[int, Tensor] = {}
+
+    def plain(x: Tensor) -> Tensor:
+        value = full_tensor(x) if type(x) is PartialTensor else x
+        originals[id(value)] = x
+        return value
+
+    args, kwargs = map_tensors(plain, (args, kwargs))
+    return map_tensors(lambda out: originals.get(id(out), out), func(*args, **kwargs))
+
+
+def _group_in(values: Any, group: Group | None) -> Group | None:
+    for value in values:
+        if isinstance(value, ShardedTensor):
+            if group is None:
+                group = value._layout.group
+            elif value._layout.group is not group:
+                raise mixed_groups("combine tensors", group, value._layout.group)
+        elif isinstance(value, (list, tuple)):
+            group = _group_in(value, group)
+        elif type(value) is dict or type(value) is slice:
+            group = _group_in(tensors_in(value), group)
+    return group
+
+
+def _has_spec(spec: type, args: Args, kwargs: Kwargs) -> bool:
+    sharded = (x for x in tensors_in((args, kwargs)) if isinstance(x, ShardedTensor))
+    return any(isinstance(x._layout.sharding_spec, spec) for x in sharded)
+
+
+def _last_resort(route: _Route, func: Any, args: Args, kwargs: Kwargs, group: Group) -> Any:
+    if route.attribute:
+        return route.attribute(*args, **kwargs)
+    if fallback := registry.fallback():
+        return fallback(func, args, kwargs, group.process_group)
+    raise UnsupportedOpError(
+        f"no plugin implements {op_name(func)} for these tensors, and none provides a fallback. "
+        "`shardplug list-plugins` shows what is installed"
+    )
+
+
+def _into(out: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    """Serve `out=` for every op: compute, then copy. A plain destination gets the whole value."""
+    targets = list(tensors_in(out))
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in((out, args, kwargs))):
+        raise RuntimeError(
+            f"{op_name(func)}: functions with out=... arguments don't support automatic "
+            "differentiation, but one of the arguments requires grad"
+        )
+    if _group_in((args, kwargs), None) is None:
+        # Factories take their dtype from the destination.
+        scratch = map_tensors(lambda x: torch.empty(0, dtype=x.dtype, device=x.device), out)
+        kwargs["out"] = scratch
+    elif func in _ACCUMULATE_IN_OUT and kwargs.get("dtype") is None:
+        kwargs["dtype"] = out.dtype
+    result = func(*args, **kwargs)
+    pairs = list(zip(targets, tensors_in(result), strict=True))
+    for target, value in pairs:
+        if not torch.can_cast(value.dtype, target.dtype):
+            raise RuntimeError(f"result type {value.dtype} can't be cast to out's {target.dtype}")
+        if target.shape != value.shape and isinstance(target, ShardedTensor):
+            raise RuntimeError(
+                f"a sharded `out` of shape {list(target.shape)} cannot be resized to "
+                f"{list(value.shape)}"
+            )
+    for target, value in pairs:
+        (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
+    return out if isinstance(out, Tensor) else type(result)(targets)
+
+
+def _check_plain_inputs(func: Any, args: Args, kwargs: Kwargs, group: Group) -> None:
+    outputs = {id(x) for x in written(func, args, kwargs)}
+    digests = {
+        f"plain operand {index}": hashlib.blake2b(
+            as_bytes(x.detach().resolve_conj().cpu().contiguous()).numpy().tobytes(), digest_size=4
+        ).hexdigest()
+        for index, x in enumerate(tensors_in((args, kwargs)))
+        if not isinstance(x, ShardedTensor) and id(x) not in outputs and not x.is_meta
+    }
+    if digests:
+        hint = "plain tensors must be the same on every rank; for data that differs, use from_local"
+        with group.agreeing(f"{op_name(func)} ({hint})") as facts:
+            facts.update(digests)
+
+
+ShardedTensor.__torch_function__ = classmethod(_sharded)  # type: ignore[assignment]
+GuardedTensor.__torch_function__ = classmethod(_guarded)  # type: ignore[assignment]
+PartialTensor.__torch_function__ = classmethod(_partial)  # type: ignore[assignment]
+registry.on_change(_routes.clear)
+patches.install()

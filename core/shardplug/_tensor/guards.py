@@ -1,0 +1,105 @@
+"""Views that had to be copies, guarded so that they never silently differ from their base."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug import _torch
+from shardplug._tensor.calls import tensors_in
+from shardplug._tensor.sharded import ShardedTensor, tag
+from shardplug.errors import AliasError
+
+WriteBack = Callable[[ShardedTensor], object]
+
+# Until the first guard exists, nobody needs to hear of writes.
+watching = False
+
+
+def note_writes(tensors: list[Tensor]) -> None:
+    """Count writes on the storage too: `.data` and inference tensors escape autograd's count."""
+    with _torch.as_local():
+        for tensor in tensors:
+            if isinstance(tensor, ShardedTensor):
+                storage: Any = tensor.untyped_storage()
+                storage.shardplug_writes = getattr(storage, "shardplug_writes", 0) + 1
+
+
+def _stamp(tensor: Tensor) -> tuple[int | None, int]:
+    with _torch.as_local():
+        return _torch.version(tensor), getattr(tensor.untyped_storage(), "shardplug_writes", 0)
+
+
+class _Guard:
+    def __init__(
+        self, copy: ShardedTensor, base: ShardedTensor, name: str, write_back: WriteBack | None
+    ) -> None:
+        self.copy, self.base, self.name, self.write_back = copy, base, name, write_back
+        self.stamps = _stamp(copy), _stamp(base)
+
+    def check(self) -> None:
+        """Raise if the copy no longer holds what a view would."""
+        if isinstance(self.base, GuardedTensor):
+            self.base._guard.check()
+        if (_stamp(self.copy), _stamp(self.base)) != self.stamps:
+            raise AliasError(
+                f"{self.name} could not be a view of these shards, so it is a copy, and the copy "
+                "or its base has been written since. Take the view again, or clone() it at once"
+            )
+
+    def pass_on(self, tracked: bool) -> None:
+        """If the copy has just been written, write the base too."""
+        if _stamp(self.copy) == self.stamps[0]:
+            return
+        if self.write_back is None:
+            raise AliasError(
+                f"cannot write through {self.name}: it could not be a view of these shards. "
+                "Write to its base, or to a clone()"
+            )
+        with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+            self.write_back(self.copy)
+        self.stamps = _stamp(self.copy), _stamp(self.base)
+
+
+class GuardedTensor(ShardedTensor):
+    """A guarded copy, or a view of one. As a subclass, it hears first of every call that has it."""
+
+    _guard: _Guard
+
+
+def guarded_copy(
+    copy: ShardedTensor, base: ShardedTensor, name: str, write_back: WriteBack | None = None
+) -> ShardedTensor:
+    """Let a new tensor stand for the view `name` of `base`, where no true alias is possible.
+
+    After a write to it, `write_back(copy)` must update the base; with none, the write raises.
+    After a write to the base, using it raises.
+    """
+    global watching
+    watching = True
+    with _torch.as_local():
+        alias = tag(copy.view(copy.shape), copy._layout)
+    return _put_under(alias, _Guard(copy, base, name, write_back))
+
+
+def _put_under(alias: Any, guard: _Guard) -> GuardedTensor:
+    alias.__class__ = GuardedTensor
+    alias._guard = guard
+    return alias
+
+
+def call_guarded(call: Callable[[], Any], arguments: Any, is_attribute: bool) -> Any:
+    """Make a call that has guarded arguments."""
+    guarded = [x for x in tensors_in(arguments) if isinstance(x, GuardedTensor)]
+    for x in () if is_attribute else guarded:
+        x._guard.check()
+    result = call()
+    for x in guarded:
+        if not is_attribute:
+            x._guard.pass_on(x.requires_grad)
+        for out in tensors_in(result):
+            with _torch.as_local():
+                if type(out) is ShardedTensor and _torch.shares_storage(out, x):
+                    _put_under(out, x._guard)
+    return result

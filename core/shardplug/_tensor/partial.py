@@ -1,0 +1,144 @@
+"""A sum over ranks that has not been taken yet."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug import _torch
+from shardplug._collectives.group import Group
+from shardplug._runtime import group_of
+from shardplug._tensor import moves
+
+
+class _Sum:
+    """The memory that a PartialTensor and its views share.
+
+    The sum is taken in this memory, behind autograd's back. That is sound because nothing else has
+    seen the memory, and because a term's gradient is the sum's gradient.
+    """
+
+    __slots__ = ("data", "group", "pending")
+
+    def __init__(self, term: Tensor, group: Group) -> None:
+        self.data = term.data
+        self.group = group
+        self.pending = True
+
+    def take(self) -> None:
+        if not self.pending:
+            return
+        if self.data.is_inference() and not torch.is_inference_mode_enabled():
+            with torch.inference_mode():
+                self.group.all_reduce(self.data)
+        else:
+            self.group.all_reduce(self.data)
+        self.pending = False
+
+
+class PartialTensor(Tensor):
+    """A tensor whose value is the sum of one term from each rank.
+
+    It stays pending through views, sums of partials and Python scalar factors. Any other use takes
+    the sum, once, and from then on it and its views behave as plain tensors.
+    """
+
+    _sum: _Sum
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "PartialTensor":
+        raise TypeError("make a PartialTensor with PartialTensor.from_local(term)")
+
+    @staticmethod
+    def from_local(term: Tensor, process_group: Any = None) -> Tensor:
+        """The sum of each rank's `term`, which is copied. A 0-dim sum is taken at once.
+
+        The terms must agree in shape, dtype and `requires_grad`. Differentiable.
+        """
+        if type(term) is PartialTensor or hasattr(term, "_layout"):
+            raise TypeError("a term must be a plain tensor, such as local_tensor() returns")
+        with _torch.as_local():
+            return pending(term.clone(), group_of(process_group))
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether the sum has yet to be taken."""
+        return self._sum.pending
+
+    def local_tensor(self) -> Tensor:
+        """A copy of this rank's term, with no gradient. A taken sum is all on the first rank."""
+        # A term's gradient must be the same on every rank, which work on one term would not give.
+        with _torch.as_local():
+            term = self.detach()
+            return term.clone() if self._sum.pending else moves.as_term(term, self._sum.group)
+
+
+def pending(term: Tensor, group: Group) -> Tensor:
+    """A new tensor that nothing else refers to, as a term of a sum. Dispatch is off."""
+    if not term.ndim:
+        return moves.total(term, group)
+    term = moves.pend(term.contiguous(), group)
+    return tag(term, _Sum(term, group))
+
+
+def tag(term: Tensor, state: _Sum) -> PartialTensor:
+    """Turn a new tensor into a PartialTensor."""
+    term.__class__ = PartialTensor
+    term._sum = state  # type: ignore[attr-defined]
+    return term  # type: ignore[return-value]
+
+
+def _spellings(names: str) -> set[Callable[..., Any]]:
+    found = (getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor))
+    return {op if callable(op) else op.__get__ for op in found if op is not None}
+
+
+_LINEAR = _spellings(
+    "view reshape flatten unflatten ravel transpose swapaxes swapdims t T mT permute movedim "
+    "moveaxis squeeze unsqueeze expand broadcast_to narrow select __getitem__ diagonal split chunk "
+    "unbind contiguous clone neg negative __neg__"
+)
+_SUMS = _spellings("add add_ __add__ __iadd__ sub sub_ subtract __sub__ __isub__")
+_PRODUCTS = _spellings("mul mul_ multiply __mul__ __rmul__ __imul__")
+_QUOTIENTS = _spellings("div div_ divide true_divide __truediv__ __itruediv__")
+
+
+def keep_pending(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Apply `func` to the terms if that commutes with their sum. Else NotImplemented."""
+    x = args[0] if args else None
+    if type(x) is not PartialTensor or not x._sum.pending:
+        return NotImplemented
+    with _torch.as_local():
+        if not _commutes(func, x, args[1:], kwargs):
+            return NotImplemented
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor):
+            return _derived(result, x)
+        return tuple(_derived(part, x) for part in result)
+
+
+def _commutes(func: Any, x: PartialTensor, rest: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if func in _LINEAR:
+        values = (*rest, *kwargs.values())
+        flat = (item for v in values for item in (v if isinstance(v, tuple | list) else (v,)))
+        return not any(isinstance(item, Tensor | torch.dtype) for item in flat)
+    if len(rest) != 1 or kwargs.keys() - {"alpha"}:
+        return False
+    (other,) = rest
+    if func in _SUMS:
+        alike = type(other) is PartialTensor and other.dtype is x.dtype is not torch.bool
+        return alike and other._sum.pending and other._sum.group is x._sum.group
+    # An infinite factor would turn a zero term into NaN, and integers round or wrap by term.
+    if type(other) in (int, float) and math.isfinite(other) and x.is_floating_point():
+        return func in _PRODUCTS or (func in _QUOTIENTS and other != 0)
+    return False
+
+
+def _derived(result: Tensor, x: PartialTensor) -> Tensor:
+    if result is x:
+        return x
+    if _torch.shares_storage(result, x):
+        return tag(result, x._sum)
+    result = result.contiguous()
+    return tag(result, _Sum(result, x._sum.group))

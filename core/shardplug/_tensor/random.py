@@ -1,0 +1,84 @@
+"""Random values that do not depend on the layout.
+
+Each rank draws the whole tensor's values, a block at a time, and keeps its own. So time is that of
+the whole tensor, memory is that of a shard, and all generators advance alike.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from shardplug._collectives.group import Group
+from shardplug._layout.layout import Box
+from shardplug._tensor.sharded import ShardedTensor, tag
+
+# A multiple of 16, since the CPU's normal_ works on 16 values at a time.
+_BLOCK = 2**20
+
+
+def sync_generator(group: Group, src_rank: int, device: torch.device) -> None:
+    """Give every rank `src_rank`'s generator state, on the CPU and on `device`."""
+    torch.set_rng_state(group.broadcast(torch.get_rng_state(), src_rank))
+    if device.type not in ("cpu", "meta"):
+        module = torch.get_device_module(device)
+        module.set_rng_state(group.broadcast(module.get_rng_state(device), src_rank), device)
+
+
+def random_like(
+    x: ShardedTensor, fill: Callable[[Tensor], object], dtype: torch.dtype | None = None
+) -> ShardedTensor:
+    """A new tensor laid out as `x`, holding what `fill` would put in the dense one.
+
+    `fill` draws in place into a flat, plain tensor, as `Tensor.uniform_` does.
+    """
+    layout = x._layout.fresh
+    local = torch.empty_strided(
+        layout.local_shape, layout.local_strides, dtype=dtype or x.dtype, device=x.device
+    )
+    # Dense kernels fill in the order of memory.
+    order = layout.order or range(len(layout.shape))
+    shape = [layout.shape[dim] for dim in order]
+    held = {
+        Box(tuple(box.offsets[d] for d in order), tuple(box.sizes[d] for d in order), 0): (
+            piece.permute(*order) if shape else piece
+        )
+        for box, piece in layout.pieces(local).items()
+    }
+    for start, values in _blocks(local, math.prod(shape), fill):
+        for drawn in _boxes(start, start + len(values), shape):
+            count = math.prod(drawn.sizes)
+            part, values = values[:count].view(drawn.sizes), values[count:]
+            for box, piece in held.items():
+                if shared := box.overlap(drawn):
+                    shared.of(piece, box.offsets).copy_(shared.of(part, drawn.offsets))
+    return tag(local, layout)
+
+
+def _blocks(
+    like: Tensor, total: int, fill: Callable[[Tensor], object]
+) -> Iterator[tuple[int, Tensor]]:
+    if like.is_meta or not total:
+        fill(like.new_empty(0))  # it still checks its arguments
+        return
+    # The last block takes the remainder too: normal_ treats a short tensor differently.
+    starts = range(0, max(total - _BLOCK + 1, 1), _BLOCK)
+    for start in starts:
+        values = like.new_empty(total - start if start == starts[-1] else _BLOCK)
+        fill(values)
+        yield start, values
+
+
+def _boxes(start: int, stop: int, shape: list[int]) -> Iterator[Box]:
+    """A run of row-major positions, as a few boxes in order."""
+    if not shape:
+        yield Box((), (), 0)
+        return
+    inner = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    while start < stop:
+        at = tuple(start // step % size for step, size in zip(inner, shape, strict=True))
+        dim = next(d for d, step in enumerate(inner) if start % step == 0 and step <= stop - start)
+        count = min(shape[dim] - at[dim], (stop - start) // inner[dim])
+        yield Box(at, (*[1] * dim, count, *shape[dim + 1 :]), 0)
+        start += count * inner[dim]

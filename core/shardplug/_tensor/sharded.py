@@ -1,0 +1,268 @@
+"""ShardedTensor, and the ways between it, local tensors and plain values."""
+
+from dataclasses import replace
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor
+
+from shardplug import _torch
+from shardplug._collectives.group import Group
+from shardplug._layout.layout import Layout
+from shardplug._layout.metadata import Shard, ShardedTensorMetadata, TensorProperties
+from shardplug._layout.specs import ShardingSpec
+from shardplug._runtime import group_of
+from shardplug._tensor import entries, moves
+from shardplug._tensor.partial import PartialTensor
+from shardplug._torch import as_local, dispatching
+
+_local_shape = _torch.TensorBase.shape.__get__
+
+
+class ShardedTensor(Tensor):
+    """A tensor cut into disjoint boxes, each held by one rank.
+
+    The object is this rank's local tensor, tagged with the layout. Torch calls on it are
+    dispatched to plugins, and its shape and other attributes are those of the whole.
+    """
+
+    _layout: Layout
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "ShardedTensor":
+        raise TypeError("make a ShardedTensor with shard_tensor, from_local or a factory")
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        # Read so often that it skips dispatch.
+        return self._layout.shape if dispatching() else _local_shape(self)
+
+    @property
+    def process_group(self) -> torch.distributed.ProcessGroup:
+        """The ranks that share this tensor."""
+        return self._layout.group.process_group
+
+    def sharding_spec(self) -> ShardingSpec:
+        """The spec that this tensor was sharded with, or else one that describes it."""
+        return self._layout.sharding_spec
+
+    def metadata(self) -> ShardedTensorMetadata:
+        """Every rank's shards."""
+        kind = self.device.type
+        shards = []
+        for shard in self._layout.shards:
+            device = shard.placement.device()
+            if self._layout.spec is None or (device and device.type != kind):
+                shard = replace(shard, placement=f"rank:{shard.placement.rank()}/{kind}")  # type: ignore[arg-type]
+            shards.append(shard)
+        return ShardedTensorMetadata(shards, self.shape, TensorProperties.create_from_tensor(self))
+
+    def local_tensor(self) -> Tensor:
+        """A differentiable alias of all that this rank holds; empty if it holds nothing.
+
+        Several shards are joined along the split dim. Those of a grid are flattened and joined.
+        """
+        with as_local():
+            return _current(self).view(self.shape)
+
+    def local_shards(self) -> list[Shard]:
+        """This rank's shards, as views."""
+        local, group = self.local_tensor(), self._layout.group
+        return [
+            Shard(self._layout.shard_in(local, shard), shard)
+            for shard in self.metadata().shards_metadata
+            if shard.placement.rank() == group.ranks[group.rank]
+        ]
+
+    def gather(
+        self,
+        dst: int = 0,
+        out: Tensor | None = None,
+        enforce_dtype: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor | None:
+        """The whole tensor on rank `dst` of the group, in `out` if given; None on the others.
+
+        It has no gradient. The dtype is always kept, unless `dtype` names another.
+        """
+        group, dtype = self._layout.group, dtype or self.dtype
+        with group.agreeing("gather") as facts:
+            facts["dst"] = check_rank("dst", dst, group)
+            if out is not None and group.rank != dst:
+                raise ValueError(f"only rank {dst}, the destination, may pass `out`")
+            if out is not None and (out.shape, out.dtype) != (self.shape, dtype):
+                raise ValueError(
+                    f"`out` must be {dtype} of shape {list(self.shape)}, "
+                    f"not {out.dtype} of shape {list(out.shape)}"
+                )
+        with torch.no_grad():
+            whole = to_local(self, Layout.owned(self.shape, dst, group))
+            if group.rank != dst:
+                return None
+            return whole.to(dtype, copy=True) if out is None else out.copy_(whole)
+
+    def reshard(self, resharding_spec: ShardingSpec) -> Self:
+        """Move this tensor, and its gradient, to another layout in place.
+
+        It gets new memory, as when `.data` is assigned, so older views no longer follow it.
+        """
+        if _torch.has_hooks(self):
+            raise RuntimeError("cannot reshard a tensor with hooks in place; use reshard(x, spec)")
+        leaf, needs_grad = self.is_leaf, self.requires_grad
+        with torch.set_grad_enabled(not leaf):
+            new = reshard(self, resharding_spec)
+        grad = self.grad if leaf else None
+        _torch.swap_contents(self, new)
+        self._layout, new._layout = new._layout, self._layout
+        if leaf and needs_grad:
+            self.requires_grad_().grad = grad
+            new.register_hook(_refuse_stale_graph)
+        return self
+
+    def as_subclass(self, cls: Any) -> NoReturn:
+        raise TypeError("a ShardedTensor has no other class; use local_tensor() or full_tensor()")
+
+
+def _refuse_stale_graph(grad: Tensor) -> NoReturn:
+    raise RuntimeError("a tensor was resharded in place between this forward and backward pass")
+
+
+def tag(local: Tensor, layout: Layout) -> ShardedTensor:
+    """Turn a local tensor, which no caller may hold as a plain one, into a ShardedTensor."""
+    local.__class__ = ShardedTensor
+    local._layout = layout  # type: ignore[attr-defined]
+    return local  # type: ignore[return-value]
+
+
+def layout_of(x: object) -> Layout | None:
+    """The layout of a ShardedTensor, or None for anything else."""
+    return x._layout if isinstance(x, ShardedTensor) else None
+
+
+def full_tensor(x: Tensor) -> Tensor:
+    """The value of a sharded, partial or plain tensor, as a plain one. Differentiable."""
+    if isinstance(x, ShardedTensor):
+        with as_local():
+            return moves.gather(_current(x), x._layout)
+    if isinstance(x, PartialTensor):
+        with as_local():
+            x._sum.take()
+            return x.view(x.shape)
+    if not isinstance(x, Tensor):
+        raise TypeError(f"full_tensor needs a tensor, not {type(x).__name__}")
+    return x
+
+
+def replicated(x: Tensor, group: Group) -> Tensor:
+    """The whole of `x`, to use in local work. Its gradient is summed over the ranks."""
+    with as_local():
+        return entries.enter(full_tensor(x), group)
+
+
+def to_local(x: Tensor, layout: Layout) -> Tensor:
+    """This rank's part of any tensor under `layout`: an alias if no move is needed, else a copy."""
+    if x.shape != layout.shape:
+        raise ValueError(f"a tensor of shape {list(x.shape)} does not fit {layout}")
+    own = layout_of(x)
+    if own is not None and own.bare is layout.bare:
+        return x.local_tensor()  # type: ignore[attr-defined]
+    return _copy_as(x, layout)
+
+
+def from_layout(local: Tensor, layout: Layout) -> ShardedTensor:
+    """The ShardedTensor of which `local` is this rank's part. It does not communicate.
+
+    All ranks must agree on the layout, dtype and `requires_grad`; `from_local` sees to that itself.
+    """
+    if isinstance(local, ShardedTensor | PartialTensor):
+        raise TypeError(f"expected a plain, local tensor, not a {type(local).__name__}")
+    return retag(local, layout)
+
+
+def retag(local: Tensor, layout: Layout) -> ShardedTensor:
+    """A new ShardedTensor over `local`, whatever its class."""
+    with as_local():
+        if local.shape != layout.local_shape:
+            raise ValueError(
+                f"rank {layout.group.rank} holds a shape of {list(layout.local_shape)} in "
+                f"{layout}, not {list(local.shape)}"
+            )
+        tracked = local.requires_grad and torch.is_grad_enabled()
+        alias = local.view(local.shape) if tracked else local.detach()
+        return tag(moves.arranged(alias, layout), layout.fresh)
+
+
+def reshard(x: Tensor, sharding_spec: ShardingSpec) -> ShardedTensor:
+    """A copy of any tensor, cut as the spec says. Differentiable."""
+    group = owning_group(x) or group_of()
+    layout = agreed_layout("reshard", x, sharding_spec, group)
+    return tag(_copy_as(x, layout).to(placed_device(layout, x.device)), layout)
+
+
+def _copy_as(x: Tensor, layout: Layout) -> Tensor:
+    if (group := owning_group(x)) and group is not layout.group:
+        raise mixed_groups("move a tensor", group, layout.group)
+    with as_local():
+        if isinstance(x, ShardedTensor):
+            return moves.exchange(_current(x), x._layout, layout)
+        if isinstance(x, PartialTensor) and x.is_pending:
+            return moves.scatter_sum(x, layout)
+        return moves.cut(x, layout)
+
+
+def _current(x: ShardedTensor) -> ShardedTensor:
+    if type(x) is not ShardedTensor:
+        x._guard.check()  # type: ignore[attr-defined]
+    return x
+
+
+def owning_group(x: object) -> Group | None:
+    """The group of a sharded or partial tensor."""
+    if isinstance(x, ShardedTensor):
+        return x._layout.group
+    return x._sum.group if isinstance(x, PartialTensor) else None
+
+
+def mixed_groups(action: str, one: Group, other: Group) -> ValueError:
+    """The error for operands that belong to different process groups."""
+    return ValueError(
+        f"cannot {action} across different process groups, of ranks {list(one.ranks)} and "
+        f"{list(other.ranks)}; take full_tensor() of one operand first"
+    )
+
+
+def agreed_layout(what: str, x: Tensor, spec: ShardingSpec, group: Group, **more: Any) -> Layout:
+    """The layout that `spec` gives `x`, once all ranks are known to have the same one."""
+    with group.agreeing(what) as facts:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{what} needs a tensor, not {type(x).__name__}")
+        if x.layout is not torch.strided or x.is_quantized or x.is_nested:
+            raise ValueError(f"{what} needs a dense tensor, not a sparse, quantized or nested one")
+        if more.get("src_rank") is not None:
+            check_rank("src_rank", more["src_rank"], group)
+        layout = Layout.of(spec, x.shape, group, TensorProperties.create_from_tensor(x))
+        placed_device(layout, x.device)
+        facts.update(shape=list(x.shape), dtype=x.dtype, requires_grad=x.requires_grad, **more)
+        facts["the spec"] = f"{type(spec).__name__} with {list(layout.shards)}"
+    return layout
+
+
+def placed_device(layout: Layout, default: torch.device) -> torch.device:
+    """Where this rank keeps its part: as the spec says, and with no data still on meta."""
+    me = layout.group.ranks[layout.group.rank]
+    named = {s.placement.rank(): d for s in layout.shards if (d := s.placement.device())}
+    if not named or default.type == "meta":
+        return default
+    kind = next(iter(named.values())).type
+    device = named.get(me, default if default.type == kind else torch.device(kind))
+    if kind not in ("cpu", "meta"):
+        count = torch.get_device_module(kind).device_count()
+        if (device.index or 0) >= count:
+            raise ValueError(f"rank {me} is placed on {device}, but sees {count} such devices")
+    return device
+
+
+def check_rank(name: str, rank: object, group: Group) -> int:
+    """`rank`, if it numbers a rank of the group."""
+    if not isinstance(rank, int) or not 0 <= rank < group.size:
+        raise ValueError(f"{name} must be a rank in the group, 0 to {group.size - 1}, not {rank!r}")
+    return rank

@@ -1,0 +1,137 @@
+"""Every private name of torch that the core uses, so that a new release breaks one file."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library import custom_ops
+from torch.autograd import forward_ad, function
+from torch.utils import checkpoint
+
+# Inside this context a ShardedTensor is just its local tensor.
+as_local: Any = torch._C.DisableTorchFunctionSubclass
+dispatching: Callable[[], bool] = torch._C._is_torch_function_enabled
+shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of
+TensorBase: Any = torch._C.TensorBase
+
+# `Function.apply` ends in `FunctionEntry.apply`, and its context is a `FunctionNode`.
+FunctionEntry: Any = function._SingleLevelFunction
+FunctionNode: Any = function.BackwardCFunction
+
+_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+
+def version(tensor: Tensor) -> int | None:
+    """How often autograd has seen the tensor written. Inference tensors keep no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def swap_contents(one: Tensor, other: Tensor) -> None:
+    """Exchange two tensors' data and autograd history. The Python objects stay who they are."""
+    torch._C._swap_tensor_impl(one, other)
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    """Whether gradient hooks are registered on the tensor."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def transforming() -> bool:
+    """Whether forward-mode autograd or a `torch.func` transform is at work."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def transform_entries() -> list[tuple[types.ModuleType, str]]:
+    """Where `torch.func` wraps its arguments, without asking their class."""
+    from torch._functorch import eager_transforms, vmap
+
+    return [(vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")]
+
+
+def checkpoint_checks() -> dict[str, Callable[[Tensor], Any]]:
+    """What activation checkpointing compares between a saved tensor and its recomputation."""
+    return checkpoint._allowed_determinism_checks_to_fns
+
+
+def is_node_of(node: Any, function_class: Any) -> bool:
+    """Whether an autograd node is the backward of this custom Function."""
+    return type(node) is function_class._backward_cls
+
+
+@functools.cache
+def python_body(func: Any) -> Callable[..., Any]:
+    """A Python function of torch's without its own dispatch. What it calls still dispatches."""
+    # torch.overrides.redispatch_function does this, but not in every release that we support.
+    names = {**func.__globals__, **dict.fromkeys(_CHECKS, lambda *_: False)}
+    if "torch" in names and "overrides" in func.__code__.co_names:
+        names["torch"] = _TorchWithoutDispatch()
+    body = types.FunctionType(
+        func.__code__, names, func.__name__, func.__defaults__, func.__closure__
+    )
+    body.__kwdefaults__ = func.__kwdefaults__
+    return body
+
+
+class _TorchWithoutDispatch:
+    """Stands for `torch` in functions that spell the check `torch.overrides.has_torch_function`."""
+
+    overrides = types.SimpleNamespace(**dict.fromkeys(_CHECKS, lambda *_: False))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
+def schemas(op: Any) -> list[torch.FunctionSchema]:
+    """The overloads of a torch.library op, or of the ATen op behind a builtin or method."""
+    if isinstance(op, custom_ops.CustomOpDef):
+        op = op._opoverload
+    if isinstance(op, torch._ops.OpOverload):
+        return [op._schema]
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return list(op._schemas.values())
+    if is_builtin(op):
+        return torch._C._jit_get_schemas_for_operator(f"aten::{op.__name__}")
+    return []
+
+
+def is_library_op(op: Any) -> bool:
+    """Whether `op` is called through `torch.ops`, so that its schema describes it exactly."""
+    kinds = custom_ops.CustomOpDef, torch._ops.OpOverload, torch._ops.OpOverloadPacket
+    return isinstance(op, kinds)
+
+
+def is_torchs_own(op: Any) -> bool:
+    """Whether `op` is one of torch's Python or builtin functions, and so keeps its conventions."""
+    module = getattr(op, "__module__", None) or ""
+    return is_builtin(op) or (module.partition(".")[0] == "torch" and not is_library_op(op))
+
+
+def is_builtin(op: Any) -> bool:
+    """Whether `op` is written in C++, so that torch's own parser reads its arguments."""
+    return isinstance(op, types.BuiltinFunctionType | types.MethodDescriptorType)
+
+
+def custom_op_spellings(op: Any) -> tuple[Any, ...]:
+    """The overload, packet and `custom_op` object that all call one torch.library op."""
+    if not is_library_op(op):
+        return ()
+    if isinstance(op, custom_ops.CustomOpDef):
+        op = op._opoverload
+    packet = op.overloadpacket if isinstance(op, torch._ops.OpOverload) else op
+    if len(packet.overloads()) > 1:
+        return (op,)
+    overload = getattr(packet, packet.overloads()[0])
+    definition = custom_ops.OPDEFS.get(overload._name)
+    return (overload, packet) if definition is None else (overload, packet, definition)
+
+
+# Functions that read facts which are the same for a local tensor and the whole.
+LOCAL_FACTS = (
+    Tensor._is_view,
+    Tensor._is_zerotensor,
+    torch._has_compatible_shallow_copy_type,
+    torch._is_functional_tensor,
+)

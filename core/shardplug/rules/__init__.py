@@ -1,0 +1,31 @@
+"""Whole sharded ops from a line each, and the tools for ops that need more.
+
+A rule says which dims of an op may be split. From that, shardplug aligns the operands by the
+cheapest move, runs the dense op on the local tensors, and gets the gradients right. Each rule
+returns a function marked by `sharded_op`, to be bound to a name in a plugin.
+"""
+
+from shardplug._tensor.calls import map_tensors, tensors_in
+from shardplug._tensor.guards import guarded_copy
+from shardplug._tensor.random import random_like
+from shardplug.rules._dims import Dims, Label, broadcast
+from shardplug.rules._kinds import along, batched, composite, einsum, elementwise, labelled
+from shardplug.rules._run import lift, local_view
+
+__all__ = [
+    "Dims",
+    "Label",
+    "along",
+    "batched",
+    "broadcast",
+    "composite",
+    "einsum",
+    "elementwise",
+    "guarded_copy",
+    "labelled",
+    "lift",
+    "local_view",
+    "map_tensors",
+    "random_like",
+    "tensors_in",
+]

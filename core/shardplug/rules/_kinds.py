@@ -1,0 +1,198 @@
+"""The rules. Each passes `spec=` and `priority=` on to `sharded_op`."""
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shardplug import _torch
+from shardplug._plugins.marker import sharded_op
+from shardplug._plugins.spellings import op_name
+from shardplug._tensor import moves
+from shardplug._tensor.calls import tensors_in, written
+from shardplug._tensor.sharded import ShardedTensor, tag
+from shardplug._torch import as_local
+from shardplug.rules._arguments import named_arguments, parameter_names
+from shardplug.rules._dims import Dims, Label, broadcast
+from shardplug.rules._run import Args, Describe, Kwargs, Rule
+
+Op = Callable[..., Any]
+
+
+def labelled(op: Op, describe: Describe, *, local: Op | None = None, **options: Any) -> Op:
+    """The general rule. `describe` takes the op's arguments and returns Dims, or None to decline.
+
+    It sees tensors on the meta device, and its answer is cached. `local` runs on the local tensors
+    in place of `op`.
+    """
+    rule = Rule(op, describe, local)
+
+    def by_labels(types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
+        return rule(args, kwargs)
+
+    return sharded_op(op, **options)(by_labels)
+
+
+def elementwise(op: Op, **options: Any) -> Op:
+    """Each element of the result depends on the same element of the broadcast tensors."""
+
+    def describe(*args: Any, **kwargs: Any) -> Dims:
+        tensors = list(tensors_in((args, kwargs)))
+        output, labels = broadcast(*(x.shape for x in tensors))
+        inputs = dict(zip(tensors, labels, strict=True))
+        for x in written(op, args, kwargs):
+            if inputs[x] != output:
+                raise RuntimeError(
+                    f"output with shape {list(x.shape)} doesn't match the broadcast shape"
+                )
+        return Dims(inputs, output, like=next((x for x in tensors if inputs[x] == output), None))
+
+    rule = Rule(op, describe)
+
+    def by_element(types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
+        # Operands that are all cut alike need no plan, whatever the scalars and the layout.
+        layout = None
+        for x in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(x, ShardedTensor):
+                if layout is None:
+                    layout = x._layout
+                elif x._layout.bare is not layout.bare:
+                    return rule(args, kwargs)
+            elif isinstance(x, (Tensor, list, tuple)):
+                return rule(args, kwargs)
+        if layout is None or rule.foreign:
+            return rule(args, kwargs)
+        with as_local():
+            out = op(*args, **kwargs)
+            if type(out) is Tensor and out.shape == layout.local_shape:
+                return tag(moves.arranged(out, layout), layout.fresh)
+        if out is None or isinstance(out, ShardedTensor):
+            return out
+        return rule(args, kwargs)
+
+    return sharded_op(op, **options)(by_element)
+
+
+def batched(op: Op, core: int | Sequence[int], **options: Any) -> Op:
+    """The op needs the last `core` dims whole, and the dims before them broadcast.
+
+    `core` may give a number for each tensor in turn. Every result starts with the batch dims.
+    """
+
+    def describe(*args: Any, **kwargs: Any) -> Dims:
+        tensors = _in_order(op, args, kwargs)
+        cores = [core] * len(tensors) if isinstance(core, int) else core
+        shapes = [x.shape[: max(x.ndim - n, 0)] for x, n in zip(tensors, cores, strict=False)]
+        output, labels = broadcast(*shapes)
+        return Dims(dict(zip(tensors, labels, strict=False)), output)
+
+    return labelled(op, describe, **options)
+
+
+def along(op: Op, *names: str, reduces: bool = False, pad: bool = False, **options: Any) -> Op:
+    """The op needs whole only the dims that the named parameters give, by default `dim`.
+
+    None or an empty list means all dims. The tensors broadcast in the others. If the op `reduces`,
+    its results lack those dims, unless `keepdim` is passed. `pad` is as in Dims.
+    """
+    names = names or ("dim",)
+    if not _torch.is_torchs_own(op) and (missing := set(names) - parameter_names(op)):
+        raise ValueError(f"{op_name(op)} has no parameter {missing.pop()!r}")
+
+    def describe(*args: Any, **kwargs: Any) -> Dims:
+        fits = (found for found in named_arguments(op, args, kwargs) if set(names) <= found.keys())
+        named = next(fits, {})
+        tensors = list(tensors_in((args, kwargs)))
+        ndim = max(x.ndim for x in tensors)
+        values = [named.get(name) for name in names]
+        if not ndim or any(value is None or value in ([], ()) for value in values):
+            return Dims({})
+        dims = (dim for v in values for dim in (v if isinstance(v, Sequence) else [v]))
+        whole = {_from_end(dim, ndim) for dim in dims}
+        shapes = ([1 if d in whole else x.shape[d] for d in range(-x.ndim, 0)] for x in tensors)
+        output, labels = broadcast(*shapes)
+        inputs = {
+            x: [None if label in whole else label for label in own]
+            for x, own in zip(tensors, labels, strict=True)
+        }
+        if reduces and not named.get("keepdim"):
+            output = [label for label in output if label not in whole]
+        return Dims(inputs, output, pad=pad)
+
+    return labelled(op, describe, **options)
+
+
+def einsum(
+    op: Op, equation: str, *, whole: str = "", added: str | None = None, **options: Any
+) -> Op:
+    """The op's dims correspond as in `equation`, such as "...i,oi->...o": a term for each tensor.
+
+    The op must be a sum over each letter that the result lacks, unless the letter is in `whole`,
+    which lists those that must not be split. `added` names a parameter that is added after the sum.
+    """
+    sides = [side.split(",") for side in equation.replace(" ", "").split("->")]
+    terms = (term for side in sides for term in side)
+    if len(sides) != 2 or not all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", t) for t in terms):
+        raise ValueError(f"bad equation {equation!r} for {op_name(op)}: write it as 'ij,jk->ik'")
+    if added is not None and added not in parameter_names(op):
+        raise ValueError(f"{op_name(op)} has no parameter {added!r}")
+    ins, outs = sides
+    summed = set("".join(ins)) - set("".join(outs)) - set(whole) - {"."}
+
+    def spelt(term: str, batch: list[Label]) -> list[Label]:
+        before, dots, after = term.partition("...")
+        labels = [*before, *(batch if dots else ()), *after]
+        return [None if isinstance(label, str) and label in whole else label for label in labels]
+
+    def describe(*args: Any, **kwargs: Any) -> Dims:
+        named = next(named_arguments(op, args, kwargs), {}) if added else {}
+        pairs = [(x, t) for x, t in zip(_in_order(op, args, kwargs, True), ins, strict=False)]
+        shapes = {}
+        for x, term in (pair for pair in pairs if pair[0] is not None):
+            before, dots, after = term.partition("...")
+            spare = x.ndim - len(before) - len(after)
+            if spare < 0 or (spare and not dots):
+                raise RuntimeError(f"{op_name(op)}: {term!r} does not fit {list(x.shape)}")
+            shapes[x, term] = x.shape[len(before) : len(before) + spare]
+        batch, labels = broadcast(*shapes.values())
+        outputs = [spelt(term, batch) for term in outs]
+        return Dims(
+            {x: spelt(term, own) for (x, term), own in zip(shapes, labels, strict=True)},
+            outputs[0],
+            outputs if len(outputs) > 1 else None,
+            summed=summed,
+            added=[named.get(added or "")],
+        )
+
+    return labelled(op, describe, **options)
+
+
+def composite(op: Op, **options: Any) -> Op:
+    """The op is a Python function made of other ops. Its own body runs on the sharded tensors."""
+    if not hasattr(op, "__code__"):
+        raise TypeError(f"{op_name(op)} is not written in Python, so it has no body to run")
+
+    def by_body(types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
+        return _torch.python_body(op)(*args, **kwargs)
+
+    return sharded_op(op, **options)(by_body)
+
+
+def _in_order(op: Op, args: Args, kwargs: Kwargs, gaps: bool = False) -> list[Any]:
+    """The tensors in the order of the op's parameters. With `gaps`, a None keeps its place."""
+    values: Any = args
+    if next(tensors_in(kwargs), None) is not None:
+        values = next(named_arguments(op, args, kwargs), {}).values() or (*args, *kwargs.values())
+    return [x for v in values for x in ([None] if gaps and v is None else tensors_in(v))]
+
+
+def _from_end(dim: Any, ndim: int) -> int:
+    dim = operator.index(dim)
+    if not -ndim <= dim < ndim:
+        raise IndexError(
+            f"Dimension out of range (expected to be in range of [{-ndim}, {ndim - 1}], "
+            f"but got {dim})"
+        )
+    return dim % ndim - ndim

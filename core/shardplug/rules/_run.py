@@ -1,0 +1,270 @@
+"""Running a described call: move the operands, run the local op, tag the results."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug import _torch, settings
+from shardplug._layout.layout import Layout, dense_strides
+from shardplug._plugins.spellings import op_name
+from shardplug._tensor import entries, moves
+from shardplug._tensor.calls import map_tensors, tensors_in, written
+from shardplug._tensor.partial import PartialTensor, pending
+from shardplug._tensor.sharded import ShardedTensor, full_tensor, layout_of, tag
+from shardplug._torch import as_local
+from shardplug.rules._dims import Dims
+from shardplug.rules._plan import Operand, choose
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Describe = Callable[..., Dims | None]
+
+_MAX_PLANS = 4096
+
+
+class Rule:
+    """An op with its description, and the plans made from that so far."""
+
+    def __init__(
+        self, op: Callable[..., Any], describe: Describe, local: Callable[..., Any] | None = None
+    ) -> None:
+        self.op, self.describe, self.local = op, describe, local or op
+        # Other people's code may keep its arguments for backward, where the tags would mislead it.
+        self.foreign = not _torch.is_torchs_own(self.local)
+        self._plans: dict[Any, _Plan | None] = {}
+
+    def __call__(self, args: Args, kwargs: Kwargs) -> Any:
+        with as_local():
+            key = (_key(args), _key(kwargs.values()), *kwargs) if kwargs else _key(args)
+            try:
+                plan = self._plans[key]
+            except KeyError:
+                if len(self._plans) >= _MAX_PLANS:
+                    self._plans.clear()
+                plan = self._plans[key] = self._plan(args, kwargs)
+            return NotImplemented if plan is None else plan.run(args, kwargs)
+
+    def _plan(self, args: Args, kwargs: Kwargs) -> "_Plan | None":
+        # Stand-ins keep data out of the decision, and tell apart two uses of one tensor.
+        layouts: dict[Tensor, Layout | None] = {}
+
+        def stand_in(x: Tensor) -> Tensor:
+            layout = layout_of(x)
+            shape, strides = (layout.shape, layout.strides) if layout else (x.shape, x.stride())
+            meta = torch.empty_strided(shape, strides, dtype=x.dtype, device="meta")
+            layouts[meta] = layout
+            return meta
+
+        if any(x.layout is not torch.strided for x in tensors_in((args, kwargs))):
+            return None
+        args, kwargs = map_tensors(stand_in, (args, kwargs))
+        dims = self.describe(*args, **kwargs)
+        if dims is None:
+            return None
+        changed = set(written(self.op, args, kwargs))
+        operands = [
+            Operand(meta, tuple(dims.inputs.get(meta, ())), layout, meta in changed)
+            for meta, layout in layouts.items()
+        ]
+        return _Plan(self, dims, operands)
+
+
+def _key(values: Any) -> tuple[Any, ...]:
+    key: list[Any] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            if isinstance(value, ShardedTensor):
+                key += value._layout, value.dtype
+            elif value.layout is torch.strided:
+                key += value.shape, value.stride(), value.dtype
+            else:
+                key.append(value.layout)
+        elif isinstance(value, (list, tuple)):
+            key.append(_key(value))
+        elif isinstance(value, dict):
+            key.append(_key(value.items()))
+        else:
+            # True equals 1, yet `std(x, True)` and `std(x, 1)` are different calls.
+            key.append((type(value), value if value.__hash__ else repr(value)))
+    return tuple(key)
+
+
+class _Plan:
+    """What to do for one op on operands of given layouts. It holds no argument."""
+
+    def __init__(self, rule: Rule, dims: Dims, operands: list[Operand]) -> None:
+        self.rule, self.dims, self.operands = rule, dims, operands
+        self.group = next(x.layout.group for x in operands if x.layout)
+        choice = choose(op_name(rule.op), dims, operands, self.group)
+        self.label, self.split = choice or (None, None)
+        self.summed = choice is not None and self.label in dims.summed
+        self.targets = [choice and x.under(*choice) for x in operands]
+        self.moves = [self._move(*pair) for pair in zip(operands, self.targets, strict=True)]
+        self.writes = any(x.written for x in operands)
+        self.layouts: dict[tuple[int, torch.Size], Layout] = {}
+
+    def _move(self, x: Operand, target: Layout | None) -> moves.Move | None:
+        layout, group = x.layout, self.group
+        if target and layout and layout.bare is target:
+            return _plain_alias if self.rule.foreign else None
+        if target and layout:
+            return partial(moves.exchange, source=layout, target=target)
+        if target:
+            return partial(moves.cut, layout=target)
+        if self.split is None:
+            return full_tensor
+        added = self.summed and any(x.meta is other for other in self.dims.added)
+        hand_over = moves.as_term if added else entries.enter
+        return lambda x: hand_over(full_tensor(x) if layout else x, group)
+
+    def run(self, args: Args, kwargs: Kwargs) -> Any:
+        if self.split is None and self._too_big():
+            return NotImplemented
+        given: list[Tensor] = []
+        local: list[Tensor] = []
+
+        def move(x: Tensor) -> Tensor:
+            step = self.moves[len(given)]
+            given.append(x)
+            local.append(step(x) if step else x)
+            return local[-1]
+
+        args = _each(move, args)
+        if kwargs:
+            kwargs = dict(zip(kwargs, _each(move, kwargs.values()), strict=True))
+        if self.split and not self.split.local_size:
+            result = self._on_nothing(args, kwargs)
+        else:
+            result = self.rule.local(*args, **kwargs)
+        if self.writes:
+            self._write_back(given, local)
+        if isinstance(result, Tensor):
+            return self._finish(result, 0, given, local)
+        count = iter(range(2**31))
+        return map_tensors(lambda out: self._finish(out, next(count), given, local), result)
+
+    def _too_big(self) -> bool:
+        gathered = sum(x.meta.nbytes for x in self.operands if x.layout)
+        return not self.writes and gathered > settings.gather_limit()
+
+    def _on_nothing(self, args: Args, kwargs: Kwargs) -> Any:
+        """Run on a rank with no share. The real kernel runs, to save what the others save."""
+        if not self.dims.pad or self.writes:
+            try:
+                return self.rule.local(*args, **kwargs)
+            except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
+                if self.writes:
+                    raise
+        targets, count = iter(self.targets), iter(range(2**31))
+
+        def padded(x: Tensor) -> Tensor:
+            target = next(targets)
+            if target is None or target.dim is None:
+                return x
+            shape = [1 if dim == target.dim else size for dim, size in enumerate(x.shape)]
+            return torch.cat([x, x.new_zeros(shape)], target.dim)
+
+        def emptied(out: Tensor) -> Tensor:
+            labels = self.dims.labels_of(next(count))
+            if labels is None or self.summed:
+                return out
+            return out.narrow(list(labels).index(self.label), 0, 0).clone()
+
+        args, kwargs = map_tensors(padded, (args, kwargs))
+        return map_tensors(emptied, self.rule.local(*args, **kwargs))
+
+    def _write_back(self, given: list[Tensor], local: list[Tensor]) -> None:
+        for x, target, own, value in zip(self.operands, self.targets, given, local, strict=True):
+            if x.written and x.layout and x.layout.bare is not target:
+                back = moves.exchange(value, target, x.layout) if target else None
+                own.copy_(moves.cut(value, x.layout) if back is None else back)
+
+    def _finish(self, out: Tensor, index: int, given: list[Tensor], local: list[Tensor]) -> Tensor:
+        if self.writes or type(out) is not Tensor:
+            for x, own, value in zip(self.operands, given, local, strict=True):
+                if out is value and (x.written or value is own) and not self.summed:
+                    return own
+        if self.split is None:
+            return out
+        if self.summed:
+            shared = self.rule.foreign or any(_torch.shares_storage(out, x) for x in local)
+            return pending(out.clone() if shared else out, self.group)
+        layout = self.layouts.get((index, out.shape))
+        if layout is None:
+            labels = self.dims.labels_of(index)
+            if labels is None:
+                return out.detach()
+            layout = self.layouts[index, out.shape] = self._layout(out, list(labels))
+        return tag(moves.arranged(out, layout), layout)
+
+    def _layout(self, out: Tensor, labels: list[Any]) -> Layout:
+        assert self.split
+        dim, shape = labels.index(self.label), list(out.shape)
+        if shape[dim : dim + 1] != [self.split.local_size]:
+            raise RuntimeError(
+                f"the rule for {op_name(self.rule.op)} is wrong: dim {dim} of its result should "
+                f"have the size {self.split.local_size} on this rank, but the shape is {shape}"
+            )
+        shape[dim] = self.split.length
+        like, order = self.dims.like, None
+        if like is not None and like.ndim == len(shape) and not like.is_contiguous():
+            strides = torch.empty_like(like).stride()
+            order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+        return Layout(shape, dim, self.split, dense_strides(shape, order))
+
+
+def _each(func: moves.Move, values: Any) -> Args:
+    """`map_tensors` over a call's top level, without its cost for the usual arguments."""
+    return tuple(
+        [
+            func(value)
+            if isinstance(value, Tensor)
+            else map_tensors(func, value)
+            if isinstance(value, (list, tuple, dict))
+            else value
+            for value in values
+        ]
+    )
+
+
+def _plain_alias(x: Tensor) -> Tensor:
+    return x.view(x.shape)
+
+
+def lift(func: Callable[..., Any], describe: Describe) -> Callable[..., Any]:
+    """`func` for any kinds of tensor, without registering it: a step of a longer implementation.
+
+    `describe` is as for `labelled`, and must not return None.
+    """
+    rule = Rule(func, describe)
+
+    def lifted(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_tensors(
+            lambda x: full_tensor(x) if type(x) is PartialTensor else x, (args, kwargs)
+        )
+        if not any(map(layout_of, tensors_in((args, kwargs)))):
+            return func(*args, **kwargs)
+        result = rule(args, kwargs)
+        if result is NotImplemented:
+            raise RuntimeError(f"{op_name(func)} would gather more than SHARDPLUG_GATHER_LIMIT")
+        return result
+
+    return lifted
+
+
+def local_view(
+    x: ShardedTensor, layout: Layout, func: Callable[..., Tensor], *args: Any, **kwargs: Any
+) -> ShardedTensor:
+    """`func(local tensor, *args, **kwargs)` as this rank's part under `layout`, never copied.
+
+    This is for view ops. `layout` must have the strides that the dense view would have.
+    """
+    with as_local():
+        out = func(x, *args, **kwargs)
+    if out is x:
+        x._layout = layout
+        return x
+    return tag(out, layout)
