@@ -26,6 +26,9 @@ class AliasError(ShardplugError, RuntimeError):
 class PluginError(ShardplugError, pluggy.PluginValidationError, TypeError):
     """A plugin is invalid, so none of it was registered. The message lists every problem."""
 
+    def __reduce__(self) -> tuple[type, tuple[None, str]]:
+        return type(self), (None, str(self))  # the plugin may be a module, which does not pickle
+
 
 class PluginConflictError(ShardplugError, RuntimeError):
     """Two plugins have an equal claim to an op, a sharder's name or the fallback."""
