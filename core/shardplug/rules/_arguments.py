@@ -47,7 +47,7 @@ def _has_type(value: Any, kind: str) -> bool:
 
 @functools.cache
 def _overloads(op: Callable[..., Any]) -> list[list[_Parameter]]:
-    if schemas = _torch.schemas(op):
+    if schemas := _torch.schemas(op):
         first = "self" if _torch.is_library_op(op) else "input"
         return [
             [
