@@ -88,7 +88,7 @@ class ProcessGroupTransport(Transport):
 
     def all_gather(self, out: Tensor, tensor: Tensor, sizes: Sequence[int]) -> None:
         device, sizes = self._device(tensor), [n * out.itemsize for n in sizes]
-        out, tensor = _bytes(out), _bytes(tensor).to(device)
+        out, tensor = as_bytes(out), as_bytes(tensor).to(device)
         work = out.to(device)
         runs = work.split(sizes)
         if len(set(sizes)) == 1:
@@ -107,7 +107,7 @@ class ProcessGroupTransport(Transport):
     ) -> None:
         device = self._device(tensor)
         runs = [n * out.itemsize for n in out_sizes], [n * out.itemsize for n in sizes]
-        out, tensor = _bytes(out), _bytes(tensor).to(device)
+        out, tensor = as_bytes(out), as_bytes(tensor).to(device)
         work = out.to(device)
         sent = dist.all_to_all_single(work, tensor, *runs, self._group, async_op=True)
         self._wait(sent, work)
@@ -140,7 +140,7 @@ def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     """A contiguous tensor's memory as flat uint8, so that every dtype moves exactly."""
     # A dimension of size 0 or 1 may have any stride, which a change of dtype refuses.
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
