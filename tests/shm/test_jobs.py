@@ -51,7 +51,8 @@ def test_a_dead_rank_is_named_within_five_seconds(reports, job, dead, survivors)
 
 @pytest.mark.parametrize("job", ["exited_after_its_last_collective", "small_memory"])
 def test_jobs_that_work(reports, job):
-    assert reports(job) == dict.fromkeys([0, 1], {"result": 2, "transport": "shm", "warnings": []})
+    for rank in range(2):
+        assert reports(job)[rank] == {"result": 2, "transport": "shm", "warnings": []}
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,15 @@ def test_different_builds(monkeypatch):
 
 
 @pytest.mark.ranks(3)
+def test_groups_that_it_cannot_serve(monkeypatch):
+    monkeypatch.setattr(_native, "MAX_RANKS", 2)
+    assert_falls_back("at most 2 ranks, not 3")
+    here = _host.describe()
+    monkeypatch.setattr(_host, "describe", lambda: here | {"process": "the same"})
+    assert_falls_back("threads of one process")
+
+
+@pytest.mark.ranks(3)
 def test_no_room():
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2 << 20, limits[1]))

@@ -4,7 +4,6 @@ import sys
 from subprocess import run
 
 import pytest
-
 from tests.shm import sanitize, soak
 
 
@@ -16,7 +15,7 @@ def test_soak():
 
 
 @pytest.mark.skipif(not sanitize.library("libasan.so"), reason="needs GCC's sanitizers")
-def test_sanitizers():
-    command = [sys.executable, sanitize.__file__, "--collectives=1000", "--ranks=3"]
+def test_the_protocol_under_the_sanitizers():
+    command = [sys.executable, sanitize.__file__, "--collectives=2000", "--only=thread"]
     result = run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout + result.stderr

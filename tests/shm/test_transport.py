@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import shardplug
 from shardplug.errors import CollectiveError
-from shardplug_shm import _setup
+from shardplug_shm import _setup, _transport
 
 
 def fresh_group():
@@ -30,7 +30,7 @@ def test_sizes_around_the_buffer_give_the_rank_order_sum(slot, monkeypatch):
     rank, size, full = group.rank, group.size, slot // 4
     terms = torch.randn(size, 5 * full) * 10.0 ** torch.randint(-3, 4, (size, 5 * full))
     total = functools.reduce(torch.add, terms)
-    for n in [1, 33, full - 1, full, full + 1, 2 * full, 2 * full + 1, 5 * full]:
+    for n in [1, 512, 513, full - 1, full, full + 1, 2 * full, 2 * full + 1, 5 * full]:
         assert torch.equal(group.all_reduce(terms[rank, :n].clone()), total[:n])
         sizes = [n - n // 3, 0, 0, 0][: size - 1] + [n // 3]  # noqa: RUF005
         mine = terms[rank, :n]
@@ -78,6 +78,10 @@ def test_integers_wrap_and_memory_may_be_unaligned():
         x = torch.frombuffer(bytearray(1 + 100 * dtype.itemsize), dtype=dtype, offset=1)
         x.copy_(torch.full((100,), torch.iinfo(dtype).max, dtype=dtype))
         assert group.all_reduce(x).tolist() == [-2] * 100
+
+
+def test_no_two_dtypes_look_alike_to_the_extension():
+    assert len(set(_transport._CODES.values())) == len(_transport._CODES) > 17
 
 
 X = torch.ones(6)

@@ -29,7 +29,7 @@ static void *run_rank(void *argument) {
         Kind kind = rand_r(&seed) % 4;
         bool adds = kind == ALL_REDUCE || kind == REDUCE_SCATTER;
         bool splits = kind == REDUCE_SCATTER || kind == ALL_TO_ALL;
-        size_t length[MOST_RANKS][MOST_RANKS], start[MOST_RANKS][MOST_RANKS];
+        size_t length[MOST_RANKS][MOST_RANKS] = {0}, start[MOST_RANKS][MOST_RANKS] = {0};
         for (int f = 0; f < c->size; f++) {
             for (int t = 0; t < c->size; t++) {
                 length[f][t] = adds && f ? length[0][t] : !splits && t ? length[f][0] : draw(&seed);
@@ -75,7 +75,8 @@ int main(int argc, char **argv) {
         for (int rank = 0; rank < size; rank++) {
             channels[rank] = (Channel){.board = board, .capacity = CAPACITY, .rank = rank,
                                        .size = size, .step = UINT32_MAX - 100,
-                                       .max_spin_ns = 20000, .keep_waiting = keep_waiting};
+                                       .max_spin_ns = size % 2 * 20000,
+                                       .keep_waiting = keep_waiting};
             pthread_create(&threads[rank], NULL, run_rank, &channels[rank]);
         }
         for (int rank = 0; rank < size; rank++) pthread_join(threads[rank], NULL);

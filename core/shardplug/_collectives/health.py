@@ -112,6 +112,8 @@ class Health:
         A stopped host never replies, nor does a dead one whose forked child holds its sockets. So
         the request runs in a thread that can be left behind.
         """
+        if self._store_lost:  # each further try would only make torch print another warning
+            return None
         answers = []
 
         def ask() -> None:

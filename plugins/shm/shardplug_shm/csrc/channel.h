@@ -14,7 +14,7 @@
 
 #include "sums.h"
 
-#define PROTOCOL 1 /* raise it with any change to the mapping or to the steps of a collective */
+#define PROTOCOL 2 /* raise it with any change to the mapping or to the steps of a collective */
 #define MAX_RANKS 128
 #define LINE 128 /* keeps writers apart: CPUs fetch 64-byte lines in pairs, or have wider ones */
 
@@ -42,7 +42,7 @@ typedef struct Channel {
     size_t capacity; /* of a slot, in bytes */
     int rank, size;
     uint32_t step;
-    int64_t spin_ns, max_spin_ns;
+    int64_t spin_ns, max_spin_ns; /* the limit is the same on all ranks */
     /* Called ten times a second during a wait. False abandons it. */
     bool (*keep_waiting)(struct Channel *, double waited);
 } Channel;

@@ -3,10 +3,11 @@
 
 #include "channel.h"
 
-/* Above this many bytes read from peers, an all-reduce gains by sharing out the additions. */
-#ifndef SHARE_OUT_ABOVE
-#define SHARE_OUT_ABOVE (32 * 1024)
-#endif
+/* Up to this many bytes, saving an all-reduce its second step matters more than moving less data.
+ * A step costs far more when ranks must sleep through it. */
+#define SMALL_SPINNING (2 * 1024)
+#define SMALL_SLEEPING (32 * 1024)
+#define LONGEST_SHARE (128 * 1024) /* stays in the second-level cache between the two steps */
 
 #define TRY(call)                          \
     do {                                   \
@@ -39,7 +40,7 @@ static void find_starts(const Channel *c, const size_t *sizes, size_t *starts) {
 }
 
 static char *outbox(const Channel *c) { return data_of(c, c->rank, c->step + 1); }
-static const char *inbox(const Channel *c, int peer) { return data_of(c, peer, c->step); }
+static char *inbox(const Channel *c, int peer) { return data_of(c, peer, c->step); }
 
 /* To send each peer something different, a rank divides its slot into one lane for each. */
 static size_t lane_size(const Channel *c) {
@@ -107,11 +108,13 @@ static Status all_reduce_small(Channel *c, uint32_t dtype, const Sum *sum, char 
     return DONE;
 }
 
-/* Two steps for each window of the data: a rank adds up its share, then hands that round. */
+/* Two steps for each window of the data. A rank adds up its share, and returns the sum in the very
+ * lanes that brought the terms. Its core already holds those cache lines, which makes this up to
+ * twice as fast as answering from its own slot. */
 Status all_reduce(Channel *c, uint32_t dtype, const Sum *sum, char *data, size_t size) {
-    size_t ranks = (size_t)c->size, window = ranks * lane_size(c);
-    if (size <= SHARE_OUT_ABOVE / (ranks - 1) && size <= c->capacity)
+    if (size <= (c->max_spin_ns ? SMALL_SPINNING : SMALL_SLEEPING) && size <= c->capacity)
         return all_reduce_small(c, dtype, sum, data, size);
+    size_t ranks = (size_t)c->size, window = ranks * piece(lane_size(c), 0, LONGEST_SHARE);
     for (size_t at = 0; at < size; at += window) {
         size_t starts[MAX_RANKS], sizes[MAX_RANKS], n = piece(size, at, window);
         size_t share = (n + ranks * LINE - 1) / (ranks * LINE) * LINE;
@@ -121,9 +124,12 @@ Status all_reduce(Channel *c, uint32_t dtype, const Sum *sum, char *data, size_t
         TRY(at ? take_step(c) : first_step(c, ALL_REDUCE, dtype, &size));
         char *own = data + at + starts[c->rank];
         sum_lanes(c, sum, own, own, sizes[c->rank]);
-        copy(outbox(c), 0, own, 0, sizes[c->rank]);
+        EACH_PEER(peer) copy(inbox(c, peer), lane(c, peer, c->rank), own, 0, sizes[c->rank]);
         TRY(take_step(c));
-        EACH_PEER(peer) copy(data, at + starts[peer], inbox(c, peer), 0, sizes[peer]);
+        /* The slot that went out at the first of the two steps is now the outbox again. */
+        EACH_PEER(peer) {
+            copy(data, at + starts[peer], outbox(c), lane(c, c->rank, peer), sizes[peer]);
+        }
     }
     return DONE;
 }
