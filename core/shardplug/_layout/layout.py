@@ -147,9 +147,14 @@ class Layout(Interned):
         return self.with_strides(torch.empty_like(self.meta()).stride() if self.split else None)
 
     @cached_property
+    def is_contiguous(self) -> bool:
+        """Whether the dense tensor would be."""
+        return self.meta().is_contiguous()
+
+    @cached_property
     def order(self) -> tuple[int, ...] | None:
         """The dims from the slowest to the fastest, or None if that is the usual order."""
-        if self.fresh.meta().is_contiguous():
+        if self.fresh.is_contiguous:
             return None
         return tuple(sorted(range(len(self.shape)), key=lambda dim: -self.fresh.strides[dim]))
 

@@ -1,6 +1,5 @@
 """From a torch call on sharded or partial tensors to the implementation that serves it."""
 
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +8,10 @@ from torch import Tensor
 
 from shardplug import _torch
 from shardplug._collectives.group import Group
-from shardplug._collectives.transport import as_bytes
 from shardplug._plugins.registry import registry
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor import attributes, guards, patches
-from shardplug._tensor.calls import map_tensors, tensors_in, written, written_places
+from shardplug._tensor.calls import digest, map_tensors, tensors_in, written, written_places
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.partial import PartialTensor, keep_pending
 from shardplug._tensor.sharded import ShardedTensor, full_tensor, mixed_groups
@@ -198,9 +196,7 @@ def _into(out: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any
 def _check_plain_inputs(func: Any, args: Args, kwargs: Kwargs, group: Group) -> None:
     outputs = {id(x) for x in written(func, args, kwargs)}
     digests = {
-        f"plain operand {index}": hashlib.blake2b(
-            as_bytes(x.detach().resolve_conj().cpu().contiguous()).numpy().tobytes(), digest_size=4
-        ).hexdigest()
+        f"plain operand {index}": digest(x)
         for index, x in enumerate(tensors_in((args, kwargs)))
         if not isinstance(x, ShardedTensor) and id(x) not in outputs and not x.is_meta
     }

@@ -1,0 +1,99 @@
+"""Casts, copies, tensors like another, and the whole value as Python or NumPy sees it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug import Layout, ShardedTensor, from_layout, full_tensor, rules
+from shardplug_ops._family import Family, Op
+from shardplug_ops._shapes import sharded_layout
+
+family = Family()
+family.rule(rules.composite, "Tensor.__contains__ Tensor.module_load")
+
+
+def _stand_in(x: Any) -> Any:
+    """For an operand that gives only its dtype and device."""
+    if isinstance(x, ShardedTensor):
+        return torch.empty(0, dtype=x.dtype, device=x.device)
+    return x
+
+
+def _in_format(layout: Layout, memory_format: torch.memory_format | None) -> Layout:
+    if memory_format in (None, torch.preserve_format):
+        return layout.fresh
+    strides = torch.empty_like(layout.meta(), memory_format=memory_format).stride()
+    return layout.with_strides(strides).fresh
+
+
+@family.serves("""
+    to type type_as cpu cuda pin_memory resolve_conj resolve_neg
+    bfloat16 bool byte cdouble cfloat chalf char double float half int long short
+""")
+def _cast(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs:
+        args, kwargs = rules.map_tensors(_stand_in, (args, kwargs))
+    if not isinstance(input, ShardedTensor):
+        return op(input, *args, **kwargs)
+    memory_format = kwargs.pop("memory_format", None)
+    local = input.local_tensor()
+    out = op(local, *args, **kwargs)
+    if not isinstance(out, Tensor):
+        return out
+    result = input if out is local else from_layout(out, sharded_layout(input))
+    if memory_format in (None, torch.preserve_format):
+        return result
+    return result.contiguous(memory_format=memory_format)
+
+
+@family.serves("clone")
+def _clone(op: Op, input: ShardedTensor, *, memory_format: Any = None) -> Tensor:
+    return from_layout(
+        input.local_tensor().clone(), _in_format(sharded_layout(input), memory_format)
+    )
+
+
+@family.serves("contiguous")
+def _contiguous(op: Op, input: Tensor, memory_format: Any = torch.contiguous_format) -> Tensor:
+    if memory_format is torch.contiguous_format and sharded_layout(input).is_contiguous:
+        return input
+    if input.is_contiguous(memory_format=memory_format):
+        return input
+    return input.clone(memory_format=memory_format)
+
+
+@family.serves("empty_like zeros_like ones_like full_like")
+def _like(op: Op, input: Tensor, *args: Any, **options: Any) -> Any:
+    if not isinstance(input, ShardedTensor) or options.get("layout") not in (None, torch.strided):
+        return NotImplemented
+    layout = _in_format(sharded_layout(input), options.pop("memory_format", None))
+    requires_grad = options.pop("requires_grad", False)
+    args, options = rules.map_tensors(full_tensor, (args, options))
+    local = op(input.detach().local_tensor(), *args, **options)
+    return from_layout(local, layout).requires_grad_(requires_grad)
+
+
+@family.serves("new new_empty new_empty_strided new_full new_ones new_tensor new_zeros")
+def _new(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    args, kwargs = rules.map_tensors(full_tensor, (args, kwargs))
+    return op(_stand_in(input), *args, **kwargs)
+
+
+@family.serves("""
+    item is_nonzero Tensor.__bool__ Tensor.__int__ Tensor.__float__ Tensor.__complex__
+    Tensor.__index__
+""")
+def _scalar(op: Op, input: Tensor) -> Any:
+    if input.numel() != 1:
+        # Torch words the error, and nothing need be gathered for it.
+        return op(torch.empty((), dtype=input.dtype, device="cpu").expand(input.shape))
+    return op(full_tensor(input.detach()))
+
+
+@family.serves("tolist numpy Tensor.__array__")
+def _whole(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    value = op(full_tensor(input), *args, **kwargs)
+    if hasattr(value, "flags"):
+        value.flags.writeable = False  # a write to it could not reach the shards
+    return value

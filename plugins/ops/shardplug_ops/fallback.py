@@ -1,0 +1,125 @@
+"""What an op with no implementation does: gather its operands and run whole on every rank."""
+
+import functools
+import sys
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import shardplug
+from shardplug import Layout, ShardedTensor, Split, full_tensor, rules, settings
+from shardplug.errors import FallbackWarning, UnsupportedOpError
+from shardplug_ops._family import Op
+from shardplug_ops._shapes import sharded_layout
+
+_warned: set[str] = set()
+
+
+def gather_and_run(func: Op, args: Any, kwargs: dict[str, Any], process_group: Any) -> Any:
+    """The dense op's result. Gradients, writes to operands and views of them all stay right."""
+    tensors = rules.tensors_in((args, kwargs))
+    sharded = {id(x): x for x in tensors if isinstance(x, ShardedTensor)}
+    _announce(shardplug.op_name(func), sum(x.nbytes for x in sharded.values()))
+    copies = {key: _Copy(x) for key, x in sharded.items()}
+
+    def whole(x: Tensor) -> Tensor:
+        return copies[id(x)].whole if id(x) in copies else x
+
+    dense_args, dense_kwargs = rules.map_tensors(whole, (args, kwargs))
+    result = func(*dense_args, **dense_kwargs)
+    for copy in copies.values():
+        copy.check(func)
+    for copy in copies.values():
+        copy.write_back()
+
+    def returned(out: Tensor) -> Tensor:
+        copy = next((copy for copy in copies.values() if copy.holds(out)), None)
+        if copy is None:
+            return out
+        return copy.source if out is copy.whole else copy.view(out, shardplug.op_name(func))
+
+    return rules.map_tensors(returned, result)
+
+
+class _Copy:
+    """A sharded operand, gathered."""
+
+    def __init__(self, source: ShardedTensor) -> None:
+        self.source, self.layout = source, sharded_layout(source)
+        tracked = torch.is_grad_enabled()
+        # Outside inference mode, so that writes to it are counted.
+        with torch.inference_mode(False), torch.set_grad_enabled(tracked):
+            self.whole = full_tensor(source)
+        self.version, self.grad_fn = self.whole._version, self.whole.grad_fn
+        self.form = self._form()
+
+    def _form(self) -> Any:
+        return self.whole.shape, self.whole.stride(), self.whole.data_ptr()
+
+    def holds(self, out: Tensor) -> bool:
+        if out.layout is not torch.strided:
+            return False
+        return out.untyped_storage() is self.whole.untyped_storage()
+
+    def check(self, func: Op) -> None:
+        if self._form() != self.form:
+            raise UnsupportedOpError(
+                f"{shardplug.op_name(func)} changes a tensor's shape or memory in place, which a "
+                "sharded tensor cannot follow. Use an op that returns a new tensor"
+            )
+
+    def write_back(self) -> None:
+        if self.whole._version != self.version:
+            # A write that autograd did not follow, as under no_grad, must not be followed here.
+            written = self.whole.grad_fn is not self.grad_fn
+            with torch.set_grad_enabled(written and torch.is_grad_enabled()):
+                self.source.copy_(self.whole)
+        elif not self.whole.is_meta:
+            # Some kernels, such as batch norm, write without counting it.
+            mine = shardplug.to_local(self.whole.detach(), self.layout)
+            local = self.source.data.local_tensor()
+            if not bool(((mine == local) | (mine != mine)).all()):
+                local.copy_(mine)
+
+    def view(self, out: Tensor, name: str) -> Tensor:
+        """Stand in for a view of the operand."""
+        group = self.layout.group
+        layout = Layout.owned((), 0, group)
+        if out.ndim:
+            layout = Layout(out.shape, 0, Split.even(len(out), group))
+        copy = shardplug.from_layout(shardplug.to_local(out, layout), layout)
+        place = out.shape, out.stride(), out.storage_offset()
+        same_kind = out.dtype == self.whole.dtype and not (out.is_conj() or out.is_neg())
+        write = functools.partial(_write_through, self.source, place)
+        return rules.guarded_copy(copy, self.source, name, write if same_kind else None)
+
+
+def _write_through(base: Tensor, place: Any, copy: Tensor) -> None:
+    whole = full_tensor(base)
+    whole.as_strided(*place).copy_(full_tensor(copy))
+    base.copy_(whole)
+
+
+def _announce(name: str, nbytes: int) -> None:
+    problem = f"{name} has no sharded implementation for these arguments"
+    remedy = "Call it on full_tensor(x) yourself, or register one with @sharded_op"
+    if settings.fallback() == "error":
+        raise UnsupportedOpError(f"{problem}, and SHARDPLUG_FALLBACK is 'error'. {remedy}")
+    if nbytes > settings.gather_limit():
+        raise UnsupportedOpError(
+            f"{problem}, and gathering {nbytes:,} bytes on every rank is more than "
+            f"SHARDPLUG_GATHER_LIMIT ({settings.gather_limit():,.0f}). {remedy}"
+        )
+    if name not in _warned:
+        message = f"{problem}, so every rank gathers {nbytes:,} bytes and runs it whole"
+        warnings.warn(message, FallbackWarning, stacklevel=_levels_to_user())
+        _warned.add(name)
+
+
+def _levels_to_user() -> int:
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("shardplug", "torch.")):
+        level, frame = level + 1, frame.f_back
+    return level
