@@ -1,0 +1,41 @@
+"""Tensors inside tuples, lists, dicts and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+
+def parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """A container's keys and items, or None for anything else."""
+    if isinstance(value, tuple | list):
+        return enumerate(value)
+    if isinstance(value, MutableMapping):
+        return value.items()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))
+    return None
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor], above: tuple[int, ...] = ()) -> Any:
+    """`value` with each tensor changed. Only containers whose items change are copied."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if (items := parts(value)) is None or id(value) in above:
+        return value
+    above = (*above, id(value))
+    new = {key: x for key, old in items if (x := map_tensors(old, change, above)) is not old}
+    if not new:
+        return value
+    if isinstance(value, tuple):
+        rebuild = getattr(value, "_make", type(value))  # a named tuple has _make
+        return rebuild([new.get(index, old) for index, old in enumerate(value)])
+    value = copy.copy(value)
+    for key, item in new.items():
+        if isinstance(value, list | MutableMapping):
+            value[key] = item
+        else:
+            object.__setattr__(value, key, item)  # the dataclass may be frozen
+    return value

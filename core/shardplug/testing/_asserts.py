@@ -1,0 +1,207 @@
+"""Assertions that run on the ranks."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import shardplug
+from shardplug._collectives.counting import CollectiveCount, count_collectives
+from shardplug._collectives.group import Group
+from shardplug._layout.layout import Layout
+from shardplug._layout.specs import ShardingSpec
+from shardplug._sharding.nested import map_tensors, parts
+from shardplug.testing._sweep import Case, sample_cases
+
+_KINDS = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
+# (rtol, atol). Looser than torch's, because shards are summed in another order.
+_TOLERANCES = {
+    torch.float16: (1e-2, 1e-2),
+    torch.bfloat16: (5e-2, 5e-2),
+    torch.float32: (1e-4, 1e-5),
+    torch.float64: (1e-9, 1e-10),
+}
+
+
+@contextmanager
+def assert_collectives(calls: int | None = None, **kinds: int) -> Iterator[CollectiveCount]:
+    """Assert how many collectives a block takes: in all, or by kind, as in `all_reduce=2`.
+
+    If kinds are given, the kinds left out must not occur. On one rank, none may.
+    """
+    if kinds.keys() - set(_KINDS) or (calls is None and not kinds):
+        raise TypeError(f"give a number of collectives, or numbers for some of {', '.join(_KINDS)}")
+    wanted = {kind: number for kind, number in kinds.items() if number}
+    with count_collectives() as count:
+        yield count
+    if torch.distributed.get_world_size() == 1:
+        calls, wanted = 0, {}
+    if calls not in (None, count.calls) or (kinds and wanted != count.kinds):
+        raise AssertionError(
+            f"expected {wanted or calls or 0} collectives, but there were {count.calls}: "
+            f"{count.kinds}"
+        )
+
+
+def assert_equals_dense(
+    function: Callable[..., Any],
+    *inputs: Any,
+    specs: Iterable[Sequence[ShardingSpec | None]] | None = None,
+    limit: int = 40,
+    gradients: bool = True,
+    rtol: float | None = None,
+    atol: float | None = None,
+    process_group: Any = None,
+) -> None:
+    """Assert that `function(*inputs)` does the same when its tensors are sharded.
+
+    Call it on every rank, with the same plain inputs; they are not changed. It compares results,
+    the inputs after the call, and gradients: of the inputs that require them, or if none does, of
+    all that can. It tries up to `limit` combinations of `sample_specs` and plain tensors, or else
+    each item of `specs`, which has a spec or None for each tensor in the inputs.
+    """
+    group = shardplug.group_of(process_group)
+    tensors = {name: x for name, x in _leaves(inputs, "inputs") if isinstance(x, Tensor)}
+    if not tensors or any(type(x) not in (Tensor, torch.nn.Parameter) for x in tensors.values()):
+        raise TypeError("assert_equals_dense shards its inputs itself: pass it plain tensors")
+    shapes = [x.shape for x in tensors.values()]
+    cases = sample_cases(shapes, group, limit) if specs is None else list(map(tuple, specs))
+    if not cases or any(len(case) != len(tensors) for case in cases):
+        raise ValueError(f"there must be cases to try, each with {len(tensors)} specs or Nones")
+    chosen = any(x.requires_grad for x in tensors.values())
+    tracked = [
+        gradients and (x.requires_grad if chosen else x.is_floating_point() or x.is_complex())
+        for x in tensors.values()
+    ]
+
+    outputs: set[str] = set()
+
+    def observe(case: Case, note: str) -> dict[str, Any]:
+        try:
+            with torch.random.fork_rng(devices=_accelerators(tensors.values())):
+                return _observe(function, inputs, tensors, tracked, case, group, outputs)
+        except Exception as error:
+            error.add_note(note)
+            raise
+
+    expected = observe((None,) * len(tensors), "This was the dense call.")
+    for case in cases:
+        layouts = "".join(
+            f"\n  {name}: {list(x.shape)}, {_describe(spec, x.shape, group)}"
+            for (name, x), spec in zip(tensors.items(), case, strict=True)
+        )
+        where = f"on {group.size} ranks, with{layouts}"
+        flaw = _first_flaw(observe(case, f"This was {where}"), expected, rtol, atol)
+        # A flaw may show on one rank alone. All raise, so that the group stays in step.
+        if group.all_reduce(torch.tensor([int(bool(flaw))], device="cpu")).item():
+            rank, flaw = next(pair for pair in enumerate(group.exchange(flaw)) if pair[1])
+            raise AssertionError(f"{flaw}\nThis was rank {rank}, {where}")
+
+
+def _observe(
+    function: Callable[..., Any],
+    inputs: tuple[Any, ...],
+    tensors: Mapping[str, Tensor],
+    tracked: Sequence[bool],
+    case: Case,
+    group: Group,
+    outputs: set[str],
+) -> dict[str, Any]:
+    """All that a call gives and does, as plain values under readable names.
+
+    The dense call lists in `outputs` the values to differentiate.
+    """
+    sources = {}
+    for (name, x), spec, track in zip(tensors.items(), case, tracked, strict=True):
+        x = x.detach().clone()
+        if spec is not None:
+            x = shardplug.shard_tensor(x, spec, None, group.process_group)
+        sources[name] = x.requires_grad_(track)
+    copies = {f"{name} after the call": _writable(x) for name, x in sources.items()}
+    histories = {name: x.grad_fn for name, x in copies.items()}
+    queue = iter(copies.values())
+    results = dict(_leaves(function(*map_tensors(inputs, lambda _: next(queue))), "result"))
+
+    seen: dict[str, Any] = {}
+    for name, value in (results | copies).items():
+        if isinstance(value, Tensor):
+            seen[f"the shape of {name}"] = list(value.shape)
+            seen[f"the dtype of {name}"] = value.dtype
+            seen[f"requires_grad of {name}"] = value.requires_grad
+            # An input that was written to is an output as well.
+            if not any(case) and value.grad_fn is not histories.get(name):
+                outputs.add(name)
+            value = shardplug.full_tensor(value)
+        seen[name] = value
+
+    ends = [x for name, x in seen.items() if name in outputs and getattr(x, "requires_grad", False)]
+    wanted = {name: x for name, x in sources.items() if x.requires_grad}
+    if ends and wanted:
+        generator = torch.Generator().manual_seed(0)
+        weights = [
+            torch.randn(x.shape, dtype=x.dtype, generator=generator, device="cpu").to(x.device)
+            for x in ends
+        ]
+        grads = torch.autograd.grad(ends, list(wanted.values()), weights, allow_unused=True)
+        for (name, x), grad in zip(wanted.items(), grads, strict=True):
+            seen[f"the gradient of {name}"] = None if grad is None else shardplug.full_tensor(grad)
+            alike = grad is None or _cut(grad) == _cut(x)
+            seen[f"whether the gradient of {name} is laid out like it"] = alike
+    return seen
+
+
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if (items := parts(value)) is None:
+        yield name, value
+    for key, item in items or ():
+        yield from _leaves(item, f"{name}[{key!r}]")
+
+
+def _writable(x: Tensor) -> Tensor:
+    """A copy that is not a leaf, made without any op of the plugins under test."""
+    if not isinstance(x, shardplug.ShardedTensor):
+        return x.clone()
+    layout = shardplug.layout_of(x)
+    return shardplug.from_layout(x.local_tensor().clone(), layout)
+
+
+def _cut(x: Tensor) -> object:
+    return shardplug.layout_of(x).bare if isinstance(x, shardplug.ShardedTensor) else type(x)
+
+
+def _first_flaw(
+    found: dict[str, Any], expected: dict[str, Any], rtol: float | None, atol: float | None
+) -> str:
+    for name in {**expected, **found}:
+        ours, dense = (seen.get(name, "nothing") for seen in (found, expected))
+        if isinstance(dense, float | complex) and isinstance(ours, type(dense)):
+            ours, dense = torch.tensor(ours), torch.tensor(dense)
+        if not (isinstance(ours, Tensor) and isinstance(dense, Tensor)):
+            if type(ours) is not type(dense) or ours != dense:
+                return f"{name} is {ours!r}, but dense gives {dense!r}"
+            continue
+        ours, dense = ours.detach().to_dense(), dense.detach().to_dense()
+        usual = _TOLERANCES.get(dense.dtype.to_real(), (0, 0))
+        relative, absolute = (
+            (usual[0] if rtol is None else rtol),
+            (usual[1] if atol is None else atol),
+        )
+        try:
+            torch.testing.assert_close(ours, dense, rtol=relative, atol=absolute, equal_nan=True)
+        except AssertionError as error:
+            values = f"\nsharded: {ours}\ndense: {dense}" if dense.numel() <= 64 else ""
+            return f"{name} differs from dense. {error}{values}"
+    return ""
+
+
+def _describe(spec: ShardingSpec | None, shape: Sequence[int], group: Group) -> str:
+    if spec is None:
+        return "plain"
+    layout = Layout.of(spec, shape, group)
+    return f"dim {layout.dim}, {layout.split}" if layout.split else repr(spec)
+
+
+def _accelerators(tensors: Iterable[Tensor]) -> list[torch.device]:
+    return list({x.device for x in tensors if x.device.type not in ("cpu", "meta")})
