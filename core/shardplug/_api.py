@@ -12,6 +12,8 @@ from shardplug._plugins.registry import register_plugin, unregister_plugin
 from shardplug._plugins.spellings import op_name
 from shardplug._runtime import group_of, init
 from shardplug._sharder import Sharder
+from shardplug._sharding.apply import shard_module, shard_parameter
+from shardplug._sharding.plan import ShardingPlan, ShardingPlanner
 from shardplug._tensor import dispatch as _dispatch  # noqa: F401 (gives the tensors their dispatch)
 from shardplug._tensor.create import (
     empty,
@@ -48,6 +50,8 @@ __all__ = [
     "ShardedTensor",
     "ShardedTensorMetadata",
     "Sharder",
+    "ShardingPlan",
+    "ShardingPlanner",
     "ShardingSpec",
     "Split",
     "TensorProperties",
@@ -70,6 +74,8 @@ __all__ = [
     "register_plugin",
     "replicated",
     "reshard",
+    "shard_module",
+    "shard_parameter",
     "shard_tensor",
     "sharded_op",
     "to_local",

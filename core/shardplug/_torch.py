@@ -34,6 +34,21 @@ def swap_contents(one: Tensor, other: Tensor) -> None:
     torch._C._swap_tensor_impl(one, other)
 
 
+def swap_tensors(one: Tensor, other: Tensor) -> None:
+    """Exchange classes and attributes too. Raises RuntimeError if the data is referred to."""
+    with as_local():
+        torch.utils.swap_tensors(one, other)
+        _reattach_hooks(one, other)
+
+
+def _reattach_hooks(*tensors: Tensor) -> None:
+    # The dicts of hooks stay with the objects, even if empty, but autograd left with the data.
+    for tensor in tensors:
+        for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if (hooks := getattr(tensor, name)) is not None:
+                setattr(tensor, name, hooks)
+
+
 def has_hooks(tensor: Tensor) -> bool:
     """Whether gradient hooks are registered on the tensor."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

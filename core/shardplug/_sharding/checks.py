@@ -1,0 +1,194 @@
+"""Turns a plan into steps, refusing it whole if any part is wrong. Nothing here communicates."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardplug import _torch
+from shardplug._collectives.group import Group
+from shardplug._layout.layout import Layout
+from shardplug._layout.metadata import TensorProperties
+from shardplug._layout.specs import ShardingSpec
+from shardplug._plugins.registry import registry
+from shardplug._sharder import Sharder
+from shardplug._sharding import ddp, local, paths
+from shardplug._sharding.plan import ShardingPlan, ShardingPlanner
+from shardplug._tensor.sharded import ShardedTensor, owning_group, placed_device
+
+
+@dataclass
+class Steps:
+    """A plan with its keys resolved. A tensor or module with several paths is under just one."""
+
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    sharders: dict[str, Sharder] = field(default_factory=dict)
+    outputs: dict[str, ShardingSpec] = field(default_factory=dict)
+    local_outputs: list[str] = field(default_factory=list)
+
+    def facts(self) -> dict[str, Any]:
+        """What the ranks must agree on."""
+        return {
+            **{f"the spec of {path!r}": list(x.shards) for path, x in self.layouts.items()},
+            **{f"the sharder of {path!r}": type(x).__name__ for path, x in self.sharders.items()},
+            **{f"the output of {path!r}": _spec_fact(x) for path, x in self.outputs.items()},
+            "return_local_tensor": self.local_outputs,
+        }
+
+
+def check_call(module: object, src_rank: object, group: Group) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"expected an nn.Module to shard, not a {type(module).__name__}")
+    if src_rank is not None and (type(src_rank) is not int or not 0 <= src_rank < group.size):
+        raise ValueError(
+            f"src_rank must be None or a rank within the process group, from 0 to "
+            f"{group.size - 1}, not {src_rank!r}"
+        )
+
+
+def module_facts(root: nn.Module) -> dict[str, Any]:
+    """The module's structure, for the ranks to compare."""
+    private = local.private_paths(root)
+    tensors = {
+        path: x
+        for path, x in paths.tensors_of(root).items()
+        if path not in private or isinstance(x, ShardedTensor)
+    }
+    order = hashlib.blake2b(repr(list(tensors)).encode(), digest_size=4).hexdigest()
+    return {**tensor_facts(tensors), "the order of the parameters, by its digest": order}
+
+
+def tensor_facts(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """Each tensor's shape, dtype and ties, for the ranks to compare."""
+    facts, first = {}, dict[int, str]()
+    for path, x in tensors.items():
+        if nn.parameter.is_lazy(x):
+            raise ValueError(f"{path!r} has no shape yet: run the module once before sharding it")
+        tie = first.setdefault(id(x), path)
+        kind = "sharded " * isinstance(x, ShardedTensor) + "frozen " * (not x.requires_grad)
+        facts[repr(path)] = f"{kind}{x.dtype} {list(x.shape)}" + f" tied to {tie!r}" * (tie != path)
+    return facts
+
+
+def resolve(root: nn.Module, plan: ShardingPlan, src_rank: int | None, group: Group) -> Steps:
+    _check_types(plan)
+    modules, tensors = paths.modules_of(root), paths.tensors_of(root)
+    steps = Steps()
+
+    def find(key: str, tensor: bool = False, verb: str = "shard") -> list[str]:
+        if not (found := paths.matches(key, tensors if tensor else modules)):
+            raise paths.no_match(root, key, tensor, verb)
+        return found
+
+    owners: dict[int, tuple[str, Sharder | str]] = {}
+    for key, value in plan.plan.items():
+        if isinstance(value, ShardingSpec):
+            continue
+        if not key:
+            raise KeyError(
+                "Module path must not be empty for custom sharder! The root cannot be replaced: "
+                "name a submodule, or wrap the module in a parent"
+            )
+        for path in find(key):
+            first, rival = owners.setdefault(id(modules[path]), (path, value))
+            if rival != value:
+                raise ValueError(f"cannot shard {path!r}: it already has a sharder, as {first!r}")
+    owned = [path for path, module in modules.items() if id(module) in owners]
+
+    def unowned(path: str) -> str:
+        if owner := next((each for each in owned if paths.is_inside(path, each)), None):
+            raise RuntimeError(
+                f"the plan names {path!r}, but a sharder owns {owner!r}. A key should not conflict "
+                "with the submodule tree that a sharder works on: remove one of the two"
+            )
+        return path
+
+    for path, value in (owners[key] for key in dict.fromkeys(id(modules[p]) for p in owned)):
+        if isinstance(value, str):
+            value = registry.sharder(value)(process_group=group.process_group, src_rank=src_rank)
+        steps.sharders[unowned(path)] = value
+
+    layouts: dict[int, tuple[str, Layout]] = {}
+    for key, value in plan.plan.items():
+        for path in find(key, tensor=True) if isinstance(value, ShardingSpec) else ():
+            layout = layout_for(unowned(path), tensors[path], value, group)
+            first, other = layouts.setdefault(id(tensors[path]), (path, layout))
+            if other.bare is not layout.bare:
+                raise conflict(path, layout, first, other)
+    for path, x in paths.distinct(tensors).items():
+        if id(x) in layouts:
+            steps.layouts[path] = layouts[id(x)][1]
+
+    chosen: dict[int, ShardingSpec] = {}
+    for key, spec in (plan.output_plan or {}).items():
+        for path in find(key, verb="reshard the output of"):
+            if chosen.setdefault(id(modules[unowned(path)]), spec) != spec:
+                raise ValueError(f"output_plan gives the module {path!r} two different specs")
+            steps.outputs[path] = spec
+    for key in plan.return_local_tensor or ():
+        steps.local_outputs += map(unowned, find(key, verb="return the local output of"))
+    steps.local_outputs.sort()
+    return steps
+
+
+def layout_for(path: str, tensor: Tensor, spec: Any, group: Group) -> Layout:
+    """The layout that `spec` gives a parameter or buffer, if it can be sharded."""
+    start = f"cannot shard {path!r}"
+    if owning_group(tensor) not in (None, group):
+        raise ValueError(f"{start}: it is already sharded over another process group")
+    if tensor.layout is not torch.strided:
+        raise ValueError(f"{start}: it is {tensor.layout}, and only dense tensors can be sharded")
+    if _torch.has_hooks(tensor):
+        raise ValueError(f"{start}: it would lose its gradient hooks. Register them afterwards")
+    if ddp.manages(tensor):
+        raise RuntimeError(f"{start}: DistributedDataParallel holds it. Shard first, then wrap")
+    try:
+        layout = Layout.of(spec, tensor.shape, group, TensorProperties.create_from_tensor(tensor))
+        placed_device(layout, torch.device("cpu"))
+    except (ValueError, TypeError) as error:
+        kind = ValueError if isinstance(error, ValueError) else TypeError
+        raise kind(f"{start}: {error}") from error
+    return layout
+
+
+def conflict(path: str, layout: Layout, first: str, other: Layout) -> ValueError:
+    why = "another key gives it" if path == first else f"it is tied to {first!r}, which gets"
+    return ValueError(f"cannot shard {path!r} as {layout}: {why} {other}. Give it one spec")
+
+
+def _check_types(plan: object) -> None:
+    if not isinstance(plan, ShardingPlan):
+        fix = (
+            "planner.build_plan(module)"
+            if isinstance(plan, ShardingPlanner)
+            else "ShardingPlan({...})"
+        )
+        raise TypeError(
+            f"expected a shardplug.ShardingPlan, not a {type(plan).__name__}: pass {fix}"
+        )
+    outputs, unsharded = plan.output_plan or {}, plan.return_local_tensor or ()
+    if not isinstance(plan.plan, Mapping) or not isinstance(outputs, Mapping):
+        raise TypeError("a ShardingPlan's plan and output_plan must be dicts with paths as keys")
+    if isinstance(plan.return_local_tensor, str):
+        raise TypeError(f"return_local_tensor must be a list of paths, such as [{unsharded!r}]")
+    for key in (*plan.plan, *outputs, *unsharded):
+        if not isinstance(key, str):
+            raise TypeError(f"a key of a plan must be a dotted path, not {key!r}")
+    for key, value in plan.plan.items():
+        if not isinstance(value, ShardingSpec | Sharder | str):
+            raise TypeError(
+                f"cannot shard {key!r} with {value!r}: give a ShardingSpec, a Sharder instance or "
+                "the name of a registered sharder"
+            )
+    for key, value in outputs.items():
+        if not isinstance(value, ShardingSpec):
+            raise TypeError(f"output_plan needs a ShardingSpec for {key!r}, not {value!r}")
+
+
+def _spec_fact(spec: ShardingSpec) -> str:
+    # The repr of a user's spec may hold an address.
+    builtin = type(spec).__module__ == ShardingSpec.__module__
+    return repr(spec) if builtin else type(spec).__name__

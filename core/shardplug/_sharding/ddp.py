@@ -1,0 +1,56 @@
+"""Keeps DistributedDataParallel, which copies and averages whole parameters, off the shards."""
+
+from weakref import WeakSet
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from shardplug._runtime import group_of
+from shardplug._sharding import paths
+from shardplug._sharding.local import rank_local_paths
+from shardplug._tensor.sharded import layout_of
+
+_wrappers: WeakSet[DistributedDataParallel] = WeakSet()
+
+
+def manages(tensor: Tensor) -> bool:
+    """Whether a live wrapper synchronises this tensor."""
+    return any(
+        x is tensor and path not in wrapper.parameters_to_ignore
+        for wrapper in _wrappers
+        if hasattr(wrapper, "reducer")
+        for path, x in paths.tensors_of(wrapper.module).items()
+    )
+
+
+def _guard(wrapper: nn.Module, name: str, module: nn.Module) -> None:
+    """Runs as the wrapper stores its module: it knows its group by then, and has sent nothing."""
+    if name != "module" or not isinstance(wrapper, DistributedDataParallel):
+        return
+    _wrappers.add(wrapper)
+    ignored = wrapper.parameters_to_ignore
+    tensors = paths.tensors_of(module)
+    sharded = {p: cut for p, x in tensors.items() if (cut := layout_of(x)) and p not in ignored}
+    if not sharded:
+        return
+    ranks = set(dist.get_process_group_ranks(wrapper.process_group))
+    local = rank_local_paths(module)
+    with group_of(wrapper.process_group).agreeing("DistributedDataParallel") as facts:
+        for path, layout in sharded.items():
+            owners = set(layout.group.ranks)
+            if owners == ranks and path in local:
+                ignored.update((path, f".{path}"))  # torch looks up the root's own with a dot
+            elif len(owners & ranks) > 1:
+                raise RuntimeError(
+                    f"DistributedDataParallel over ranks {sorted(ranks)} would overwrite the "
+                    f"shards of {path!r}, which is split over ranks {sorted(owners)}. Give it a "
+                    "group with one rank from each replica, or wrap only modules without shards"
+                )
+            else:
+                held = layout.boxes_by_rank[layout.group.rank]
+                facts[f"the part of {path!r} that they hold"] = [box[:2] for box in held]
+
+
+register_module_module_registration_hook(_guard)

@@ -1,0 +1,53 @@
+"""What happens to a module's output on the way out."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardplug._collectives.group import Group
+from shardplug._layout.layout import Layout
+from shardplug._layout.specs import ShardingSpec
+from shardplug._sharding.nested import map_tensors
+from shardplug._tensor.partial import PartialTensor
+from shardplug._tensor.sharded import (
+    ShardedTensor,
+    from_layout,
+    full_tensor,
+    placed_device,
+    to_local,
+)
+
+_ATTRIBUTE = "_shardplug_output"
+
+
+@dataclass(frozen=True)
+class _Rule:
+    spec: ShardingSpec | None = None
+    group: Group | None = None
+    local: bool = False
+
+    def __deepcopy__(self, memo: object) -> "_Rule":
+        return self  # a group cannot be copied
+
+
+def watch_output(module: nn.Module, **changes: Any) -> None:
+    """Reduce the module's pending sums as it returns, and apply these fields of a `_Rule`."""
+    if _ATTRIBUTE not in vars(module):
+        module.register_forward_hook(_finish)
+    vars(module)[_ATTRIBUTE] = replace(vars(module).get(_ATTRIBUTE, _Rule()), **changes)
+
+
+def _finish(module: nn.Module, args: object, output: Any) -> Any:
+    rule: _Rule = vars(module)[_ATTRIBUTE]
+
+    def convert(x: Tensor) -> Tensor:
+        # Plain tensors beside others, such as a loss or a mask, are not what the spec is for.
+        if rule.spec is not None and (x is output or isinstance(x, ShardedTensor | PartialTensor)):
+            layout = Layout.of(rule.spec, x.shape, rule.group)
+            x = from_layout(to_local(x, layout).to(placed_device(layout, x.device)), layout)
+        elif isinstance(x, PartialTensor):
+            return full_tensor(x)
+        return x.local_tensor() if rule.local and isinstance(x, ShardedTensor) else x
+
+    return map_tensors(output, convert)
