@@ -50,7 +50,8 @@ def start(tmp_path):
     yield start
     for launcher in launchers:
         launcher.kill()
-        launcher.communicate()
+        with launcher:  # closes the pipes and waits
+            pass
 
 
 def finish(launcher):
@@ -81,6 +82,7 @@ def test_two_runs_at_once_each_run_the_script_as_python_would(start, tmp_path):
         pathlib.Path(f"{os.getpid()}.started").touch()
         while len(list(pathlib.Path().glob("*.started"))) < 4:
             time.sleep(0.01)
+        assert os.path.samefile(sys.argv[0], __file__) and sys.modules["__main__"].beside
         names = "RANK", "OMP_NUM_THREADS", "MASTER_ADDR"
         print(json.dumps([__name__, sys.argv[1:], *map(os.environ.get, names)]))
     """
@@ -144,6 +146,13 @@ def test_a_signal_leaves_no_process(start, tmp_path, sent):
         assert result == (128 + sent, "", f"shardplug run: stopped by {sent.name}\n")
         assert running(tmp_path) == []
     assert not list((tmp_path / "tmp").glob("shardplug*"))
+
+
+def test_a_reader_that_leaves_ends_the_job_quietly(start):
+    launcher = start("while True: print('more')", "-n", "2")
+    assert launcher.stdout.readline() == "more\n"
+    launcher.stdout.close()
+    assert (launcher.stderr.read(), launcher.wait(120)) == ("", 128 + signal.SIGPIPE)
 
 
 def test_two_launchers_make_one_job(start):

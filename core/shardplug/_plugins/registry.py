@@ -163,8 +163,10 @@ class Registry:
 
 
 def _is_importing(module: str) -> bool:
-    """Whether the module's top level is still running, so that some of its ops do not exist yet."""
-    return getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)
+    """Whether the module or its package is only half run, so that some ops do not exist yet."""
+    spec = getattr(sys.modules.get(module), "__spec__", None)
+    package = module.rpartition(".")[0]
+    return getattr(spec, "_initializing", False) or bool(package and _is_importing(package))
 
 
 def _summary(error: BaseException) -> str:

@@ -110,6 +110,8 @@ def _end_group(leader: int) -> None:
 
 
 def _report(folder: Path, statuses: Mapping[int, int], verbose: bool) -> int:
+    if -signal.SIGPIPE in statuses.values():
+        return 128 + signal.SIGPIPE
     failures: list[dict[str, Any]] = [json.loads(f.read_text()) for f in folder.glob("*.failed")]
     heard = {failure["rank"] for failure in failures}
     # The launcher ends the other ranks with SIGTERM, so that is the cause only if nothing else is.

@@ -8,12 +8,14 @@ import io
 import json
 import os
 import runpy
+import select
 import shutil
 import signal
 import sys
 import threading
 import time
 import traceback
+import types
 from pathlib import Path
 
 from shardplug.errors import CollectiveError
@@ -34,21 +36,38 @@ def main() -> None:
             stream.reconfigure(line_buffering=True, write_through=False)
     # The launcher prints the traceback. Hooks added after this one still hear of the error.
     sys.excepthook = lambda *_: None
-    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(script)))
     try:
-        if is_module:
-            runpy.run_module(script, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(os.path.abspath(script), run_name="__main__")
+        _execute(script, is_module)
     except BaseException as error:
         if os.getpid() != pid:  # a fork of the script's own
             sys.excepthook = sys.__excepthook__
+        elif isinstance(error, BrokenPipeError) and _nobody_reads():
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGPIPE)
         elif status := _status(error):
             _file(folder, rank, status, error)
             timer = threading.Timer(_EXIT_SECONDS, os._exit, [status])
             timer.daemon = True
             timer.start()
         raise
+
+
+def _execute(script: str, is_module: bool) -> None:
+    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(script)))
+    if is_module:
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+        return
+    # Not runpy, which takes `__main__` away again while the script's threads may still pickle.
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = os.path.abspath(script)
+    exec(compile(Path(script).read_bytes(), module.__file__, "exec"), vars(module))
+
+
+def _nobody_reads() -> bool:
+    """Whether standard output is a pipe whose reader has left, as `head` does."""
+    poll = select.poll()
+    poll.register(1, select.POLLERR)
+    return bool(poll.poll(0))
 
 
 def _watch(launcher: int, folder: Path) -> None:
@@ -83,8 +102,8 @@ def _file(folder: Path, rank: int, status: int, error: BaseException) -> None:
 
 
 def _traceback(error: BaseException) -> str:
-    frames = error.__traceback__ and error.__traceback__.tb_next
-    while frames and frames.tb_frame.f_globals.get("__name__") == "runpy":
+    frames = error.__traceback__
+    while frames and any(frames.tb_frame.f_globals is own for own in (globals(), vars(runpy))):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames))
 

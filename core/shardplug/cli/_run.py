@@ -50,7 +50,7 @@ def _run(options: argparse.Namespace) -> int:
     script = options.script[options.script[:1] == ["--"] :]
     if not script:
         options.parser.error("give the script to run, as in: shardplug run -n 2 train.py")
-    if not options.module and not os.path.exists(script[0]):
+    if not options.module and not os.path.isfile(script[0]):
         options.parser.error(f"there is no file {script[0]!r}")
     given = {name: value for name in NODE_OPTIONS if (value := getattr(options, name))}
 
