@@ -109,6 +109,7 @@ def in_two_networks(rank):
 
 JOBS = {
     "killed": (3, killed),
+    "killed_on_gloo": (3, killed),
     "killed_in_a_collective": (2, killed_in_a_collective),
     "store_host_killed_leaving_a_child": (3, store_host_killed_leaving_a_child),
     "exited_early": (2, exited_early),
@@ -123,6 +124,8 @@ JOBS = {
 
 def run_rank(name, rank, listener):
     size, job = JOBS[name]
+    if name == "killed_on_gloo":
+        os.environ["SHARDPLUG_DISABLE"] = "shm"
     if name == "separate_memory":
         own_shared_memory("64m")
     if name == "killed_in_a_pid_namespace":

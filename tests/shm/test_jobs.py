@@ -49,6 +49,14 @@ def test_a_dead_rank_is_named_within_five_seconds(reports, job, dead, survivors)
         assert reports(job)[rank]["waited"] < 5
 
 
+def test_gloo_names_a_dead_rank_too(reports):
+    for rank in (0, 2):
+        report = reports("killed_on_gloo")[rank]
+        assert report["transport"] == "gloo"
+        assert report["error"].startswith("rank 1 may have died")
+        assert report["waited"] < 5
+
+
 @pytest.mark.parametrize("job", ["exited_after_its_last_collective", "small_memory"])
 def test_jobs_that_work(reports, job):
     for rank in range(2):

@@ -184,7 +184,12 @@ class Group:
             self.health.mark_broken(str(error))
             raise
         except BaseException as error:
-            reason = self.health.mark_broken(f"a collective on rank {self.rank} ended in {error!r}")
+            reason = f"a collective on rank {self.rank} ended in {error!r}"
+            if transport is self._native and isinstance(error, RuntimeError):
+                # The backend reports a dead peer only by its network address.
+                silent = " or ".join(f"rank {rank}" for rank in self.health.silent_peers())
+                reason = f"{silent} may have died: {reason}" if silent else reason
+            reason = self.health.mark_broken(reason)
             if isinstance(error, RuntimeError):
                 raise CollectiveError(reason) from error
             raise

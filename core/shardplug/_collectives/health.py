@@ -60,17 +60,21 @@ class Health:
             count, turn, message = self._fault_of(peer)
             if count > self._faults and turn < self._turn:
                 self.give_up(f"rank {peer} failed alone with {message}")
-        if not absent and not self._asking.is_alive():
-            # This transport cannot see who is missing, so those who wait sign in.
-            self._ask(self._store.set, f"turn/{self._rank}", str(self._turn))
+        absent = absent or self._roll_call(listen=waited > settings.timeout())
         if waited > settings.timeout():
-            turns = ((peer, int(self._read(f"turn/{peer}") or 0)) for peer in self._peers)
-            absent = absent or [peer for peer, turn in turns if turn < self._turn]
             who = ", ".join(f"rank {rank}" for rank in absent) or "another rank"
             self.give_up(
                 f"rank {self._rank} timed out after {settings.timeout():g} s (SHARDPLUG_TIMEOUT) "
                 f"waiting for {who}. Every rank must make the same calls on sharded tensors"
             )
+
+    def silent_peers(self) -> list[int]:
+        """After the process group has failed, the peers that give no sign of life in a second."""
+        silent, deadline = set(self._peers), time.monotonic() + 1
+        while silent and time.monotonic() < deadline:
+            silent.intersection_update(self._roll_call(listen=True))  # the store may go meanwhile
+            time.sleep(0.05)
+        return sorted(silent)
 
     def give_up(self, reason: str) -> NoReturn:
         """Break the group, and raise."""
@@ -96,6 +100,13 @@ class Health:
                 self.give_up(f"rank {self._rank} failed with {message}, but not rank {absent[0]}")
             time.sleep(min(0.05, 0.0002 + waited / 10))
         self._settled = self._faults
+
+    def _roll_call(self, listen: bool) -> list[int]:
+        """Sign in at this collective, for transports that cannot see who is missing from it."""
+        if not self._asking.is_alive():
+            self._ask(self._store.set, f"turn/{self._rank}", str(self._turn))
+        peers = self._peers if listen else []
+        return [peer for peer in peers if int(self._read(f"turn/{peer}") or 0) < self._turn]
 
     def _fault_of(self, rank: int) -> tuple[int, int, str]:
         count, turn, message = json.loads(self._read(f"fault/{rank}") or '[0, 0, ""]')
