@@ -4,10 +4,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: test demo lint format setup
+.PHONY: test opinfo demo lint format setup
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
+
+opinfo: $(READY)
+	$(BIN)/python -m tests.opinfo $(ARGS)
 
 demo: $(READY)
 	$(BIN)/shardplug run -n 2 examples/generate.py $(ARGS)

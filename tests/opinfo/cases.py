@@ -1,0 +1,145 @@
+"""Runs one OpInfo entry on the ranks, against dense torch."""
+
+import contextlib
+import dataclasses
+import datetime
+import os
+import random
+import traceback
+import warnings
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from tests.opinfo import entries
+from tests.opinfo.results import Case, Result
+
+import shardplug
+from shardplug import rules
+from shardplug.errors import CollectiveError, UnsupportedOpError
+from shardplug.testing import assert_equals_dense, sample_specs
+
+
+def run_entry(name, count, seed):
+    """Every rank calls this, and gets the same answer."""
+    with warnings.catch_warnings(action="ignore"):
+        samples = entries.choose(name, count, seed)
+        if isinstance(samples, str):
+            return Result(name, left_out=samples)
+        rng = random.Random(f"{name} {seed} {dist.get_world_size()}")
+        return Result(name, [_run(s, cuts) for s in samples for cuts in _layouts(s, rng)])
+
+
+def _layouts(sample, rng):
+    """The first input cut on each dim in turn, then on any with the other inputs cut too."""
+    first, *others = tables = [
+        sample_specs(x.shape) if x.layout is torch.strided else {} for x in sample.tensors
+    ]
+    plain = ("plain", None)
+
+    def pick(table, prefix=""):
+        return rng.choice([item for item in table.items() if item[0].startswith(prefix)] or [plain])
+
+    prefixes = [f"dim {dim}," for dim in range(sample.tensors[0].ndim)]
+    prefixes += ["grid"] * (rng.random() < 0.3) + ["on one rank"]
+    for prefix in prefixes:
+        if (cut := pick(first, prefix)) is not plain:
+            yield [cut, *[plain] * len(others)]
+    if any(others):
+        name, _ = pick(first)
+        yield [(name, table[name]) if name in table else plain for table in tables]
+        yield [pick(table) for table in tables]
+        yield [plain, *map(pick, others)]
+
+
+def _run(sample, cuts):
+    where = f"{sample} on {dist.get_world_size()} ranks, cut as {[name for name, _ in cuts]}"
+    specs = [spec for _, spec in cuts]
+    case = Case(where, first_only=not any(specs[1:]) and sample.tensors[0].numel() > 1)
+    try:
+        try:
+            _compare(sample, specs, case, "error")
+        except UnsupportedOpError as error:
+            if "SHARDPLUG_FALLBACK" not in str(error):
+                raise
+            case.fallback = str(error).split()[0]
+            _compare(sample, specs, case, "warn")
+    except Exception as error:
+        error.add_note(where)
+        if isinstance(error, CollectiveError):
+            raise
+        # If only some ranks got here, this fails, and the pool starts afresh.
+        dist.monitored_barrier(timeout=datetime.timedelta(seconds=10))
+        case.wrong = isinstance(error, AssertionError) and "This was rank" in str(error)
+        frames = [] if case.wrong else traceback.format_tb(error.__traceback__)[-3:]
+        case.error = f"{type(error).__name__}: {error}\n{''.join(frames)}".rstrip()
+    return case
+
+
+def _compare(sample, specs, case, fallback):
+    with mock.patch.dict(os.environ, SHARDPLUG_FALLBACK=fallback):
+        try:
+            _assert_equal(sample, specs, case)
+        except AssertionError as error:
+            # Shards are summed in another order, which shows where terms cancel. Rounding is
+            # accepted as the cause only if the difference is small and vanishes in float64.
+            doubled = dataclasses.replace(sample, inputs=rules.map_tensors(_double, sample.inputs))
+            try:
+                _assert_equal(sample, specs, case, rtol=1e-2, atol=1e-2)
+                _assert_equal(doubled, specs, case)
+            except AssertionError:
+                raise error from None
+            case.rounded = True
+
+
+def _double(x):
+    return x.detach().double().requires_grad_(x.requires_grad) if x.dtype is torch.float32 else x
+
+
+def _assert_equal(sample, specs, case, **tolerances):
+    def call(args, kwargs):
+        with _watching(case, sample.tensors[0].numel()):
+            result = sample.call(args, kwargs)
+        result = rules.map_tensors(shardplug.full_tensor, result)
+        # All of the result is compared. Gradients flow from the part that has one.
+        tracked = [x.requires_grad for x in rules.tensors_in(result)]
+        values = rules.map_tensors(torch.Tensor.detach, result)
+        return values, tracked, sample.gauge(result) if any(tracked) else None
+
+    gradients = any(x.requires_grad for x in sample.tensors) and _has_backward(sample)
+    assert_equals_dense(call, *sample.inputs, specs=[specs], gradients=gradients, **tolerances)
+
+
+def _has_backward(sample):
+    """False where dense torch has no gradient to compare with, as for `igamma`'s first input."""
+    if "has_backward" not in vars(sample):
+        result = sample.call(*rules.map_tensors(torch.clone, sample.inputs))
+        try:
+            ends = [x for x in rules.tensors_in(sample.gauge(result)) if x.requires_grad]
+            wanted = [x for x in sample.tensors if x.requires_grad]
+            if ends:
+                torch.autograd.grad(
+                    ends, wanted, list(map(torch.ones_like, ends)), allow_unused=True
+                )
+            sample.has_backward = True
+        except RuntimeError:
+            sample.has_backward = False
+    return sample.has_backward
+
+
+@contextlib.contextmanager
+def _watching(case, numel):
+    """Note what the call communicates. The sharded call comes last, so its notes stay."""
+    gathered = [0]
+
+    def all_gather(group, tensor, sizes=None, *, real=shardplug.Group.all_gather):
+        whole = real(group, tensor, sizes)
+        gathered.append(whole.numel())
+        return whole
+
+    with (
+        mock.patch.object(shardplug.Group, "all_gather", all_gather),
+        shardplug.count_collectives() as count,
+    ):
+        yield
+    case.communicated, case.gathered = count.calls > 0, max(gathered) >= numel
