@@ -1,5 +1,7 @@
 """The exceptions and warnings that shardplug raises."""
 
+from typing import ClassVar
+
 import pluggy
 
 
@@ -40,6 +42,9 @@ class PluginWarning(UserWarning):
 
 class FallbackWarning(UserWarning):
     """An op gathered its operands and ran whole on every rank."""
+
+    issued: ClassVar[set[str]] = set()
+    """The ops that have warned, as each does only once. Clear it to hear from them again."""
 
 
 class TransportWarning(UserWarning):

@@ -5,6 +5,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import shardplug
+
 
 @pytest.mark.ranks(1, 2, 3)
 def test_the_body_runs_on_every_rank(world_size):
@@ -40,6 +42,19 @@ def test_nothing_leaks_to_the_next_test(attempt, monkeypatch):
     torch.set_default_dtype(torch.float64)
     torch.set_default_device("meta")
     warnings.simplefilter("ignore")
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("ops", [[torch.unique, torch.Tensor.__pow__, torch.ops.aten.add.Tensor]])
+def test_torch_functions_arrive_as_themselves(ops):
+    assert ops == [torch.unique, torch.Tensor.__pow__, torch.ops.aten.add.Tensor]
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("attempt", range(2))
+def test_the_fallback_warns_in_every_test(attempt):
+    with pytest.warns(shardplug.errors.FallbackWarning):
+        torch.linalg.matrix_exp(shardplug.from_local(torch.eye(2), 0))
 
 
 @pytest.mark.ranks(1, env={"SHARDPLUG_TIMEOUT": "7"})

@@ -161,14 +161,13 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 def _writable(x: Tensor) -> Tensor:
     """A copy that is not a leaf, made without any op of the plugins under test."""
-    if not isinstance(x, shardplug.ShardedTensor):
+    if (layout := shardplug.layout_of(x)) is None:
         return x.clone()
-    layout = shardplug.layout_of(x)
-    return shardplug.from_layout(x.local_tensor().clone(), layout)
+    return shardplug.from_layout(shardplug.to_local(x, layout).clone(), layout)
 
 
 def _cut(x: Tensor) -> object:
-    return shardplug.layout_of(x).bare if isinstance(x, shardplug.ShardedTensor) else type(x)
+    return layout.bare if (layout := shardplug.layout_of(x)) else type(x)
 
 
 def _first_flaw(

@@ -7,7 +7,8 @@ from typing import Any
 
 import pytest
 
-from shardplug.testing._pool import RankPool, dumps
+from shardplug.testing._pickling import dumps
+from shardplug.testing._pool import RankPool
 from shardplug.testing._remote import load_test, run_test
 from shardplug.testing._report import RankError
 
@@ -88,7 +89,7 @@ def _pool_for(item: pytest.Function, env: Mapping[str, str]) -> RankPool:
     fixed = {name: os.environ.get(name) for name in ("SHARDPLUG_DISABLE", "SHARDPLUG_CHECK")}
     key = (size, frozenset({**fixed, **env}.items()))
     pools = item.config.stash[_pools]
-    pools[key] = pools.pop(key, None) or RankPool(size, env=env)
+    pools[key] = pools.pop(key) if key in pools else RankPool(size, env=env)
     if len(pools) > _MOST_POOLS:
         pools.pop(next(iter(pools))).close()
     return pools[key]

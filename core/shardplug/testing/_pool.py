@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from shardplug.testing import _report
+from shardplug.testing._pickling import dumps
 from shardplug.testing._report import Outcome, RankError
 from shardplug.testing._server import shared_server
 
@@ -153,10 +154,3 @@ class RankPool:
             return ""
         os.truncate(path, 0)
         return text
-
-
-def dumps(value: object) -> bytes:
-    """Pickle anything that a test might pass, lambdas included."""
-    import cloudpickle
-
-    return cloudpickle.dumps(value)

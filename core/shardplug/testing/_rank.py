@@ -19,8 +19,8 @@ import torch.distributed as dist
 
 from shardplug import _runtime
 from shardplug._plugins.registry import registry
-from shardplug.errors import CollectiveError
-from shardplug.testing._pool import dumps
+from shardplug.errors import CollectiveError, FallbackWarning
+from shardplug.testing._pickling import dumps
 from shardplug.testing._report import Outcome
 
 
@@ -83,6 +83,7 @@ def _reset() -> None:
     torch.set_default_device(None)
     torch.set_grad_enabled(True)
     torch.set_anomaly_enabled(False)
+    FallbackWarning.issued.clear()
     random.seed(0)
     numpy.random.seed(0)
     torch.manual_seed(0)

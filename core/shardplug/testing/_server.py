@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import NoReturn
 
 # Optimizers and backward passes import dynamo on first use, which would take each rank seconds.
-_PRELOAD = ("torch", "torch._dynamo", "cloudpickle", "shardplug.testing._rank")
+_PRELOAD = ("torch", "torch._dynamo", "shardplug.testing._rank")
 _MAIN = "import sys; sys.path[:] = sys.argv[3:]; import shardplug.testing._server as s; s.main()"
 
 
@@ -95,7 +95,7 @@ def shared_server() -> Server:
 
 def main() -> NoReturn:
     """Serve until the caller closes the connection or dies, then end every rank."""
-    connection, ranks = Connection(int(sys.argv[1])), set()
+    connection, ranks = Connection(int(sys.argv[1])), set[int]()
     try:
         for name in _PRELOAD:
             import_module(name)

@@ -14,8 +14,6 @@ from shardplug.errors import FallbackWarning, UnsupportedOpError
 from shardplug_ops._family import Op
 from shardplug_ops._shapes import sharded_layout
 
-_warned: set[str] = set()
-
 
 def gather_and_run(func: Op, args: Any, kwargs: dict[str, Any], process_group: Any) -> Any:
     """The dense op's result. Gradients, writes to operands and views of them all stay right."""
@@ -112,10 +110,10 @@ def _announce(name: str, nbytes: int) -> None:
             f"{problem}, and gathering {nbytes:,} bytes on every rank is more than "
             f"SHARDPLUG_GATHER_LIMIT ({settings.gather_limit():,.0f}). {remedy}"
         )
-    if name not in _warned:
+    if name not in FallbackWarning.issued:
         message = f"{problem}, so every rank gathers {nbytes:,} bytes and runs it whole"
         warnings.warn(message, FallbackWarning, stacklevel=_levels_to_user())
-        _warned.add(name)
+        FallbackWarning.issued.add(name)
 
 
 def _levels_to_user() -> int:
