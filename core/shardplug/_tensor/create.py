@@ -45,7 +45,12 @@ def shard_tensor(
         if src_rank is None or own_group:
             local = to_local(tensor, layout).to(placed_device(layout, tensor.device), copy=True)
         else:
-            kind = group.exchange(tensor.device.type)[src_rank]
+            kinds = group.exchange(tensor.device.type)
+            if (kind := kinds[src_rank]) == "meta" and set(kinds) != {"meta"}:
+                raise MismatchError(
+                    f"shard_tensor: src_rank {src_rank} has no values to send, as its tensor is on "
+                    f"the meta device. The ranks' devices are {kinds}"
+                )
             here = tensor.device if tensor.device.type == kind else torch.device(kind)
             source = Layout.owned(tensor.shape, src_rank, group)
             if group.rank == src_rank:
