@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import subprocess
+import sys
 import threading
 import time
 
@@ -260,3 +262,20 @@ def test_a_forked_child_is_refused_and_harms_nothing(transport):
     assert os.waitpid(child, 0)[1] == 0
     time.sleep(0.15 * group.rank)  # long enough for rank 0 to look for signs of life
     assert group.all_reduce(torch.ones(1)).item() == 2
+
+
+def test_gloo_threads_end_before_python_does():
+    # One that is still releasing a tensor then would abort the process.
+    code = """if True:
+        import atexit, pathlib, time
+        def count():
+            names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+            print(sum("gloo" in name for name in names))
+        atexit.register(lambda: (time.sleep(0.1), count()))
+        import shardplug
+        kept = shardplug.group_of()
+        time.sleep(0.1), count()
+    """
+    output = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60)
+    while_running, at_exit = map(int, output.split())
+    assert while_running > at_exit == 0

@@ -76,6 +76,16 @@ def _forget_destroyed() -> None:
             group.transport.close()
 
 
+@atexit.register  # before `_leave` is, so it runs after it
+def _release_destroyed() -> None:
+    # Destroying a process group does not stop its threads. A broken one's may never stop.
+    healthy = [group for group in _groups.values() if not group.health.broken]
+    _forget_destroyed()
+    for group in healthy:
+        if group.process_group not in _groups:
+            group._let_go()
+
+
 def _leave() -> None:
     # gloo's threads abort the process if they are still running when Python ends.
     if dist.is_initialized() and not any(group.health.broken for group in _groups.values()):

@@ -43,6 +43,10 @@ class Group:
     def __repr__(self) -> str:
         return f"Group(ranks={list(self.ranks)}, transport={self.transport.name!r})"
 
+    def _let_go(self) -> None:
+        """Drop every reference to the process group, whose threads end only with the last one."""
+        del self.process_group, self._native._group
+
     def poll(self, waited: float, absent: Sequence[int] = ()) -> None:
         """For a waiting transport: raises if a peer has failed or `waited` seconds is too long."""
         self.health.poll(waited, absent)
