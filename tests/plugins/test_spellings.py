@@ -199,3 +199,16 @@ def test_the_second_form_declines_calls_of_other_overloads(registry):
 def test_signature_states_what_torch_does_not(registry):
     registry.register(sharded_op(Tensor.tolist, signature=lambda self: ...)(lambda self: [self]))
     assert call(registry, Tensor.tolist, 1) == [1]
+
+
+def test_a_custom_ops_own_out_is_a_parameter_like_any_other(registry):
+    @torch.library.custom_op("shardplug_tests::into", mutates_args=["out"])
+    def into(x: Tensor, out: Tensor | None = None) -> None: ...
+
+    registry.register(sharded_op(into)(lambda x, out=None: out))
+    assert call(registry, into, 1, 2) == call(registry, into, 1, out=2) == 2
+
+
+def test_an_op_that_takes_any_number_of_tensors(registry):
+    registry.register(sharded_op(torch.block_diag)(lambda *tensors: tensors))
+    assert call(registry, torch.block_diag, 1, 2, 3) == (1, 2, 3)

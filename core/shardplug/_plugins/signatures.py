@@ -59,7 +59,7 @@ def general_form(function: Any, op: Any, given: Any) -> Call:
     if _takes(found, GENERAL):
         return function
     overloads = _overloads(op, given)
-    found = _without_out(found)
+    found = _passed(found, op)
     matches = [overload for overload in overloads if _matches(found, overload.parameters)]
     if matches:
         return _adapted(function, found, matches, overloads)
@@ -103,16 +103,17 @@ def _is_needed(parameter: Parameter) -> bool:
 def _overloads(op: Any, given: Any) -> list[_Overload]:
     if given is not None:
         signature = given if isinstance(given, Signature) else signature_of(given)
-        return [_Overload(_without_out(signature.parameters.values()))]
+        return [_Overload(_passed(signature.parameters.values(), op))]
     if inspect.ismethodwrapper(op) and op.__name__ == "__get__":
         return [_Overload([Parameter("input", Parameter.POSITIONAL_OR_KEYWORD)])]
     try:
         signature = inspect.signature(op)
-        if any(parameter.kind not in _VARIADIC for parameter in signature.parameters.values()):
-            return [_Overload(_without_out(signature.parameters.values()))]
+        # `(*args, **kwargs)` is a wrapper's signature, and says nothing.
+        if tuple(parameter.kind for parameter in signature.parameters.values()) != _VARIADIC:
+            return [_Overload(_passed(signature.parameters.values(), op))]
     except (TypeError, ValueError):
         pass
-    overloads = [_from_schema(schema) for schema in _torch.schemas(op)]
+    overloads = [_from_schema(schema, _torch.is_torchs_own(op)) for schema in _torch.schemas(op)]
     # TorchScript files its own arithmetic, `add(a, b)` on numbers and lists, under the same names.
     return [o for o in overloads if _torch.is_library_op(op) or _takes_tensors(o)]
 
@@ -121,15 +122,16 @@ def _takes_tensors(overload: _Overload) -> bool:
     return "a" not in overload.types and any("Tensor" in kind for kind in overload.types.values())
 
 
-def _without_out(parameters: Iterable[Parameter]) -> list[Parameter]:
-    """Dispatch deals with `out=` itself, so a function may have it or not."""
-    return [p for p in parameters if p.name != "out" or _is_needed(p)]
+def _passed(parameters: Iterable[Parameter], op: Any) -> list[Parameter]:
+    """Dispatch deals with `out=` on torch's own ops, so a function may have it or not."""
+    dropped = "out" if _torch.is_torchs_own(op) else None
+    return [p for p in parameters if p.name != dropped or _is_needed(p)]
 
 
-def _from_schema(schema: torch.FunctionSchema) -> _Overload:
+def _from_schema(schema: torch.FunctionSchema, without_out: bool) -> _Overload:
     overload = _Overload([])
     for argument in schema.arguments:
-        if argument.is_out and schema.name.startswith("aten::"):
+        if argument.is_out and without_out:
             continue
         name = "input" if argument.name == "self" else argument.name
         name += "_" * keyword.iskeyword(name)
