@@ -33,5 +33,5 @@ def test_the_examples_run():
     model = torch.nn.ModuleDict({"embed": torch.nn.Embedding(5, 2)})
     shardplug.shard_module(model, shardplug.ShardingPlan({"embed": "by-rows"}))
     assert model.embed.weight.sharding_spec() == shardplug.ChunkShardingSpec(0, [0, 1])
-    with pytest.raises(NotImplementedError, match=r"torch\.histc would gather"):
+    with pytest.raises(NotImplementedError, match="histc would gather"):
         model.embed.weight.histc()
