@@ -1,7 +1,7 @@
 """Choosing the label to split a call on. It reads only global metadata, so all ranks agree."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -28,6 +28,16 @@ class Operand:
             return None
         return Layout(self.meta.shape, self.labels.index(label), split)
 
+    def splits(self) -> Iterator[tuple[Label, Split]]:
+        """The choices under which none of its data changes owner."""
+        layout = self.layout
+        if layout and layout.split and layout.dim is not None:
+            for label in self.labels[layout.dim : layout.dim + 1]:
+                yield label, layout.split
+            if len(layout.split.owners) == 1:
+                for label, size in zip(self.labels, layout.shape, strict=False):
+                    yield label, Split([(size, layout.split.owners[0])], layout.group)
+
     def cost(self, label: Label, split: Split) -> int:
         """The bytes that all ranks send to bring it into that layout."""
         if self.layout is None:
@@ -45,13 +55,7 @@ def choose(
     if any(x.written and x.layout is None for x in operands):
         return None
     free = [label for label in sizes if _is_free(label, dims, operands)]
-    present = [
-        (x, (label, x.layout.split))
-        for x in operands
-        if x.layout and x.layout.split and x.layout.dim is not None
-        for label in x.labels[x.layout.dim : x.layout.dim + 1]
-        if label in free
-    ]
+    present = [(x, choice) for x in operands for choice in x.splits() if choice[0] in free]
 
     def moved(choice: tuple[Label, Split]) -> int:
         return sum(x.cost(*choice) for x in operands)

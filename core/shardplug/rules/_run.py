@@ -1,6 +1,6 @@
 """Running a described call: move the operands, run the local op, tag the results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -256,14 +256,16 @@ def lift(func: Callable[..., Any], describe: Describe) -> Callable[..., Any]:
 
 
 def local_view(
-    x: ShardedTensor, layout: Layout, func: Callable[..., Tensor], *args: Any, **kwargs: Any
-) -> ShardedTensor:
-    """`func(local tensor, *args, **kwargs)` as this rank's part under `layout`, never copied.
+    x: ShardedTensor, layout: Layout | Sequence[Layout], func: Callable[..., Any], *args: Any
+) -> Any:
+    """`func(local tensor, *args)` as this rank's part under `layout`, and never a copy of it.
 
-    This is for view ops. `layout` must have the strides that the dense view would have.
+    This is for view ops. The layout, or one for each result, has the dense view's strides.
     """
     with as_local():
-        out = func(x, *args, **kwargs)
+        out = func(x, *args)
+    if not isinstance(layout, Layout):
+        return tuple(tag(*pair) for pair in zip(out, layout, strict=True))
     if out is x:
         x._layout = layout
         return x

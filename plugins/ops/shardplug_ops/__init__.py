@@ -5,14 +5,40 @@ from typing import Any
 
 from shardplug import hookimpl
 from shardplug_ops import (
+    attention,
+    contractions,
     conversions,
     elementwise,
+    embeddings,
+    extremes,
     fallback,
+    indexing,
+    joining,
+    optimizers,
+    random,
+    reductions,
+    reshapes,
+    scans,
+    slicing,
+    views,
 )
 
 FAMILIES = [
+    attention.family,
+    contractions.family,
     conversions.family,
     elementwise.family,
+    embeddings.family,
+    extremes.family,
+    indexing.family,
+    joining.family,
+    optimizers.family,
+    random.family,
+    reductions.family,
+    reshapes.family,
+    scans.family,
+    slicing.family,
+    views.family,
 ]
 
 

@@ -19,6 +19,7 @@ _NAMESPACES = {
     "fft": torch.fft,
     "init": torch.nn.init,
     "linalg": torch.linalg,
+    "nn": torch._C._nn,  # the kernels that torch.nn.functional calls
     "special": torch.special,
     "aten": torch.ops.aten,
 }
@@ -51,11 +52,17 @@ class Family:
 
         return register
 
-    def serves(self, names: str) -> Callable[[_F], _F]:
-        """Make the function the ops' implementation. It takes the op, then the op's arguments."""
+    def serves(self, names: str, otherwise: Op | None = None) -> Callable[[_F], _F]:
+        """Make the function the ops' implementation. It takes the op, then the op's arguments.
+
+        `otherwise` is a rule for the calls that the function declines.
+        """
 
         def register(function: _F) -> _F:
-            self.implementations += [_implementation(op, function) for op in self._find(names)]
+            self.implementations += [
+                _implementation(op, function, otherwise and otherwise(op))
+                for op in self._find(names)
+            ]
             return function
 
         return register
@@ -80,14 +87,17 @@ def _look_up(name: str) -> Any:
     return function if inspect.isroutine(function) else getattr(torch.Tensor, name, None)
 
 
-def _implementation(op: Op, function: Op) -> Op:
+def _implementation(op: Op, function: Op, otherwise: Op | None) -> Op:
     def call(types: Any, args: Any, kwargs: Any, process_group: Any) -> Any:
         try:
-            return function(op, *args, **kwargs)
+            result = function(op, *args, **kwargs)
         except TypeError:
             if _binds(function, (op, *args), kwargs):
                 raise
-            return NotImplemented
+            result = NotImplemented
+        if result is NotImplemented and otherwise:
+            return otherwise(types, args, kwargs, process_group)
+        return result
 
     call.__qualname__, call.__module__ = function.__qualname__, function.__module__
     return sharded_op(op, priority=PRIORITY)(call)

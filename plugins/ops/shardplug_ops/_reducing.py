@@ -1,0 +1,61 @@
+"""What reductions over the split dim share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug import Layout, Split, from_layout, full_tensor, layout_of, rules
+from shardplug_ops._lookup import with_a_slice
+from shardplug_ops._shapes import split_of
+
+
+def reduced_locally(op: Callable[..., Any]) -> Callable[..., Any]:
+    """The rule for a reduction whose dims are whole on each rank."""
+    return rules.along(op, reduces=True)
+
+
+def crosses_ranks(x: Tensor, dims: list[int]) -> bool:
+    """Whether reducing `dims` combines the data of several ranks, or might: a grid's does."""
+    layout = layout_of(x)
+    if layout is None or not x.numel() or not x.ndim:
+        return False
+    return layout.dim is None or layout.dim in dims
+
+
+def by_rank(x: Any, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+    """Each rank's `reduce(local tensor)`, which keeps dims, joined along the split dim.
+
+    Ranks that hold nothing run it too, on zeros, so that all build the same graph.
+    """
+    dim, split = split_of(x)
+    return joined(x, reduce(with_a_slice(x.local_tensor(), dim)), [min(n, 1) for n in split.sizes])
+
+
+def joined(x: Tensor, part: Tensor, sizes: list[int]) -> Tensor:
+    """The first `sizes[rank]` slices of each rank's part, along `x`'s split dim, on every rank."""
+    dim, split = split_of(x)
+    parts = Split(zip(sizes, range(len(sizes)), strict=True), split.group)
+    shape = [parts.length if d == dim else size for d, size in enumerate(part.shape)]
+    return full_tensor(
+        from_layout(part.narrow(dim, 0, parts.local_size), Layout(shape, dim, parts))
+    )
+
+
+def result_dtype(op: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> torch.dtype:
+    """The dense op's dtype, from a tiny tensor. This also raises what it would for bad types."""
+    return op(torch.ones((1,) * x.ndim, dtype=x.dtype, device=x.device), *args, **kwargs).dtype
+
+
+def widened(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`x` as `dtype`, and then in float32 if that is a half, as dense kernels accumulate."""
+    x = x if dtype in (None, x.dtype) else x.to(dtype)
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def finished(x: Tensor, dims: list[int], keepdim: bool, dtype: torch.dtype | None = None) -> Tensor:
+    """A result that was computed with `keepdim`, as the caller asked for it."""
+    x = x if keepdim else x.squeeze(dims)
+    x = x if x.ndim else full_tensor(x)  # so that one rank alone can print it
+    return x if dtype in (None, x.dtype) else x.to(dtype)

@@ -1,0 +1,94 @@
+"""What the view families share: plans cached by layout, and views that need a move first."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug import Layout, ShardedTensor, Split, op_name, rules
+from shardplug_ops._family import Family, Op
+from shardplug_ops._shapes import moved_to, sharded_layout
+
+# A plan takes the tensor and gives the view.
+Plan = Callable[[Any], Any]
+
+
+def planned(family: Family, names: str) -> Callable[[Callable[..., Plan]], Callable[..., Plan]]:
+    """Serve ops by a planner, which takes the op, a layout and the other arguments."""
+
+    def register(planner: Callable[..., Plan]) -> Callable[..., Plan]:
+        cached = functools.lru_cache(maxsize=4096, typed=True)(planner)
+
+        @family.serves(names)
+        @functools.wraps(planner, updated=())
+        def serve(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+            for arg in args:
+                if type(arg) is not int:
+                    args = frozen(args)
+                    break
+            if kwargs:
+                kwargs = dict(zip(kwargs, frozen(kwargs.values()), strict=True))
+            if not isinstance(input, ShardedTensor):
+                return op(input, *args, **kwargs)
+            return cached(op, sharded_layout(input), *args, **kwargs)(input)
+
+        del serve.__wrapped__  # type: ignore[attr-defined]
+        return cached
+
+    return register
+
+
+def frozen(values: Any) -> tuple[Any, ...]:
+    """Arguments that can be a cache key: lists as tuples, and tensors as the numbers they hold."""
+    return tuple(
+        [
+            value
+            if type(value) is int
+            else frozen(value)
+            if isinstance(value, (list, tuple))
+            else _numbers(value)
+            if isinstance(value, Tensor)
+            else value
+            for value in values
+        ]
+    )
+
+
+def _numbers(x: Tensor) -> Any:
+    return tuple(x.tolist()) if x.ndim else operator.index(x)
+
+
+def alias(layout: Any, func: Callable[..., Any], *args: Any) -> Plan:
+    """The plan for a true view."""
+    return lambda x: rules.local_view(x, layout, func, *args)
+
+
+def like(meta: Tensor, dim: int, split: Split) -> Layout:
+    """The layout of a view that the meta tensor describes."""
+    return Layout(meta.shape, dim, split, meta.stride())
+
+
+def stand_in(x: Tensor, target: Layout, name: str) -> Tensor:
+    """A guarded copy of `x` in another layout, of which true views can then be taken."""
+    source: Any = x
+    copy: Any = moved_to(x, target.with_strides(sharded_layout(x).strides).fresh)
+    return rules.guarded_copy(copy, source, name, x.copy_)
+
+
+def after_move(op: Op, layout: Layout, dim: int, view: Plan) -> Plan:
+    """The plan for a view that is only possible once `dim` is split evenly."""
+    target = Layout(layout.shape, dim, Split.even(layout.shape[dim], layout.group))
+    return lambda x: view(stand_in(x, target, op_name(op)))
+
+
+def declined(x: Tensor) -> Any:
+    """The plan that leaves a call to the fallback."""
+    return NotImplemented
+
+
+def probe(ndim: int) -> Tensor:
+    """A tensor with no data, whose dim i has the size i + 2, to see where an op puts each dim."""
+    return torch.empty(tuple(range(2, ndim + 2)), device="meta")

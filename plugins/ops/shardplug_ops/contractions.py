@@ -1,0 +1,143 @@
+"""Products that sum over dims. Splitting such a dim leaves the sum pending."""
+
+import functools
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug import rules
+from shardplug.rules import Dims, Label
+from shardplug_ops._family import Family, Op
+from shardplug_ops._shapes import wrap_dim
+
+family = Family()
+family.rule(rules.einsum, "mm", "ik,kj->ij")
+family.rule(rules.einsum, "bmm", "bik,bkj->bij")
+family.rule(rules.einsum, "mv", "ik,k->i")
+family.rule(rules.einsum, "dot vdot", "k,k->")
+family.rule(rules.einsum, "outer ger", "i,j->ij")
+family.rule(rules.composite, "Tensor.__rmatmul__")
+
+
+def _plus(
+    term: Tensor | None, inputs: dict[Tensor, Sequence[Label]], output: Sequence[Label]
+) -> Dims:
+    """A contraction over the labels that the output lacks, with a term broadcast onto it."""
+    sizes = {k: n for x, labels in inputs.items() for k, n in zip(labels, x.shape, strict=False)}
+    summed = sizes.keys() - {*output, None}
+    if term is not None:
+        if term.ndim > len(output):
+            raise RuntimeError(f"cannot add a shape of {list(term.shape)} to {len(output)} dims")
+        labels = zip(output[len(output) - term.ndim :], term.shape, strict=True)
+        inputs[term] = [None if size == 1 != sizes[label] else label for label, size in labels]
+    return Dims(inputs, output, summed=summed, added=[term])
+
+
+@family.describes("F.linear")
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Dims:
+    batch, out = list(range(input.ndim - 1)), ["out"] * (weight.ndim - 1)
+    return _plus(bias, {input: [*batch, "in"], weight: [*out, "in"]}, [*batch, *out])
+
+
+@family.describes("F.bilinear")
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Dims:
+    batch = list(range(input1.ndim - 1))
+    inputs: Any = {input1: [*batch, "i"], input2: [*batch, "j"], weight: "oij"}
+    return _plus(bias, inputs, [*batch, "o"])
+
+
+@family.describes("matmul linalg.matmul")
+def _matmul(input: Tensor, other: Tensor) -> Dims:
+    batch, (left, right) = rules.broadcast(input.shape[:-2], other.shape[:-2])
+    rows, columns = ["i"] * (input.ndim > 1), ["j"] * (other.ndim > 1)
+    inputs: Any = {input: [*left, *rows, "k"], other: [*right, "k", *columns]}
+    return _plus(None, inputs, [*batch, *rows, *columns])
+
+
+def _added_product(one: str, other: str, output: str) -> Any:
+    def describe(input: Tensor, *factors: Tensor, **named: Any) -> Dims | None:
+        tensors = [*factors, *(named[name] for name in sorted(named) if name not in _SCALARS)]
+        if len(tensors) != 2 or not all(isinstance(x, Tensor) for x in tensors):
+            return None
+        return _plus(input, {tensors[0]: one, tensors[1]: other}, output)
+
+    return describe
+
+
+_SCALARS = ("alpha", "beta", "out_dtype")
+family.describes("addmm[_]")(_added_product("ik", "kj", "ij"))
+family.describes("addmv[_]")(_added_product("ik", "k", "i"))
+family.describes("addr[_]")(_added_product("i", "j", "ij"))
+family.describes("addbmm[_]")(_added_product("bik", "bkj", "ij"))
+family.describes("baddbmm[_]")(_added_product("bik", "bkj", "bij"))
+
+
+@family.serves("inner")
+def _inner(op: Op, input: Tensor, other: Tensor) -> Tensor:
+    if not input.ndim or not other.ndim:
+        return input * other
+    if input.shape[-1] != other.shape[-1]:
+        raise RuntimeError(f"inner: the last dims of {input.shape} and {other.shape} must match")
+    return torch.tensordot(input, other, ([-1], [-1]))
+
+
+@family.describes("tensordot")
+def _tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Dims | None:
+    if isinstance(dims, Tensor):
+        return None
+    pairs = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    left: list[Label] = [("a", dim) for dim in range(a.ndim)]
+    right: list[Label] = [("b", dim) for dim in range(b.ndim)]
+    output = left + right
+    for at, (i, j) in enumerate(zip(*pairs, strict=True)):
+        i, j = wrap_dim(i, a.ndim), wrap_dim(j, b.ndim)
+        output = [label for label in output if label not in (("a", i), ("b", j))]
+        # A dim of size 1 is broadcast against the other.
+        left[i] = right[j] = at if a.shape[i] == b.shape[j] else None
+    return _plus(None, {a: left, b: right}, output)
+
+
+@family.serves("linalg.vecdot")
+def _vecdot(op: Op, input: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
+    return (input.conj() * y).sum(dim)
+
+
+@family.serves("linalg.multi_dot")
+def _multi_dot(op: Op, tensors: Sequence[Tensor]) -> Tensor:
+    op([torch.empty(x.shape, dtype=x.dtype, device="meta") for x in tensors])
+    return functools.reduce(torch.matmul, tensors)
+
+
+@family.describes("einsum")
+def _einsum(equation: Any, *operands: Any) -> Dims | None:
+    if len(operands) == 1 and isinstance(operands[0], Sequence):
+        operands = tuple(operands[0])
+    terms, arrow, result = equation.replace(" ", "").partition("->")
+    if len(terms.split(",")) != len(operands):
+        raise RuntimeError(f"einsum: {equation!r} does not have {len(operands)} operands")
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in string.ascii_letters if terms.count(c) == 1))
+    spelt = [
+        _spell(term, x.ndim - len(term) + 3)
+        for term, x in zip(terms.split(","), operands, strict=True)
+    ]
+    sizes: dict[Label, int] = {}
+    for labels, x in zip(spelt, operands, strict=True):
+        if len(labels) != x.ndim:
+            raise RuntimeError(f"einsum: {equation!r} does not fit the shape {list(x.shape)}")
+        sizes.update(
+            (k, n) for k, n in zip(labels, x.shape, strict=True) if n != 1 or k not in sizes
+        )
+    inputs: Any = {
+        x: [None if n == 1 != sizes[k] else k for k, n in zip(labels, x.shape, strict=True)]
+        for labels, x in zip(spelt, operands, strict=True)
+    }
+    return _plus(None, inputs, _spell(result, sum(isinstance(k, int) for k in sizes)))
+
+
+def _spell(term: str, dots: int) -> list[Label]:
+    before, ellipsis, after = term.partition("...")
+    return [*before, *(range(-dots, 0) if ellipsis else ()), *after]

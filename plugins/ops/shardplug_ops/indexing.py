@@ -1,0 +1,261 @@
+"""Reading and writing by index: `x[...]`, `index_select`, `take` and `index_put`."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardplug import (
+    Group,
+    Layout,
+    ShardedTensor,
+    full_tensor,
+    layout_of,
+    replicated,
+    rules,
+    to_local,
+)
+from shardplug_ops._family import Family, Op
+from shardplug_ops._lookup import check_indices, from_owners, with_a_slice
+from shardplug_ops._shapes import split_of, split_once, wrap_dim
+from shardplug_ops.slicing import ALL, Index, as_slices, sliced
+
+family = Family()
+
+# The index tensor for each dim that has one.
+Indices = dict[int, Tensor]
+_MASKS = (torch.bool, torch.uint8)
+
+
+@family.serves("Tensor.__getitem__")
+def _getitem(op: Op, input: Tensor, index: Any) -> Any:
+    if (parts := _parse(input, index)) is None:
+        return NotImplemented
+    view, indices = parts
+    return _read(view, _unmasked(view, indices)) if indices else view
+
+
+@family.serves("Tensor.__setitem__")
+def _setitem(op: Op, input: Tensor, index: Any, value: Any) -> Any:
+    if (parts := _parse(input, index)) is None or isinstance(value, list | tuple | np.ndarray):
+        return NotImplemented
+    view, indices = parts
+    if not isinstance(value, Tensor):
+        value = torch.full((), value, dtype=input.dtype, device=input.device)
+    if indices:
+        _write(view, indices, value, accumulate=False)
+    else:
+        view.copy_(_without_leading_ones(value, view.ndim))
+    return None
+
+
+@family.serves("index_put[_]")
+def _index_put(
+    op: Op, input: Tensor, indices: Any, values: Tensor, accumulate: bool = False
+) -> Any:
+    if any(index is None or (index.dtype in _MASKS and not index.ndim) for index in indices):
+        return NotImplemented
+    if op is torch.index_put:
+        input = input.clone()
+    dims = [0]
+    for index in indices:
+        dims.append(dims[-1] + (index.ndim if index.dtype in _MASKS else 1))
+    if dims[-1] > input.ndim:
+        raise IndexError(f"too many indices for a tensor of dimension {input.ndim}")
+    _write(input, dict(zip(dims, indices, strict=False)), values, accumulate)
+    return input
+
+
+@family.serves("index_select")
+def _index_select(op: Op, input: Tensor, dim: int, index: Tensor) -> Any:
+    if not input.ndim or index.ndim > 1 or index.dtype not in (torch.int32, torch.int64):
+        return NotImplemented
+    return _read(input, {wrap_dim(dim, input.ndim): index.reshape(-1)}, negative=False)
+
+
+@family.serves("take")
+def _take(op: Op, input: Tensor, index: Tensor) -> Tensor:
+    return _read(input.reshape(-1), {0: index})
+
+
+def _parse(x: Tensor, index: Any) -> tuple[Tensor, Indices] | None:
+    """The view that an index's basic items give, and its tensors by dim of that view."""
+    items: list[Any] = []
+    advanced = False
+    for item in index if type(index) is tuple else (index,):
+        if type(item) is slice:
+            parts = item.start, item.stop, item.step
+            item = tuple([n if n is None or type(n) is int else operator.index(n) for n in parts])
+        elif not (item is None or item is ... or type(item) is int):
+            if isinstance(item, list | tuple | range | np.ndarray):
+                if item is index and any(not np.isscalar(part) for part in item):
+                    return None  # torch may read such a list as a tuple
+                item = torch.as_tensor(item, dtype=None if len(item) else torch.int64)
+            if isinstance(item, Tensor) and item.ndim:
+                advanced = True
+            elif isinstance(item, bool | np.bool_) or getattr(item, "dtype", None) in _MASKS:
+                return None
+            else:
+                item = operator.index(item)
+        items.append(item)
+    basic, indices = _separate(items, x.ndim) if advanced else (tuple(items), {})
+    if advanced and all(item == ALL for item in basic):
+        return x, indices
+    return sliced(x, basic) if layout_of(x) else x[as_slices(basic)], indices
+
+
+def _separate(items: list[Any], ndim: int) -> tuple[Index, Indices]:
+    def width(item: Any) -> int:
+        if isinstance(item, Tensor):
+            return item.ndim if item.dtype in _MASKS else 1
+        return int(item is not None and item is not ...)
+
+    spare = ndim - sum(map(width, items))
+    if spare < 0:
+        raise IndexError(f"too many indices for a tensor of dimension {ndim}")
+    basic: list[Any] = []
+    indices = {}
+    for item in items:
+        if isinstance(item, Tensor):
+            indices[sum(type(before) is not int for before in basic)] = item
+            basic += [ALL] * width(item)
+        else:
+            basic += [ALL] * spare if item is ... else [item]
+    return tuple(basic), indices
+
+
+def _unmasked(x: Tensor, indices: Indices) -> Indices:
+    """With each mask as the positions that it selects, whose number every rank must know."""
+    result = {}
+    for dim, index in indices.items():
+        if index.dtype in _MASKS:
+            _check_mask(x, dim, index)
+            result.update(enumerate(full_tensor(index).nonzero(as_tuple=True), dim))
+        elif index.dtype in (torch.int32, torch.int64):
+            result[dim] = index
+        else:
+            raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
+    return {dim: index.to(x.device) for dim, index in result.items()}
+
+
+def _check_mask(x: Tensor, dim: int, mask: Tensor) -> None:
+    if mask.shape != x.shape[dim : dim + mask.ndim]:
+        raise IndexError(
+            f"The shape of the mask {list(mask.shape)} does not match the shape of the indexed "
+            f"tensor {list(x.shape)} from dim {dim}"
+        )
+
+
+def _group(*values: Any) -> Group | None:
+    layouts = filter(None, map(layout_of, rules.tensors_in(values)))
+    return next((layout.group for layout in layouts), None)
+
+
+def _check(x: Tensor, indices: Indices, group: Group, negative: bool = True) -> None:
+    try:
+        torch.broadcast_shapes(*(index.shape for index in indices.values()))
+    except RuntimeError as error:
+        raise IndexError(f"indexing tensors could not be broadcast together: {error}") from None
+    for dim, index in indices.items():
+        size = x.shape[dim]
+        check_indices(f"indexing dim {dim}", index, -size * negative, size, group)
+
+
+def _front(dims: tuple[int, ...]) -> int:
+    """Where the result has the index tensors' dims: in place if they are neighbours."""
+    return dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+
+
+def _key(dims: tuple[int, ...], tensors: Any) -> tuple[Any, ...]:
+    by_dim = dict(zip(dims, tensors, strict=True))
+    return tuple(by_dim.get(dim, slice(None)) for dim in range(dims[-1] + 1))
+
+
+def _labels(x: Tensor, dims: tuple[int, ...], tensors: Any) -> tuple[dict[Tensor, Any], list[Any]]:
+    batch, labels = rules.broadcast(*(index.shape for index in tensors))
+    own = [None if dim in dims else dim for dim in range(x.ndim)]
+    output: list[Any] = [dim for dim in own if dim is not None]
+    output[_front(dims) : _front(dims)] = batch
+    return {x: own, **dict(zip(tensors, labels, strict=True))}, output
+
+
+def _local_read(x: Tensor, dims: tuple[int, ...], tensors: Any) -> Tensor:
+    return x[_key(dims, tensors)]
+
+
+_read_beside_split = rules.lift(_local_read, lambda *args: rules.Dims(*_labels(*args)))
+
+
+def _read(x: Tensor, indices: Indices, negative: bool = True) -> Tensor:
+    dims, tensors = tuple(indices), list(indices.values())
+    if (group := _group(x, tensors)) is None:
+        return _local_read(x, dims, tensors)
+    _check(x, indices, group, negative)
+    if not isinstance(x, ShardedTensor) or split_of(x := split_once(x))[0] not in dims:
+        return _read_beside_split(x, dims, tensors)
+    # Each rank reads the rows that it has, so only the result travels.
+    local, held, tensors = _located(x, indices)
+    values = _local_read(with_a_slice(local, split_of(x)[0]), dims, tensors)
+    after = values.ndim - _front(dims) - held.ndim
+    return from_owners(values, held.reshape(held.shape + (1,) * after), group)
+
+
+def _located(x: Any, indices: Indices) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The local tensor, which of the indexed places it holds, and the indices into it."""
+    dim, split = split_of(x)
+    tensors = list(torch.broadcast_tensors(*map(full_tensor, indices.values())))
+    at = list(indices).index(dim)
+    held, tensors[at] = split.locate(tensors[at] % max(split.length, 1))
+    return x.local_tensor(), held, tensors
+
+
+def _write(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> None:
+    (first, index), *others = indices.items()
+    if not others and index.dtype is torch.bool and value.numel() == 1 and not accumulate:
+        _check_mask(x, first, index)
+        mask = index.reshape(index.shape + (1,) * (x.ndim - first - index.ndim))
+        x.masked_fill_(mask, full_tensor(value).reshape(()))
+        return
+    indices = _unmasked(x, indices)
+    dims, layout = tuple(indices), layout_of(x)
+    if layout is None:
+        tensors = [full_tensor(index) for index in indices.values()]
+        _put(x, dims, tensors, full_tensor(value), accumulate)
+        return
+    if layout.split is None:
+        moved = split_once(x)
+        _write(moved, indices, value, accumulate)
+        x.copy_(moved)
+        return
+    _check(x, indices, layout.group)
+    tensors = list(torch.broadcast_tensors(*map(full_tensor, indices.values())))
+    shape = [size for dim, size in enumerate(x.shape) if dim not in dims]
+    front, batch = _front(dims), tensors[0].shape
+    shape[front:front] = batch
+    value = _without_leading_ones(value, len(shape))
+    value.expand(shape)
+    if layout.dim in dims:
+        local, held, tensors = _located(x, indices)
+        mine = replicated(value, layout.group).expand(shape)[(*[slice(None)] * front, held)]
+        _put(local, dims, [index[held] for index in tensors], mine, accumulate)
+    else:
+        kept = sum(dim not in dims for dim in range(layout.dim or 0))
+        target = Layout(shape, kept + len(batch) * (kept >= front), layout.split)
+        _put(x.local_tensor(), dims, tensors, to_local(value.expand(shape), target), accumulate)  # type: ignore[attr-defined]
+
+
+def _put(x: Tensor, dims: tuple[int, ...], tensors: Any, value: Tensor, accumulate: bool) -> None:
+    by_dim = dict(zip(dims, tensors, strict=True))
+    index = [by_dim.get(dim) for dim in range(dims[-1] + 1)]
+    torch.ops.aten.index_put_(x, index, value, accumulate)
+
+
+def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:
+    extra = value.ndim - ndim
+    return (
+        value.reshape(value.shape[extra:])
+        if extra > 0 and value.shape[:extra].numel() == 1
+        else value
+    )

@@ -1,0 +1,79 @@
+"""The list ops behind foreach and fused optimizers, gradient clipping and loss scaling.
+
+Torch gives these private names only, so they are looked up by name and nowhere else.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug import Layout, from_layout, full_tensor, layout_of, replicated, rules, to_local
+from shardplug_ops._family import Family, Op
+
+family = Family()
+
+_FOREACH = """
+    abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1
+    floor frac lerp lgamma log log10 log1p log2 maximum minimum mul neg pow reciprocal round rsqrt
+    sigmoid sign sin sinh sqrt sub tan tanh trunc
+"""
+
+
+@family.serves(" ".join(f"_foreach_{name}[_]" for name in _FOREACH.split()))
+@family.serves(
+    "_foreach_zero_ _foreach_copy_ _fused_sgd_ _fused_adam_ _fused_adamw_ _fused_adagrad_"
+)
+def _by_element(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """One call on local tensors. The i-th entries of all lists are cut as the first list's is."""
+    lists = [
+        arg for arg in args if isinstance(arg, list | tuple) and arg and isinstance(arg[0], Tensor)
+    ]
+    loose = list(rules.tensors_in(([arg for arg in args if isinstance(arg, Tensor)], kwargs)))
+    if not lists or any(len(other) != len(lists[0]) for other in lists):
+        return NotImplemented
+    if any(layout_of(x) or (x.requires_grad and torch.is_grad_enabled()) for x in loose):
+        return NotImplemented
+    layouts = [layout_of(x) for x in lists[0]]
+    for tensors in lists:
+        for x, layout in zip(tensors, layouts, strict=True):
+            if layout and (not layout.shape or x.shape not in (layout.shape, ())):
+                return NotImplemented
+    local = {id(tensors): list(map(_part, tensors, layouts)) for tensors in lists}
+    results = op(*(local.get(id(arg), arg) for arg in args), **kwargs)
+    if not op.__name__.endswith("_"):
+        return tuple(
+            from_layout(out, layout) if layout else out
+            for out, layout in zip(results, layouts, strict=True)
+        )
+    # A fused step writes its state too, which may have had to move to meet the parameter.
+    for tensors in lists[1:] if op.__name__.startswith("_fused") else ():
+        for x, part, layout in zip(tensors, local[id(tensors)], layouts, strict=True):
+            own = layout_of(x)
+            if x.ndim and (own and own.bare) is not (layout and layout.bare):
+                x.copy_(from_layout(part, layout) if layout else part)
+    return results and lists[0]
+
+
+def _part(x: Tensor, layout: Layout | None) -> Tensor:
+    if layout is None:
+        return full_tensor(x)
+    return to_local(x, layout) if x.ndim else replicated(x, layout.group)
+
+
+@family.serves("_foreach_norm")
+def _norms(op: Op, input: Any, ord: float = 2, dtype: Any = None) -> tuple[Tensor, ...]:
+    return tuple(torch.linalg.vector_norm(x, ord, dtype=dtype) for x in input)
+
+
+@family.serves("_foreach_max")
+def _maxima(op: Op, input: Any) -> tuple[Tensor, ...]:
+    return tuple(x.max() for x in input)
+
+
+@family.serves("_amp_foreach_non_finite_check_and_unscale_")
+def _unscale(op: Op, input: Any, found_inf: Tensor, inv_scale: Tensor) -> None:
+    layouts = list(map(layout_of, input))
+    op(list(map(_part, input, layouts)), found_inf, inv_scale)
+    # Every rank must skip the step if any of them overflowed.
+    next(filter(None, layouts)).group.all_reduce(found_inf).clamp_(max=1)

@@ -1,0 +1,104 @@
+"""Random fills and dropout, with the same values for every layout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug import ShardedTensor, full_tensor, op_name, rules
+from shardplug_ops._family import Family, Op
+
+family = Family()
+family.rule(
+    rules.composite,
+    """
+    F.dropout F.dropout1d F.dropout2d F.dropout3d F.alpha_dropout F.feature_alpha_dropout F.rrelu
+    init.uniform_ init.normal_ init.constant_ init.kaiming_uniform_
+    """,
+)
+
+# The limit of SELU at minus infinity, negated, which alpha dropout puts in place of a value.
+_SELU_FLOOR = 1.7580993408473766
+
+
+def _drawn(like: Tensor, fill: Any, dtype: torch.dtype | None = None) -> Tensor:
+    if isinstance(like, ShardedTensor):
+        return rules.random_like(like, fill, dtype)
+    values = torch.empty_like(like, dtype=dtype)
+    fill(values)
+    return values
+
+
+@family.serves("uniform_ normal_ exponential_ cauchy_ log_normal_ geometric_ random_")
+def _fill(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    args, kwargs = rules.map_tensors(full_tensor, (args, kwargs))
+    return input.copy_(_drawn(input, lambda block: op(block, *args, **kwargs)))
+
+
+@family.serves("rand_like randn_like randint_like")
+def _like(op: Op, input: Tensor, *args: Any, generator: Any = None, **options: Any) -> Tensor:
+    bounds = [*args, *(options.pop(name) for name in ("low", "high") if name in options)]
+    requires_grad = options.pop("requires_grad", False)
+    fill = {"rand_like": Tensor.uniform_, "randn_like": Tensor.normal_}.get(
+        op.__name__, Tensor.random_
+    )
+    like = torch.empty_like(input, **options)
+    drawn = _drawn(like, lambda block: fill(block, *map(int, bounds), generator=generator))
+    return drawn.requires_grad_(requires_grad)
+
+
+@family.serves("bernoulli[_]")
+def _bernoulli(op: Op, input: Tensor, p: Any = None, *, generator: Any = None) -> Tensor:
+    in_place = op is not torch.bernoulli
+    p = (0.5 if in_place else input) if p is None else p
+    if isinstance(p, Tensor):
+        if not bool(((p >= 0) & (p <= 1)).all()):
+            raise RuntimeError("bernoulli expects all elements of p to be between 0 and 1")
+        dtype = torch.promote_types(p.dtype, torch.float32)
+        drawn = _drawn(input, lambda block: block.uniform_(generator=generator), dtype) < p
+    else:
+        drawn = _drawn(input, lambda block: block.bernoulli_(p, generator=generator))
+    return input.copy_(drawn) if in_place else drawn.to(input.dtype)
+
+
+@family.serves("normal")
+def _normal(op: Op, mean: Any, std: Any = 1.0, *, generator: Any = None) -> Tensor:
+    if not bool(torch.all(std >= 0) if isinstance(std, Tensor) else std >= 0):
+        raise RuntimeError("normal expects all elements of std to be >= 0")
+    # As in dense torch, no gradient passes through a sample.
+    noise = _drawn((mean + std).detach(), lambda block: block.normal_(generator=generator))
+    return (mean + std * noise).detach()
+
+
+@family.serves("dropout[_] feature_dropout[_] alpha_dropout[_] feature_alpha_dropout[_]")
+def _dropout(op: Op, input: Tensor, p: float, train: bool) -> Tensor:
+    if not 0 <= p <= 1:
+        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {p}")
+    if not (train and p and input.numel()):
+        return input
+    name = op_name(op)
+    multiply, add = (Tensor.mul_, Tensor.add_) if name.endswith("_") else (torch.mul, torch.add)
+    if p == 1:
+        return multiply(input, 0)
+    like = input
+    if "feature" in name:
+        like = input.new_empty(input.shape[:2] + (1,) * (input.ndim - 2))
+    kept = _drawn(like, lambda block: block.bernoulli_(1 - p))
+    if "alpha" not in name:
+        return multiply(input, kept.div_(1 - p))
+    scale = ((_SELU_FLOOR**2 * p + 1) * (1 - p)) ** -0.5
+    return add(multiply(input, kept * scale), (kept - 1 + p) * (_SELU_FLOOR * scale))
+
+
+@family.serves("rrelu[_]")
+def _rrelu(
+    op: Op,
+    input: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> Any:
+    if training:
+        return NotImplemented  # it draws only for negative elements, which cannot be replayed
+    return torch.nn.functional.leaky_relu(input, (lower + upper) / 2, op is torch.rrelu_)

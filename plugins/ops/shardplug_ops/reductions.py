@@ -1,0 +1,257 @@
+"""Sums, products, moments and norms. Over the split dim, only each rank's result travels."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug import rules
+from shardplug_ops._family import Family, Op
+from shardplug_ops._reducing import (
+    by_rank,
+    crosses_ranks,
+    finished,
+    reduced_locally,
+    result_dtype,
+    widened,
+)
+from shardplug_ops._shapes import split_once, wrap_dims
+
+family = Family()
+family.rule(rules.composite, "norm")
+
+
+def _across(names: str) -> Callable[[Op], Op]:
+    """The function reduces across the split dim. Where it declines, the op runs locally."""
+    return family.serves(names, otherwise=reduced_locally)
+
+
+def _describe_sum(x: Tensor, dims: list[int], keepdim: bool, **options: Any) -> rules.Dims:
+    output = [None if d in dims else d for d in range(x.ndim) if keepdim or d not in dims]
+    return rules.Dims({x: range(x.ndim)}, output, summed=dims)
+
+
+_SUMS = {op: rules.lift(op, _describe_sum) for op in (torch.sum, torch.nansum)}
+
+
+@_across("sum nansum")
+def _sum(
+    op: Op, input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    dims = wrap_dims(dim, input.ndim)
+    if not crosses_ranks(input, dims):
+        return NotImplemented
+    dtype = result_dtype(op, input, dtype=dtype)
+    if dtype is torch.bool:
+        return input.any(dims, keepdim)
+    wide = widened(input, dtype)
+    total = _SUMS[op](wide, dims, keepdim, dtype=wide.dtype)
+    return total if total.dtype is dtype else total.to(dtype)
+
+
+@_across("mean nanmean")
+def _mean(
+    op: Op, input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    dims = wrap_dims(dim, input.ndim)
+    if not crosses_ranks(input, dims):
+        return NotImplemented
+    dtype = result_dtype(op, input, dtype=dtype)
+    x = widened(input, dtype)
+    if op is torch.nanmean:
+        mean = x.nansum(dims, keepdim) / (~x.isnan()).sum(dims, keepdim)
+    else:
+        mean = x.sum(dims, keepdim) / math.prod(x.shape[d] for d in dims)
+    return mean if mean.dtype is dtype else mean.to(dtype)
+
+
+@family.serves("count_nonzero")
+def _count_nonzero(op: Op, input: Tensor, dim: Any = None) -> Any:
+    return (input != 0).sum(dim)
+
+
+@family.serves("sum_to_size")
+def _sum_to_size(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    shape = op(torch.empty(input.shape, device="meta"), *args, **kwargs).shape
+    padded = (1,) * (input.ndim - len(shape)) + shape
+    dims = [
+        d for d, size in enumerate(padded) if size != input.shape[d] or d < len(padded) - len(shape)
+    ]
+    return finished(input.sum(dims, keepdim=True).reshape(shape), [], True) if dims else input
+
+
+@family.serves("trace")
+def _trace(op: Op, input: Tensor) -> Any:
+    return input.diagonal().sum() if input.ndim == 2 else NotImplemented
+
+
+@_across("prod")
+def _prod(
+    op: Op, input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    dims = wrap_dims(dim, input.ndim)
+    if not crosses_ranks(input, dims):
+        return NotImplemented
+    dtype = result_dtype(op, input, dtype=dtype)
+    x = split_once(widened(input, dtype))
+
+    def product(x: Tensor) -> Tensor:
+        return (
+            x.prod(dtype=x.dtype).view((1,) * x.ndim)
+            if dim is None
+            else x.prod(dim, True, dtype=x.dtype)
+        )
+
+    if not crosses_ranks(x, dims):
+        return op(x, dim, keepdim, dtype=dtype)
+    return finished(product(by_rank(x, product)), dims, keepdim, dtype)
+
+
+@_across("all any")
+def _logical(op: Op, input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    dims = wrap_dims(dim, input.ndim)
+    if dim in ((), []):
+        return (input != 0).to(result_dtype(op, input))
+    if not crosses_ranks(input, dims) or not crosses_ranks(x := split_once(input), dims):
+        return NotImplemented
+    return op(by_rank(x, lambda local: op(local, dims, True)), dims, keepdim)
+
+
+@family.serves("equal")
+def _equal(op: Op, input: Tensor, other: Tensor) -> bool:
+    return input.shape == other.shape and bool((input == other).all())
+
+
+@family.serves("allclose")
+def _allclose(op: Op, *args: Any, **kwargs: Any) -> bool:
+    return bool(torch.isclose(*args, **kwargs).all())
+
+
+@_across("logsumexp special.logsumexp")
+def _logsumexp(op: Op, input: Tensor, dim: Any, keepdim: bool = False) -> Any:
+    dims = wrap_dims(dim, input.ndim)
+    if not crosses_ranks(input, dims) or input.is_complex():
+        return NotImplemented
+    dtype = result_dtype(op, input, dim)
+    x = widened(input, dtype)
+    peak = x.detach().amax(dims, keepdim=True).nan_to_num(0, 0, 0)
+    return finished((x - peak).exp().sum(dims, keepdim=True).log() + peak, dims, keepdim, dtype)
+
+
+@_across("var std var_mean std_mean")
+def _spread(
+    op: Op,
+    input: Tensor,
+    dim: Any = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Any:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    dims = wrap_dims(dim, input.ndim)
+    if not crosses_ranks(input, dims):
+        return NotImplemented
+    if correction is None:
+        correction = 1 if unbiased is None else int(unbiased)
+    dtype = result_dtype(torch.var, input, correction=0)
+    # Two passes: the mean of squares less the square of the mean would cancel badly.
+    x = widened(input)
+    mean = x.mean(dims, keepdim=True)
+    gap = x - mean
+    freedom = max(math.prod(x.shape[d] for d in dims) - correction, 0)
+    if op in (torch.std, torch.std_mean):
+        # As a norm, since the gradient of `sqrt` at zero is not finite.
+        spread = torch.linalg.vector_norm(gap, dim=dims, keepdim=True) / math.sqrt(freedom)
+    else:
+        spread = (gap * gap.conj()).real.sum(dims, keepdim=True) / freedom
+    spread = finished(spread, dims, keepdim, dtype)
+    if op in (torch.var, torch.std):
+        return spread
+    return spread, finished(mean.clone(), dims, keepdim, input.dtype)
+
+
+@_across("linalg.vector_norm")
+def _vector_norm(
+    op: Op,
+    input: Tensor,
+    ord: float = 2,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    dtype: Any = None,
+) -> Any:
+    dims = wrap_dims(dim, input.ndim)
+    if not crosses_ranks(input, dims):
+        return NotImplemented
+    real = result_dtype(op, input, ord, dtype=dtype)
+    x = split_once(widened(input, dtype))
+    if not crosses_ranks(x, dims):
+        return op(x, ord, dims, keepdim).to(real)
+    if math.isinf(ord):
+        norm = (torch.amax if ord > 0 else torch.amin)(x.abs(), dims, keepdim=True)
+    else:
+        norms = by_rank(x, lambda local: op(local, ord, dims, True))
+        norm = norms.sum(dims, keepdim=True) if ord == 0 else op(norms, ord, dims, True)
+    return finished(norm, dims, keepdim, real)
+
+
+@_across("linalg.matrix_norm")
+def _matrix_norm(
+    op: Op,
+    input: Tensor,
+    ord: Any = "fro",
+    dim: Any = (-2, -1),
+    keepdim: bool = False,
+    *,
+    dtype: Any = None,
+) -> Any:
+    dims = wrap_dims(dim, input.ndim)
+    if ord not in ("fro", 1, -1, math.inf, -math.inf) or not crosses_ranks(input, dims):
+        return NotImplemented
+    result_dtype(op, input, ord, dim, dtype=dtype)
+    if ord == "fro":
+        return torch.linalg.vector_norm(input, 2, dims, keepdim, dtype=dtype)
+    summed, compared = reversed(dims) if math.isinf(ord) else dims
+    sums = torch.linalg.vector_norm(input, 1, summed, True, dtype=dtype)
+    return finished((torch.amax if ord > 0 else torch.amin)(sums, compared, True), dims, keepdim)
+
+
+@family.serves("linalg.norm")
+def _norm(
+    op: Op,
+    input: Tensor,
+    ord: Any = None,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    dtype: Any = None,
+) -> Any:
+    result_dtype(op, input, ord, dim, dtype=dtype)
+    dims = wrap_dims(dim, input.ndim)
+    if ord is not None and len(dims) == 2:
+        return torch.linalg.matrix_norm(input, ord, dims, keepdim, dtype=dtype)
+    return torch.linalg.vector_norm(input, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
+
+
+@family.serves("dist")
+def _dist(op: Op, input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+    return torch.linalg.vector_norm(input - other, p)
+
+
+@family.serves("softmax log_softmax special.softmax special.log_softmax", otherwise=rules.along)
+def _softmax(op: Op, input: Tensor, dim: int, dtype: Any = None) -> Any:
+    if not crosses_ranks(input, wrap_dims(dim, input.ndim)):
+        return NotImplemented
+    dtype = result_dtype(op, input, dim, dtype=dtype)
+    x = widened(input, dtype)
+    x = x - x.detach().amax(dim, keepdim=True)
+    powers = x.exp()
+    total = powers.sum(dim, keepdim=True)
+    return (x - total.log() if "log" in op.__name__ else powers / total).to(dtype)
+
+
+family.rule(rules.composite, "F.softmax F.log_softmax F.softmin F.gumbel_softmax")
