@@ -1,0 +1,36 @@
+"""The usual ways to label dims, for the descriptions of ops."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from shardplug import layout_of
+from shardplug.rules import Label
+
+
+def leading(x: Tensor, core: int) -> list[Label]:
+    """Every dim may be split but the last `core`."""
+    return list(range(x.ndim - core))
+
+
+def apart_from(x: Tensor, dims: Collection[int]) -> list[Label]:
+    """Every dim may be split but these, which are counted from 0."""
+    return [None if dim in dims else dim for dim in range(x.ndim)]
+
+
+def present(*pairs: tuple[object, list[Label]]) -> dict[Tensor, list[Label]]:
+    """The labels of those operands that are tensors, rather than None or numbers."""
+    return {x: labels for x, labels in pairs if isinstance(x, Tensor)}
+
+
+def if_channels_last(x: Tensor) -> Tensor | None:
+    """For `Dims.like`, in ops that keep this memory format and no other."""
+    form = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
+    return x if form and x.is_contiguous(memory_format=form) else None
+
+
+def is_split_on(x: Tensor, dims: Collection[int]) -> bool:
+    """Whether `x` is sharded along one of these dims. A grid is not."""
+    layout = layout_of(x)
+    return layout is not None and layout.dim is not None and layout.dim in dims

@@ -1,0 +1,180 @@
+"""Ops that reorder, pad or blank elements by their position.
+
+Most need no communication even along the split dim: they change who owns which run instead.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardplug import Layout, ShardedTensor, Split, from_layout, rules
+from shardplug.rules import Dims
+from shardplug_ops._family import Family, Op
+from shardplug_ops._labels import apart_from
+from shardplug_ops._shapes import sharded_layout, split_of, split_once, wrap_dim, wrap_dims
+
+family = Family()
+
+
+def _listed(value: Any) -> list[int]:
+    return [operator.index(item) for item in (value if isinstance(value, Sequence) else [value])]
+
+
+def _parts(x: Tensor) -> tuple[Tensor, int, Split]:
+    """The local tensor, and how it is split."""
+    x = split_once(x)
+    assert isinstance(x, ShardedTensor)
+    return x.local_tensor(), *split_of(x)
+
+
+def _joined(local: Tensor, dim: int, split: Split, strides: Any = None) -> Tensor:
+    shape = [split.length if d == dim else size for d, size in enumerate(local.shape)]
+    return from_layout(local, Layout(shape, dim, split, strides))
+
+
+@family.serves("flip")
+def _flip(op: Op, input: Tensor, dims: Any) -> Tensor:
+    dims = _listed(dims) and wrap_dims(dims, input.ndim)
+    if not dims:
+        return input.clone()
+    local, dim, split = _parts(input)
+    if dim in dims:
+        split = Split(reversed(split.runs()), split.group)
+    return _joined(local.flip(dims), dim, split, sharded_layout(input).fresh.strides)
+
+
+@family.serves("flipud fliplr")
+def _flip_one(op: Op, input: Tensor) -> Tensor:
+    dim = int(op.__name__ == "fliplr")
+    if input.ndim <= dim:
+        raise RuntimeError(f"Input must be >= {dim + 1}-d.")
+    return input.flip(dim)
+
+
+@family.serves("rot90")
+def _rot90(op: Op, input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    op(input.new_empty([0] * input.ndim), k, dims)  # torch checks the dims
+    first, second = dims
+    turned = input.flip([[], [second], [first, second], [first]][k % 4])
+    return turned.transpose(first, second) if k % 2 else turned
+
+
+@family.serves("roll")
+def _roll(op: Op, input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
+    shifts, dims = _listed(shifts), _listed(dims)
+    if len(shifts) != max(len(dims), 1):
+        raise RuntimeError(f"shifts and dimensions must align. shifts: {shifts}, dims: {dims}")
+    dims = [wrap_dim(d, input.ndim) for d in dims]
+    if input.numel() <= 1:
+        return input.clone()
+    if not dims:
+        return input.flatten().roll(shifts, 0).reshape(input.shape).clone()
+    local, dim, split = _parts(input)
+    for index, shift in enumerate(shifts):
+        if dims[index] == dim:
+            start = -shift % split.length
+            shifts[index] = -split.local_position(start)
+            split = Split([*split.runs(start), *split.runs(0, start)], split.group)
+    return _joined(local.roll(shifts, dims), dim, split)
+
+
+def _pad_dims(input: Tensor, pad: Sequence[int], *args: Any) -> Dims:
+    padded = [input.ndim - 1 - at // 2 for at, width in enumerate(pad) if width]
+    labels = apart_from(input, padded)
+    return Dims({input: labels}, labels, pad=True)
+
+
+_pad_by_copying = rules.lift(F.pad, _pad_dims)
+
+
+@family.serves("F.pad")
+def _pad(op: Op, input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Tensor:
+    if mode == "constant":
+        return torch.constant_pad_nd(input, pad, 0 if value is None else value)
+    return _pad_by_copying(input, _listed(pad), mode, value)
+
+
+@family.serves("constant_pad_nd")
+def _pad_with_constant(op: Op, input: Tensor, pad: Any, value: Any = 0) -> Any:
+    if not isinstance(input, ShardedTensor) or isinstance(value, ShardedTensor):
+        return NotImplemented
+    pad = _listed(pad)
+    if len(pad) % 2 or len(pad) > 2 * input.ndim:
+        raise RuntimeError(f"pad must have two widths for each of at most {input.ndim} dims: {pad}")
+    if not pad:
+        return input.clone()
+    local, dim, split = _parts(input)
+    pad += [0] * (2 * input.ndim - len(pad))
+    at = 2 * (input.ndim - 1 - dim)
+    before, after = pad[at : at + 2]
+    start, stop = max(-before, 0), split.length - max(-after, 0)
+    if start > stop:
+        raise RuntimeError(f"cannot crop {-before} and {-after} from a dim of size {split.length}")
+    # The owners of the two ends take the padding.
+    runs, group = split.runs(start, stop) or [(0, 0)], split.group
+    ends = (max(before, 0), runs[0][1]), (max(after, 0), runs[-1][1])
+    pad[at : at + 2] = [width * (owner == group.rank) for width, owner in ends]
+    first, last = split.local_position(start), split.local_position(stop)
+    local = torch.constant_pad_nd(local.narrow(dim, first, last - first), pad, value)
+    return _joined(local, dim, Split([ends[0], *runs, ends[1]], group))
+
+
+@family.serves("tril[_] triu[_]")
+def _triangle(op: Op, input: Tensor, diagonal: int = 0) -> Tensor:
+    if input.ndim < 2:
+        raise RuntimeError(f"{op.__name__}: input tensor must have at least 2 dimensions")
+    local, dim, split = _parts(input)
+    rows, columns = (
+        split.positions(local.device)
+        if d == dim
+        else torch.arange(local.shape[d], device=local.device)
+        for d in (input.ndim - 2, input.ndim - 1)
+    )
+    edge = rows[:, None] + diagonal
+    blank = columns > edge if op.__name__.startswith("tril") else columns < edge
+    result = _joined(local.masked_fill(blank, 0), dim, split)
+    return input.copy_(result) if op.__name__.endswith("_") else result
+
+
+@family.serves("diag_embed")
+def _diag_embed(op: Op, input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
+    dims = wrap_dim(dim1, input.ndim + 1), wrap_dim(dim2, input.ndim + 1)
+    if not input.ndim or dims[0] == dims[1]:
+        return NotImplemented
+    local, dim, split = _parts(input)
+    if dim == input.ndim - 1:
+        columns = torch.arange(split.length, device=local.device)
+        blank = split.positions(local.device)[:, None] != columns
+        square = local.unsqueeze(-1).masked_fill(blank, 0)
+    else:
+        square = local.diag_embed()
+    above, below = max(offset, 0), max(-offset, 0)
+    padded = F.pad(_joined(square, dim, split), [above, below, below, above])
+    return padded.movedim((-2, -1), dims).contiguous()
+
+
+@family.serves("diag")
+def _diag(op: Op, input: Tensor, diagonal: int = 0) -> Tensor:
+    if input.ndim not in (1, 2):
+        raise RuntimeError(f"diag(): Supports 1D or 2D tensors. Got {input.ndim}D")
+    return input.diag_embed(diagonal) if input.ndim == 1 else input.diagonal(diagonal).clone()
+
+
+@family.serves("diagflat")
+def _diagflat(op: Op, input: Tensor, offset: int = 0) -> Tensor:
+    return input.flatten().diag_embed(offset)
+
+
+@family.serves("block_diag")
+def _block_diag(op: Op, *tensors: Tensor) -> Any:
+    if any(x.ndim > 2 for x in tensors):
+        return NotImplemented
+    blocks = [x if x.ndim == 2 else x.reshape(1, x.numel()) for x in tensors]
+    widths = [x.shape[1] for x in blocks]
+    return torch.cat(
+        [F.pad(x, [sum(widths[:i]), sum(widths[i + 1 :])]) for i, x in enumerate(blocks)]
+    )

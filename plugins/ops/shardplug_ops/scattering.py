@@ -1,0 +1,223 @@
+"""Reads and writes at an index along one dim. Where that dim is split, its owners do the work."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardplug import (
+    ShardedTensor,
+    from_layout,
+    full_tensor,
+    replicated,
+    rules,
+)
+from shardplug.rules import Dims
+from shardplug_ops._checks import check_index, first_outside
+from shardplug_ops._family import Family, Op
+from shardplug_ops._labels import apart_from, is_split_on
+from shardplug_ops._lookup import check_indices, from_owners, with_a_slice
+from shardplug_ops._shapes import sharded_layout, split_of, wrap_dim
+
+family = Family()
+
+
+def _size(x: Tensor, dim: int) -> int:
+    return x.shape[dim] if x.ndim else 1
+
+
+def _with_spare(local: Tensor, dim: int) -> Tensor:
+    """With one more slice along `dim`, for the indices that another rank owns."""
+    shape = [1 if d == dim else size for d, size in enumerate(local.shape)]
+    return torch.cat([local, local.new_zeros(shape)], dim)
+
+
+def _cropped(x: Tensor, index: Tensor, keep: int | None = None) -> Tensor:
+    """The part of `x` that `index` reaches, which may be less than all of it."""
+    if x.ndim != index.ndim or any(d != keep and x.shape[d] < n for d, n in enumerate(index.shape)):
+        raise RuntimeError(
+            f"an index of shape {list(index.shape)} does not fit in the shape {list(x.shape)}"
+        )
+    for dim, size in enumerate(index.shape):
+        if dim != keep and size < x.shape[dim]:
+            x = x.narrow(dim, 0, size)
+    return x
+
+
+def _dims(input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Dims:
+    """Operands that have the input's dims are split with it. An `index_add` index has only one."""
+    labels = apart_from(input, [dim])
+    alike = [x for x in rules.tensors_in((input, index, args, kwargs)) if x.ndim == input.ndim]
+    if index.ndim == input.ndim:
+        labels = [
+            None if any(x.shape[d] != n for x in alike) else labels[d]
+            for d, n in enumerate(input.shape)
+        ]
+    return Dims(dict.fromkeys(alike, labels), labels)
+
+
+@functools.cache
+def _locally(op: Op) -> Op:
+    return rules.lift(op, _dims)
+
+
+def pick(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`gather`, for an index that is known to be in range."""
+    if not (input.ndim and index.ndim and index.numel()):
+        return _locally(torch.gather)(input, dim, index)
+    input = _cropped(input, index, dim)
+    if not (isinstance(input, ShardedTensor) and is_split_on(input, [dim])):
+        return _locally(torch.gather)(input, dim, index)
+    _, split = split_of(input)
+    if not isinstance(index, ShardedTensor):
+        # Each rank's own targets, passed as a plain tensor, would give nonsense here.
+        check_indices("gather", index, 0, split.length, split.group)
+    held, position = split.locate(full_tensor(index))
+    found = with_a_slice(input.local_tensor(), dim).gather(dim, position)
+    return from_owners(found, held, split.group)
+
+
+@family.serves("gather")
+def _gather(op: Op, input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
+    if sparse_grad:
+        return NotImplemented
+    dim = wrap_dim(dim, input.ndim)
+    check_index(index, dim, _size(input, dim), RuntimeError)
+    return pick(input, dim, index)
+
+
+@family.serves("take_along_dim")
+def _take_along_dim(op: Op, input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    if dim is None:
+        return input.flatten().gather(0, indices.flatten())
+    if input.ndim != indices.ndim or not input.ndim:
+        return NotImplemented
+    dim = wrap_dim(dim, input.ndim)
+    size = input.shape[dim]
+    check_index(indices, dim, size, RuntimeError, negative=True)
+    pairs = enumerate(zip(input.shape, indices.shape, strict=True))
+    shape = [-1 if d == dim else torch.broadcast_shapes((m,), (n,))[0] for d, (m, n) in pairs]
+    return pick(input.expand(shape), dim, (indices % max(size, 1)).expand(shape))
+
+
+@family.serves("put[_]")
+def _put(op: Op, input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    write = torch.index_add if accumulate else torch.index_copy
+    check_index(index, 0, input.numel(), IndexError, negative=True)
+    result = write(input.flatten(), 0, index.flatten() % max(input.numel(), 1), source.flatten())
+    result = result.reshape(input.shape)
+    return input.copy_(result) if op.__name__.endswith("_") else result.clone()
+
+
+@family.serves("scatter[_] scatter_add[_] scatter_reduce[_]")
+def _scatter(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    dim = wrap_dim(dim, input.ndim)
+    check_index(index, dim, _size(input, dim), RuntimeError)
+    if not (input.ndim and index.ndim and index.numel()):
+        return _locally(op)(input, dim, index, *args, **kwargs)
+    args, kwargs = rules.map_tensors(lambda x: _cropped(x, index) if x.ndim else x, (args, kwargs))
+    _cropped(input.new_empty(()).expand(input.shape), index, dim)
+    if not (isinstance(input, ShardedTensor) and is_split_on(input, [dim])):
+        return _locally(op)(input, dim, index, *args, **kwargs)
+    layout, (_, split) = sharded_layout(input), split_of(input)
+    held, position = split.locate(full_tensor(index))
+
+    def mine(src: Tensor) -> Tensor:
+        src = replicated(src, split.group)
+        # The spare slice must stay finite, or its zero gradient would turn into NaN.
+        return src.masked_fill(~held, 1) if src.ndim else src
+
+    args, kwargs = rules.map_tensors(mine, (args, kwargs))
+    position = position.masked_fill(~held, split.local_size)
+    local = op(_with_spare(input.local_tensor(), dim), dim, position, *args, **kwargs)
+    result = from_layout(local.narrow(dim, 0, split.local_size).clone(), layout)
+    return input.copy_(result) if op.__name__.endswith("_") else result
+
+
+@family.serves("index_add[_] index_copy[_] index_fill[_] index_reduce[_]")
+def _index_write(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Any:
+    dim, fills = wrap_dim(dim, input.ndim), op.__name__.startswith("index_fill")
+    size = _size(input, dim)
+    if index.ndim > 1:
+        raise IndexError(f"{op.__name__}(): the index must be a vector, not {list(index.shape)}")
+    index = full_tensor(index)
+    check_index(index, dim, size, IndexError, negative=fills)
+    if not (isinstance(input, ShardedTensor) and is_split_on(input, [dim])):
+        return _locally(op)(input, dim, index, *args, **kwargs)
+    _, split = split_of(input)
+    held, position = split.locate(index.flatten() % max(size, 1))
+    (chosen,) = held.nonzero(as_tuple=True)
+
+    def mine(source: Tensor) -> Tensor:
+        source = replicated(source, split.group)
+        if fills:
+            return source
+        if _size(source, dim) != index.numel():
+            raise RuntimeError(
+                f"{op.__name__}(): there are {index.numel()} indices, but the source has the shape "
+                f"{list(source.shape)}"
+            )
+        return torch.atleast_1d(source).index_select(dim, chosen)
+
+    args, kwargs = rules.map_tensors(mine, (args, kwargs))
+    local = op(input.local_tensor(), dim, position[chosen], *args, **kwargs)
+    return input if op.__name__.endswith("_") else from_layout(local, sharded_layout(input))
+
+
+@family.serves("diagonal_scatter select_scatter slice_scatter")
+def _embed(op: Op, input: Tensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    views = {"diagonal_scatter": torch.diagonal, "select_scatter": torch.select}
+    result = input.clone()
+    part = views.get(op.__name__, _sliced)(result, *args, **kwargs)
+    if part.shape != src.shape:
+        raise RuntimeError(
+            f"src must have the size of the slice that it fills: src size = {list(src.shape)}, "
+            f"slice size = {list(part.shape)}"
+        )
+    part.copy_(src)
+    return result
+
+
+def _sliced(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+    return x[(*[slice(None)] * wrap_dim(dim, x.ndim), slice(start, end, step))]
+
+
+def _each_element(input: Tensor, num_classes: int) -> Dims:
+    labels = apart_from(input, [])
+    return Dims({input: labels}, labels)
+
+
+_one_hot_locally = rules.lift(F.one_hot, _each_element)
+
+
+@family.serves("F.one_hot")
+def _one_hot(op: Op, input: Tensor, num_classes: int = -1) -> Any:
+    if not input.numel():
+        return NotImplemented
+    num_classes = int(input.max()) + 1 if num_classes == -1 else num_classes
+    if (bad := first_outside(input, 0, num_classes - 1)) is not None:
+        raise RuntimeError(f"Class values must be from 0 to {num_classes - 1}, but one is {bad}")
+    return _one_hot_locally(input, num_classes)
+
+
+def _counts(input: Tensor, weights: Tensor | None, length: int) -> Tensor:
+    if weights is None:
+        return input.bincount(minlength=length)
+    # With no elements, torch would return integers.
+    return F.pad(input, [0, 1]).bincount(F.pad(weights, [0, 1]), length)
+
+
+def _counts_dims(input: Tensor, weights: Tensor | None, length: int) -> Dims:
+    return Dims({x: [0] for x in rules.tensors_in((input, weights))}, summed=[0])
+
+
+_count_locally = rules.lift(_counts, _counts_dims)
+
+
+@family.serves("bincount")
+def _bincount(op: Op, input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    if input.ndim != 1 or not input.numel() or minlength < 0 or int(input.min()) < 0:
+        return NotImplemented
+    return _count_locally(input, weights, max(int(input.max()) + 1, minlength))
