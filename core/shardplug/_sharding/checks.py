@@ -1,7 +1,7 @@
 """Turns a plan into steps, refusing it whole if any part is wrong. Nothing here communicates."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -121,6 +121,7 @@ def resolve(root: nn.Module, plan: ShardingPlan, src_rank: int | None, group: Gr
     for path, x in paths.distinct(tensors).items():
         if id(x) in layouts:
             steps.layouts[path] = layouts[id(x)][1]
+    check_aliases(steps.layouts, tensors)
 
     chosen: dict[int, ShardingSpec] = {}
     for key, spec in (plan.output_plan or {}).items():
@@ -152,6 +153,19 @@ def layout_for(path: str, tensor: Tensor, spec: Any, group: Group) -> Layout:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"{start}: {error}") from error
     return layout
+
+
+def check_aliases(targets: Collection[str], tensors: Mapping[str, Tensor]) -> None:
+    """Refuse a tie through memory alone, as `load_state_dict(assign=True)` leaves one."""
+    first: dict[tuple[torch.device, int], str] = {}
+    for path, x in paths.distinct(tensors).items():
+        if type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and x.data_ptr():
+            other = first.setdefault((x.device, x.data_ptr()), path)
+            if other != path and x.numel() and (path in targets or other in targets):
+                raise ValueError(
+                    f"{path!r} and {other!r} share memory, which sharding would end. Tie them by "
+                    "assigning one to the other, or give one a clone"
+                )
 
 
 def conflict(path: str, layout: Layout, first: str, other: Layout) -> ValueError:

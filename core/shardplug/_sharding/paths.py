@@ -1,7 +1,7 @@
 """Finding a module's parts by dotted path."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,7 +23,7 @@ def tensors_of(root: nn.Module) -> dict[str, Tensor]:
     return dict(pair for path, part in modules_of(root).items() for pair in own_tensors(part, path))
 
 
-def distinct(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def distinct(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Each tensor once, under its first path."""
     first: dict[int, str] = {}
     return {path: x for path, x in tensors.items() if first.setdefault(id(x), path) == path}

@@ -1,0 +1,32 @@
+"""The code in docs/modules.md and docs/testing.md runs."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+
+def examples(page):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+@pytest.mark.ranks(2)
+def test_the_modules_page():
+    names = {}
+    exec("\n".join(examples("modules.md")), names)
+    assert names["model"][0].weight.local_tensor().shape == (500, 8)
+
+
+@pytest.mark.ranks(2)
+def test_the_tests_on_the_testing_page(world_size):
+    names = {}
+    exec(examples("testing.md")[0], names)
+    names["test_linear"]()
+    names["test_a_sum_takes_one_collective"](world_size)
+
+
+def test_the_pool_on_the_testing_page():
+    names = {}
+    exec(examples("testing.md")[1], names)
+    assert names["pool"].world_size == 2
