@@ -113,6 +113,16 @@ def test_output_and_warnings_are_repeated_once(pool, capsys):
     assert capsys.readouterr().out == "[ranks 0, 1, 2] hello\n"
 
 
+def test_a_warning_that_the_rank_allows_is_no_error_here(pool):
+    def allowed():
+        warnings.simplefilter("always")
+        warnings.warn("fine", stacklevel=1)
+
+    with warnings.catch_warnings(record=True, action="error") as caught:
+        pool.run(allowed)
+    assert [str(warning.message) for warning in caught] == ["fine"]
+
+
 @pytest.mark.parametrize("size", [0, -1, 2.0, "2"])
 def test_a_bad_size_is_refused(size):
     with pytest.raises(ValueError, match="positive int"):

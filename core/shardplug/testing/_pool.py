@@ -70,8 +70,10 @@ class RankPool:
         if outcomes[0].position is None or len({each.position for each in outcomes}) > 1:
             self.close()
         for warning in dict.fromkeys(entry for each in outcomes for entry in each.warnings):
-            text, category, filename, line = warning
-            warnings.warn_explicit(text, pickle.loads(category), filename, line)
+            text, pickled, filename, line = warning
+            category = pickle.loads(pickled)
+            # The rank's filters let it through, so those here have no second say.
+            warnings.showwarning(category(text), category, filename, line)
         return [pickle.loads(outcome.value) for outcome in outcomes]
 
     def close(self) -> None:
