@@ -59,7 +59,7 @@ def load(name, group):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         model = transformers.LlamaForCausalLM.from_pretrained(name, dtype=torch.float32)
     except (OSError, ValueError) as error:
-        problem = " ".join(str(error).split())[:200]
+        problem = " ".join(str(error).split()).partition(". ")[0] or type(error).__name__
     if problem := next(filter(None, group.exchange(problem)), None):
         if group.rank == 0:
             print(f"cannot load {name}: check the name and the network. {problem}", file=sys.stderr)
