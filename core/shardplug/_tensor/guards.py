@@ -98,8 +98,14 @@ def call_guarded(call: Callable[[], Any], arguments: Any, is_attribute: bool) ->
     for x in guarded:
         if not is_attribute:
             x._guard.pass_on(x.requires_grad)
+        guard_views(result, x)
+    return result
+
+
+def guard_views(result: Any, x: GuardedTensor) -> Any:
+    """Put the views of `x` in a result under its guard."""
+    with _torch.as_local():
         for out in tensors_in(result):
-            with _torch.as_local():
-                if type(out) is ShardedTensor and _torch.shares_storage(out, x):
-                    _put_under(out, x._guard)
+            if type(out) is ShardedTensor and _torch.shares_storage(out, x):
+                _put_under(out, x._guard)
     return result

@@ -32,6 +32,24 @@ class Step(torch.autograd.Function):
             return ctx.back(grad), None, None
 
 
+class _Tie(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *others: Tensor) -> Tensor:
+        ctx.zeros = [other.new_zeros(()).expand(other.shape) for other in others]
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return grad, *ctx.zeros
+
+
+def tie(x: Tensor, others: list[Tensor]) -> Tensor:
+    """`x`, from which a gradient reaches each of the others, even if it is only zeros."""
+    if not x.requires_grad or any(x is other for other in others):
+        return x
+    return _Tie.apply(x, *(other for other in others if other.requires_grad))
+
+
 def refuse_transforms() -> None:
     """Moves carry no tangents and no batch dims, and must not drop them silently."""
     if _torch.transforming():

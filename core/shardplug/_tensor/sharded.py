@@ -1,5 +1,7 @@
 """ShardedTensor, and the ways between it, local tensors and plain values."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
@@ -17,6 +19,28 @@ from shardplug._tensor.partial import PartialTensor
 from shardplug._torch import as_local, dispatching
 
 _local_shape = _torch.TensorBase.shape.__get__
+
+
+def _or_torchs(gather: Callable[..., Tensor | None]) -> Callable[..., Any]:
+    """Let `x.gather(dim, index)` keep its meaning beside `x.gather(dst, out)`."""
+
+    @functools.wraps(gather)
+    def either(self: "ShardedTensor", *args: Any, **kwargs: Any) -> Any:
+        second, integers = args[1] if len(args) == 2 else None, (torch.int32, torch.int64)
+        indexed = isinstance(second, Tensor) and second.dtype in integers
+        if "index" in kwargs or (
+            indexed and (args[1].shape, args[1].dtype) != (self.shape, self.dtype)
+        ):
+            return torch.gather(self, *args, **kwargs)
+        # It would do as either. Every rank passes an index, but only one passes `out`.
+        group = self._layout.group
+        if self.dtype in integers and all(group.exchange(indexed)):
+            if group.size == 1 and args[0] == 0:
+                raise TypeError("gather(0, tensor) is ambiguous here: write index= or out=")
+            return torch.gather(self, *args, **kwargs)
+        return gather(self, *args, **kwargs)
+
+    return either
 
 
 class ShardedTensor(Tensor):
@@ -73,6 +97,7 @@ class ShardedTensor(Tensor):
             if shard.placement.rank() == group.ranks[group.rank]
         ]
 
+    @_or_torchs
     def gather(
         self,
         dst: int = 0,
@@ -83,6 +108,7 @@ class ShardedTensor(Tensor):
         """The whole tensor on rank `dst` of the group, in `out` if given; None on the others.
 
         It has no gradient. The dtype is always kept, unless `dtype` names another.
+        Given an index in place of `out`, this is `torch.gather`.
         """
         group, dtype = self._layout.group, dtype or self.dtype
         with group.agreeing("gather") as facts:

@@ -75,10 +75,11 @@ def elementwise(op: Op, **options: Any) -> Op:
     return sharded_op(op, **options)(by_element)
 
 
-def batched(op: Op, core: int | Sequence[int], **options: Any) -> Op:
+def batched(op: Op, core: int | Sequence[int], *, pad: bool = False, **options: Any) -> Op:
     """The op needs the last `core` dims whole, and the dims before them broadcast.
 
     `core` may give a number for each tensor in turn. Every result starts with the batch dims.
+    `pad` is as in Dims.
     """
 
     def describe(*args: Any, **kwargs: Any) -> Dims:
@@ -86,7 +87,7 @@ def batched(op: Op, core: int | Sequence[int], **options: Any) -> Op:
         cores = [core] * len(tensors) if isinstance(core, int) else core
         shapes = [x.shape[: max(x.ndim - n, 0)] for x, n in zip(tensors, cores, strict=False)]
         output, labels = broadcast(*shapes)
-        return Dims(dict(zip(tensors, labels, strict=False)), output)
+        return Dims(dict(zip(tensors, labels, strict=False)), output, pad=pad)
 
     return labelled(op, describe, **options)
 

@@ -12,6 +12,7 @@ from shardplug._layout.layout import Layout, dense_strides
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor import entries, moves
 from shardplug._tensor.calls import map_tensors, tensors_in, written
+from shardplug._tensor.guards import GuardedTensor, guard_views
 from shardplug._tensor.partial import PartialTensor, pending
 from shardplug._tensor.sharded import ShardedTensor, full_tensor, layout_of, tag
 from shardplug._torch import as_local
@@ -104,6 +105,8 @@ class _Plan:
         self.targets = [choice and x.under(*choice) for x in operands]
         self.moves = [self._move(*pair) for pair in zip(operands, self.targets, strict=True)]
         self.writes = any(x.written for x in operands)
+        # On an empty shard a kernel may skip an input, whose gradient the other ranks then await.
+        self.ties = len(operands) > 1 and self.split is not None and 0 in self.split.sizes
         self.layouts: dict[tuple[int, torch.Size], Layout] = {}
 
     def _move(self, x: Operand, target: Layout | None) -> moves.Move | None:
@@ -141,6 +144,8 @@ class _Plan:
             result = self.rule.local(*args, **kwargs)
         if self.writes:
             self._write_back(given, local)
+        elif self.ties and torch.is_grad_enabled():
+            result = map_tensors(lambda out: moves.tie(out, local), result)
         if isinstance(result, Tensor):
             return self._finish(result, 0, given, local)
         count = iter(range(2**31))
@@ -155,7 +160,7 @@ class _Plan:
         if not self.dims.pad or self.writes:
             try:
                 return self.rule.local(*args, **kwargs)
-            except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
+            except (RuntimeError, IndexError, ValueError, ZeroDivisionError, Warning):
                 if self.writes:
                     raise
         targets, count = iter(self.targets), iter(range(2**31))
@@ -264,9 +269,8 @@ def local_view(
     """
     with as_local():
         out = func(x, *args)
-    if not isinstance(layout, Layout):
-        return tuple(tag(*pair) for pair in zip(out, layout, strict=True))
-    if out is x:
+    if out is x and isinstance(layout, Layout):
         x._layout = layout
         return x
-    return tag(out, layout)
+    out = tag(out, layout) if isinstance(layout, Layout) else tuple(map(tag, out, layout))
+    return guard_views(out, x) if isinstance(x, GuardedTensor) else out

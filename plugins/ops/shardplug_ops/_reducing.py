@@ -13,7 +13,7 @@ from shardplug_ops._shapes import split_of
 
 def reduced_locally(op: Callable[..., Any]) -> Callable[..., Any]:
     """The rule for a reduction whose dims are whole on each rank."""
-    return rules.along(op, reduces=True)
+    return rules.along(op, reduces=True, pad=True)
 
 
 def crosses_ranks(x: Tensor, dims: list[int]) -> bool:

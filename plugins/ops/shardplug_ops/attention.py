@@ -25,7 +25,7 @@ def _describe(
         inputs[mask] = (
             [*m[0], rows] if mask.ndim > 1 and mask.shape[-2] == query.shape[-2] else m[0]
         )
-    return rules.Dims(inputs, [*batch, rows], like=query)
+    return rules.Dims(inputs, [*batch, rows], like=query, pad=True)
 
 
 _attend = rules.lift(F.scaled_dot_product_attention, _describe)
@@ -69,6 +69,8 @@ def _matching_heads(
     shape = query.shape
     if shape[:-3] != keys.shape[:-3] or (mask is not None and mask.shape[-3:-2].numel() > 1):
         return None
+    if 0 in keys.split.sizes and mask is not None and mask.requires_grad:
+        return None  # with no heads, the kernel would not connect the mask
     split = keys.split.scaled(shape[-3] // keys.shape[-3])
     assert split is not None
     queries = layout_of(query)

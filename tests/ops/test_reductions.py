@@ -1,0 +1,75 @@
+import math
+
+import pytest
+import torch
+
+from shardplug import ChunkShardingSpec, PartialTensor, count_collectives, randn, shard_tensor
+from shardplug.testing import assert_equals_dense
+
+linalg = torch.linalg
+REDUCTIONS = {
+    "sum": lambda x: (x.sum(), x.sum(0), torch.sum(x, axis=1, keepdims=True), x.sum_to_size(1, 4)),
+    "integer sum": lambda x: ((x > 0).sum(0), x.count_nonzero(), x.int().sum(dtype=torch.int8)),
+    "mean": lambda x: (x.mean(), x.mean(-1, dtype=torch.float64), x.nanmean(0)),
+    "prod": lambda x: (x.prod(), x.prod(0), x.prod(1, keepdim=True)),
+    "all": lambda x: ((x > 0).all(), x.any(0), x.byte().all(1, keepdim=True)),
+    "spread": lambda x: (x.var(), x.std(0), torch.std(x, False), torch.var_mean(x, 1, True, True)),
+    "norm": lambda x: (x.norm(), x.norm(1, 0), linalg.vector_norm(x, math.inf), linalg.norm(x, 1)),
+    "logsumexp": lambda x: (x.logsumexp(0), x.logsumexp((0, 1))),
+    "softmax": lambda x: (x.softmax(0), torch.nn.functional.log_softmax(x, -1)),
+    "amax": lambda x: (x.amax(0), x.amin(), x.max(), x.min(), x.detach().aminmax(dim=0)),
+    "max": lambda x: (x.max(0), x.min(1, keepdim=True), x.max(x[0])),
+    "argmax": lambda x: (x.argmax(), x.argmin(0), x.argmax(keepdim=True)),
+    "topk": lambda x: (x + torch.arange(20).view(5, 4) / 100).topk(3, 0),
+    "scans": lambda x: (x.cumsum(0), x.cumprod(1), x.logcumsumexp(0), (x * 1).cumsum_(0)),
+    "comparisons": lambda x: (torch.equal(x, x + 0), torch.allclose(x, x + 1), 2 in x),
+}
+
+
+@pytest.mark.ranks(1, 2, 4)
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_values_and_gradients_with_ties_and_zeros(name):
+    assert_equals_dense(REDUCTIONS[name], torch.randint(-2, 3, (5, 4)).float())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["softmax", "logsumexp"])
+def test_a_rank_whose_values_are_all_masked(name):
+    x = torch.tensor([[-math.inf, -math.inf, 1.0, 2.0], [1.0, 2.0, 3.0, 1e4]])
+    assert_equals_dense(lambda x: getattr(x, name)(1), x)
+
+
+@pytest.mark.ranks(2)
+def test_nan_wins_as_in_dense():
+    x = torch.tensor([1.0, 5.0, math.nan, 7.0, math.nan])
+    assert_equals_dense(lambda x: (x.max(), x.argmax(), x.min(0), x.nansum()), x)
+
+
+@pytest.mark.ranks(2)
+def test_known_values():
+    def sharded(values, **options):
+        return shard_tensor(torch.tensor(values, **options), ChunkShardingSpec(0, [0, 1]))
+
+    x = sharded([1.0, 2, 3, 4])
+    total = x.sum()
+    assert type(total) is torch.Tensor
+    assert [(total + 5).item(), total.item(), total * 2, total * 3] == [15, 10, 20, 30]
+    assert sharded([1.0, 2, 6]).mean() == 3
+    assert tuple(sharded([1, 2, 9, 3]).max(0)) == (9, 2)
+    assert sharded([1e8, 1e8 + 1, 1e8 + 2], dtype=torch.float64).var() == 1
+    assert sharded([6e4, 6e4, -6e4, -6e4], dtype=torch.float16).sum() == 0
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "name", ["sum", "mean", "var", "norm", "amax", "argmax", "softmax", "cumsum"]
+)
+def test_only_results_travel(name):
+    x = randn(ChunkShardingSpec(0, [0, 1]), 1000, 3)
+    with count_collectives() as across:
+        getattr(x, name)(dim=0) + 1
+    with count_collectives() as beside:
+        getattr(x, name)(dim=1)
+    assert 0 < across.bytes < 100
+    assert beside.calls == 0
+    assert isinstance(x.mean(0), PartialTensor)
