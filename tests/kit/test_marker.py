@@ -50,11 +50,16 @@ def test_torch_functions_arrive_as_themselves(ops):
     assert ops == [torch.unique, torch.Tensor.__pow__, torch.ops.aten.add.Tensor]
 
 
+@torch.overrides.wrap_torch_function(lambda x: (x,))
+def unknown_op(x):
+    return x + 1
+
+
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("attempt", range(2))
 def test_the_fallback_warns_in_every_test(attempt):
     with pytest.warns(shardplug.errors.FallbackWarning):
-        torch.linalg.matrix_exp(shardplug.from_local(torch.eye(2), 0))
+        unknown_op(shardplug.from_local(torch.eye(2), 0))
 
 
 @pytest.mark.ranks(1, env={"SHARDPLUG_TIMEOUT": "7"})

@@ -28,7 +28,8 @@ def report_of(pool, function):
 
 def running(pid):
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
-    return state.returncode == 0 and not state.stdout.strip().startswith("Z")
+    # A zombie marked "l" still has threads, which keep its files open.
+    return state.returncode == 0 and ("Z" not in state.stdout or "l" in state.stdout)
 
 
 def test_results_come_in_rank_order_from_the_same_processes(pool):
