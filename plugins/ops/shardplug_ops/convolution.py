@@ -89,8 +89,8 @@ _POOLS = """
 """
 for _core, _others in {
     1: "adaptive_max_pool1d max_pool1d_with_indices",
-    2: "F.fold",
-    3: "F.unfold pixel_shuffle pixel_unshuffle",
+    2: "F.fold nn.max_unpool2d",
+    3: "F.unfold nn.max_unpool3d pixel_shuffle pixel_unshuffle",
 }.items():
     family.describes(f"{_POOLS.format(_core)} {_others}")(functools.partial(_spatial, _core))
 

@@ -17,18 +17,21 @@ for _core, _names in {
     2: """
         cholesky cholesky_inverse cholesky_solve det geqrf logdet lu matrix_exp matrix_power
         pinverse qr slogdet svd triangular_solve
-        linalg.cholesky_ex linalg.cond linalg.det linalg.eig linalg.eigh linalg.eigvals
+        linalg.cholesky_ex linalg.det linalg.eig linalg.eigh linalg.eigvals
         linalg.eigvalsh linalg.inv_ex linalg.ldl_factor_ex linalg.lu linalg.lu_factor_ex
         linalg.matrix_exp linalg.matrix_power linalg.slogdet linalg.solve_triangular linalg.svd
         linalg.svdvals
     """,
     1: "linalg.vander",
     (2, 0, 0): "linalg.matrix_rank linalg.pinv",
-    (2, 1): "linalg.householder_product orgqr",
-    (2, 1, 2): "linalg.ldl_solve linalg.lu_solve ormqr",
+    (2, 1, 2): "linalg.ldl_solve linalg.lu_solve",
     (2, 2, 1): "lu_solve",
 }.items():
     family.rule(rules.batched, _names, _core)
+# For an empty batch these give no gradient at all, where the other ranks would have one.
+family.rule(
+    rules.batched, "linalg.cond linalg.householder_product orgqr ormqr", (2, 1, 2), pad=True
+)
 
 
 @family.describes("linalg.qr")
@@ -116,7 +119,10 @@ def _lstsq(op: Op, A: Tensor, B: Tensor, rcond: Any = None, *, driver: str | Non
     vectors = B.ndim < A.ndim
     driver = (driver or ("gelsy" if A.device.type == "cpu" else "gels")).lower()
     found = _lstsq_matrices(A, B.unsqueeze(-1) if vectors else B, rcond=rcond, driver=driver)
-    return type(found)((found[0].squeeze(-1) if vectors else found[0], *found[1:]))
+    solution, residuals, *rest = found
+    if not residuals.requires_grad:  # a placeholder
+        residuals.requires_grad_(solution.requires_grad)
+    return type(found)((solution.squeeze(-1) if vectors else solution, residuals, *rest))
 
 
 family.rule(rules.along, "linalg.cross")

@@ -78,14 +78,16 @@ def _layer_norm(
     x = widened(input)
     var, mean = _moments(x, dims)
     scale = (var + eps).rsqrt()
-    return _typed_as(model, _affine((x - mean) * scale, weight, bias), mean, scale)
+    return _typed_as(
+        model, _affine((x - mean) * scale, weight, bias), mean.detach(), scale.detach()
+    )
 
 
 def _typed_as(model: Any, out: Tensor, *statistics: Tensor) -> Any:
-    """`out`, or for a `native_` op the statistics too, which have no gradient."""
+    """`out`, or for a `native_` op the statistics too."""
     if isinstance(model, Tensor):
         return out.to(model.dtype)
-    values = out, *(x.detach() for x in statistics)
+    values = out, *statistics
     return tuple(x.to(like.dtype) for x, like in zip(values, model, strict=True))
 
 
@@ -119,7 +121,7 @@ def _per_channel(input: Tensor, *vectors: Tensor | None) -> list[Any]:
 
 
 def _by_sample(input: Tensor, *args: Any) -> Dims:
-    return Dims({input: [0]}, [0], like=if_channels_last(input), pad=True)
+    return Dims({input: [0]}, [0], like=if_channels_last(input))
 
 
 def _group_kernel(input: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> Any:
@@ -211,7 +213,8 @@ def _by_own_statistics(
                 value = value.flatten(1).mean(0)
                 running.copy_(running * (1 - momentum) + value * momentum)
     scale = (var + eps).rsqrt()
-    return _affine((x - mean) * scale, weight, bias), mean.flatten(), scale.flatten()
+    out = _affine((x - mean) * scale, weight, bias)
+    return out, mean.detach().flatten(), scale.detach().flatten()
 
 
 @family.serves("batch_norm instance_norm native_batch_norm")
@@ -228,9 +231,11 @@ def _batch_norm(
     cudnn_enabled: bool = True,
 ) -> Any:
     vectors = weight, bias, running_mean, running_var
+    native = op is torch.native_batch_norm
+    if input.ndim < 2 and op is torch.batch_norm and not input.numel():
+        return input.clone()
     if input.ndim < 2 or (running_mean is None) != (running_var is None):
         return NotImplemented
-    native = op is torch.native_batch_norm
     if training and input.numel():
         settings = (True, momentum, eps) if native else (True, momentum, eps, cudnn_enabled)
         model = op(input.new_ones(1, 1, 2), *_tiny(*vectors), *settings)

@@ -57,8 +57,11 @@ _slope = rules.lift(torch.gradient, _slope_dims)
 
 
 @family.serves("gradient")
-def _gradient(op: Op, input: Tensor, *, spacing: Any = 1, dim: Any = None, **options: Any) -> Any:
+def _gradient(
+    op: Op, input: Tensor, *, spacing: Any = None, dim: Any = None, **options: Any
+) -> Any:
     dims = wrap_dims(dim, input.ndim)
+    spacing = 1 if spacing is None else spacing
     steps = spacing if isinstance(spacing, Sequence) else [spacing] * len(dims)
     if len(steps) != len(dims) or not dims:
         return NotImplemented

@@ -1,0 +1,123 @@
+"""Ops that need some dims whole, and those that move or write elements by position."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import shardplug
+from shardplug import ChunkShardingSpec, full_tensor
+from shardplug.testing import assert_collectives, assert_equals_dense, sample_specs
+from tests.ops.test_losses import split
+
+BY_POSITION = {
+    "flip": lambda x: x.flip(0, 1),
+    "roll": lambda x: x.roll((2, -1, 7), (0, 1, 0)),
+    "rot90": torch.rot90,
+    "pad": lambda x: F.pad(x, (2, -1, -2, 1), value=3),
+    "tril": lambda x: x.tril(-1),
+    "triu_": lambda x: x.clone().triu_(1),
+    "diag_embed": lambda x: x.diag_embed(-1, 2, 0),
+    "index_fill_": lambda x: x.clone().index_fill_(0, torch.tensor([-1, 0]), 7),
+    "index_add": lambda x: x.index_add(1, torch.tensor([3, 0, 3]), torch.ones(5, 3), alpha=2),
+    "scatter": lambda x: x.scatter(1, torch.tensor([[3], [0], [1], [1], [2]]), 9),
+}
+
+
+@pytest.mark.ranks(1, 3, 4)
+@pytest.mark.parametrize("name", BY_POSITION)
+def test_ops_by_position_need_no_communication(name):
+    op, x = BY_POSITION[name], torch.randn(5, 4)
+    assert_equals_dense(op, x)
+    for cut, spec in sample_specs(x.shape).items():
+        sharded = shardplug.shard_tensor(x, spec, src_rank=None)
+        if cut != "grid":
+            with assert_collectives(0):
+                op(sharded)
+
+
+@pytest.mark.ranks(3)
+def test_ops_with_core_dims_run_along_the_others():
+    x = split(torch.randn(2, 3, 3))
+    for op in torch.linalg.det, torch.linalg.svd, torch.fft.fft2, torch.sort, torch.diff:
+        with assert_collectives(0):
+            op(x)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:Using torch.cross")
+def test_a_shard_does_not_change_what_a_call_means():
+    # On a shard, A is (3, 3, 3), and torch would take B for three vectors.
+    by_batch = ChunkShardingSpec(0, [0, 1])
+    A, B = torch.randn(6, 3, 3) + 4 * torch.eye(3), torch.randn(3, 3)
+    assert_equals_dense(torch.linalg.solve, A, B, specs=[(by_batch, None)])
+    # With no dim, `cross` takes the first of size 3.
+    assert_equals_dense(torch.cross, A[:, 0], A[:, 1], specs=[(by_batch, by_batch)])
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("op", [torch.linalg.inv, torch.linalg.cholesky, torch.linalg.lu_factor])
+def test_one_singular_matrix_raises_on_every_rank(op):
+    x = torch.eye(2).repeat(3, 1, 1)
+    x[2] = 0
+    with pytest.raises(RuntimeError) as dense:
+        op(x)
+    with pytest.raises(dense.type, match="Batch element 2"):
+        op(split(x))
+    assert torch.equal(full_tensor(split(x)), x), "the group must still work"
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_bad_index_raises_on_every_rank_and_writes_nothing(dim):
+    x, index = split(torch.zeros(2, 2), dim), torch.tensor([[0, 1], [1, 2]])
+    for call in [
+        lambda: x.gather(1, index),
+        lambda: x.gather(1, split(index)),
+        lambda: x.scatter_(1, split(index), 1),
+        lambda: x.index_add_(1, index[1], torch.ones(2, 2)),
+        lambda: x.index_fill_(1, index[1], 1),
+        lambda: x.take_along_dim(index, 1),
+    ]:
+        with pytest.raises((IndexError, RuntimeError), match="index 2 is out of bounds"):
+            call()
+    assert not full_tensor(x).any()
+
+
+@pytest.mark.ranks(2)
+def test_gather_along_the_split_dim_moves_only_its_result():
+    x, index = torch.randn(2, 1000), torch.tensor([[999], [3]])
+    sharded = split(x, 1)
+    with shardplug.count_collectives() as count:
+        found = full_tensor(sharded.gather(1, index))
+    assert torch.equal(found, x.gather(1, index))
+    assert count.bytes == found.nbytes
+
+
+@pytest.mark.ranks(1, 2)
+def test_the_gather_method_tells_an_index_from_a_destination():
+    ids, order = torch.tensor([[5, 6], [7, 8]]), torch.tensor([[1, 0], [0, 0]])
+    x, first = split(ids), torch.distributed.get_rank() == 0
+    for found in x.gather(1, order), x.gather(1, index=order), x.gather(dim=1, index=order):
+        assert full_tensor(found).tolist() == [[6, 5], [7, 7]]
+    out = torch.zeros_like(ids) if first else None
+    if torch.distributed.get_world_size() == 1:
+        with pytest.raises(TypeError, match="ambiguous"):
+            x.gather(0, out)
+        x.gather(0, out=out)
+    else:
+        assert full_tensor(x.gather(0, order)).tolist() == [[7, 6], [5, 6]]
+        x.gather(0, out)
+    assert not first or torch.equal(out, ids)
+
+
+@pytest.mark.ranks(3)
+def test_ops_that_opinfo_lacks():
+    ids = torch.tensor([3, 0, 3, 1, 5])
+    assert_equals_dense(F.one_hot, ids)
+    assert_equals_dense(lambda x: x.bincount(minlength=2), ids)
+    assert_equals_dense(torch.bincount, ids, torch.rand(5), limit=12, gradients=False)
+    assert_equals_dense(lambda x: x.gather(0, ids[:4]), torch.tensor([True, False, False, True]))
+    assert_equals_dense(lambda x: x.take_along_dim(-ids[None], 1), torch.randn(2, 6), limit=8)
+    window = torch.hann_window(8)
+    spectrum = torch.stft(torch.randn(2, 32), 8, window=window, return_complex=True)
+    assert_equals_dense(lambda x: torch.istft(x, 8, window=window), spectrum, limit=8)
