@@ -15,6 +15,8 @@ else:
         # `from shardplug import settings` asks here before it looks for the submodule.
         if name in ("cli", "errors", "hookspecs", "rules", "settings", "testing"):
             return import_module(f"shardplug.{name}")
+        if name in ("hookimpl", "require_api"):  # so that a plugin's command needs no torch
+            return getattr(import_module("shardplug.hookspecs"), name)
         if name == "__all__" or not name.startswith("_"):
             api = import_module("shardplug._api")
             globals().update({key: getattr(api, key) for key in api.__all__}, __all__=api.__all__)

@@ -36,7 +36,7 @@ from shardplug._tensor.sharded import (
     reshard,
     to_local,
 )
-from shardplug.hookspecs import hookimpl
+from shardplug.hookspecs import hookimpl, require_api
 
 __all__ = [
     "ChunkShardingSpec",
@@ -73,6 +73,7 @@ __all__ = [
     "randn",
     "register_plugin",
     "replicated",
+    "require_api",
     "reshard",
     "shard_module",
     "shard_parameter",

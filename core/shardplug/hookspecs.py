@@ -5,10 +5,13 @@ None of them runs while tensors compute: their answers are kept in tables.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import pluggy
+
+from shardplug.errors import PluginError
 
 if TYPE_CHECKING:
     from shardplug._collectives.group import Group
@@ -17,6 +20,25 @@ if TYPE_CHECKING:
 
 hookimpl = pluggy.HookimplMarker("shardplug")
 _hookspec = pluggy.HookspecMarker("shardplug")
+
+#: The minor number rises when plugins gain something, and the major one when they must change.
+API_VERSION = "1.0"
+
+
+def require_api(version: str) -> None:
+    """Refuse to go on unless this shardplug serves plugins written for `version` of the API.
+
+    Call it first in a plugin's module, before any line that another version would trip over.
+    """
+    if not (isinstance(version, str) and re.fullmatch(r"\d+(\.\d+)?", version)):
+        raise ValueError(f"an API version is a string such as {API_VERSION!r}, not {version!r}")
+    needed, ours = (tuple(map(int, text.split("."))) for text in (version, API_VERSION))
+    if needed[0] != ours[0] or needed > ours:
+        raise PluginError(
+            None,
+            f"it needs version {version} of the plugin API, and this shardplug has {API_VERSION}. "
+            f"Upgrade {'shardplug' if needed > ours else 'the plugin'}",
+        )
 
 
 @_hookspec
@@ -37,6 +59,11 @@ def shardplug_transport(group: Group) -> Transport | None:
 @_hookspec
 def shardplug_fallback() -> Callable[..., Any] | None:
     """The `(func, args, kwargs, process_group)` to call for an op that nothing implements."""
+
+
+@_hookspec
+def shardplug_commands(commands: Any) -> None:
+    """Add subcommands: `commands.add_parser(name).set_defaults(command=function)`."""
 
 
 @_hookspec

@@ -33,7 +33,7 @@ class Site:
     def __init__(self, path):
         self.path = path
 
-    def install(self, name, source, *, module=None, target=None):
+    def install(self, name, source, *, module=None, target=None, commands=()):
         module = module or f"fake_{name}"
         if source is not None:
             (self.path / f"{module}.py").write_text(HEADER + textwrap.dedent(source))
@@ -41,5 +41,7 @@ class Site:
         info.mkdir()
         distribution = module.replace("_", "-")
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.0")
-        (info / "entry_points.txt").write_text(f"[shardplug]\n{name} = {target or module}\n")
+        lines = ["[shardplug]", f"{name} = {target or module}", "[shardplug.commands]"]
+        lines += [f"{command} = {module}" for command in commands]
+        (info / "entry_points.txt").write_text("\n".join(lines))
         importlib.invalidate_caches()

@@ -1,5 +1,6 @@
 """Reads one plugin: everything that it offers, or everything that is wrong with it."""
 
+import argparse
 import difflib
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +12,7 @@ from torch import nn
 
 from shardplug import hookspecs
 from shardplug._layout.specs import ShardingSpec
-from shardplug._plugins import signatures
+from shardplug._plugins import commands, signatures
 from shardplug._plugins.marker import Mark, marks_of
 from shardplug._plugins.signatures import Problem
 from shardplug._plugins.spellings import Call, is_property, op_name, qualified_name, spellings
@@ -48,6 +49,7 @@ class Plugin:
     ops: list[Op] = field(default_factory=list)
     sharders: list[type[Sharder]] = field(default_factory=list)
     fallback: Callable[..., Any] | None = None
+    commands: dict[str, argparse.ArgumentParser] = field(default_factory=dict)
 
     @property
     def bundled(self) -> bool:
@@ -148,6 +150,10 @@ class Reader:
             for sharder in _items(hook()):
                 with self._noting(sharder):
                     self._sharder(sharder)
+        elif name == "shardplug_commands":
+            self._plugin.commands, faults = commands.read(hook)
+            if faults:
+                raise Problem("; ".join(faults))
         elif name == "shardplug_fallback" and (fallback := hook()) is not None:
             with self._noting(fallback):
                 signatures.require(fallback, ("func", "args", "kwargs", "process_group"))

@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from shardplug.cli import _listing, _run
+from shardplug.cli import _contributed, _listing, _run
 
 __all__ = ["main"]
 
@@ -24,14 +24,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in (_listing, _run):
         module.add_commands(commands)
     parser.set_defaults(command=None)
-    options = parser.parse_args(argv)
-    if options.version:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    name = arguments[0] if arguments else "--help"
+    if name.startswith("-"):
+        for entry, plugin in {item[0].name: item for item in _contributed.declared()}.values():
+            commands.add_parser(entry.name, help=f"added by the plugin {plugin!r}")
+    elif name not in commands.choices:
+        parser, arguments = _contributed.parser_for(name, parser.error), arguments[1:]
+    options = parser.parse_args(arguments)
+    if name.startswith("-") and options.version:
         options.command = _version
     if options.command is None:
         parser.print_help(sys.stderr)
         return 2
     try:
-        status: int = options.command(options)
+        status: int = options.command(options) or 0
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -40,7 +40,7 @@ def _add(commands: Any, name: str, command: Any, summary: str) -> argparse.Argum
 
 
 def _list_ops(options: argparse.Namespace) -> int:
-    rows = _of_plugins(_inventory().ops(), options)
+    rows = _of_plugins(load_plugins().ops(), options)
     globs = [p if set(p) & set("*?") else f"*{p}*" for p in options.patterns] or ["*"]
     rows = [
         row
@@ -56,7 +56,7 @@ def _list_ops(options: argparse.Namespace) -> int:
 
 
 def _list_sharders(options: argparse.Namespace) -> int:
-    rows = _of_plugins(_inventory().sharders(), options)
+    rows = _of_plugins(load_plugins().sharders(), options)
     columns = ["name", "plugin", "distribution", "priority", "modules"]
     columns += ["conflicts"] * any(row["conflicts"] for row in rows)
     _show(rows, [*columns, "summary"], options.json, "sharders")
@@ -64,7 +64,7 @@ def _list_sharders(options: argparse.Namespace) -> int:
 
 
 def _list_plugins(options: argparse.Namespace) -> int:
-    inventory = _inventory()
+    inventory = load_plugins()
     with contextlib.redirect_stdout(sys.stderr):
         rows = inventory.plugins(with_notes=True)
     if not options.json:
@@ -85,10 +85,11 @@ def _list_plugins(options: argparse.Namespace) -> int:
 def _provides(row: Row) -> list[str]:
     counts = {"op": row["ops"], "sharder": row["sharders"]}
     counted = [f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items() if count]
-    return counted + [h for h in ("transport", "fallback") if f"shardplug_{h}" in row["hooks"]]
+    hooks = ("transport", "fallback", "commands")
+    return counted + [hook for hook in hooks if f"shardplug_{hook}" in row["hooks"]]
 
 
-def _inventory() -> ModuleType:
+def load_plugins() -> ModuleType:
     """Loads the plugins. What they print as they load must not end up among the rows."""
     from shardplug._plugins import inventory
     from shardplug._plugins.registry import registry
@@ -101,7 +102,7 @@ def _inventory() -> ModuleType:
 
 
 def _of_plugins(rows: list[Row], options: argparse.Namespace) -> list[Row]:
-    states = {row["plugin"]: row["state"] for row in _inventory().plugins()}
+    states = {row["plugin"]: row["state"] for row in load_plugins().plugins()}
     for name in options.plugin or ():
         if name not in states:
             nearest = difflib.get_close_matches(name, states, 1)
