@@ -110,6 +110,14 @@ def test_the_gather_method_tells_an_index_from_a_destination():
     assert not first or torch.equal(out, ids)
 
 
+@pytest.mark.ranks(2)
+def test_parameters_that_are_named_like_numpys_aliases():
+    a, b = torch.randn(2, 4, 3)
+    assert_equals_dense(lambda a, b: torch.trapezoid(a, x=b), a, b, limit=4)
+    assert_equals_dense(lambda a, b: torch.cosine_similarity(x1=a, x2=b), a, b, limit=4)
+    assert_equals_dense(lambda a: torch.sort(x=a, axis=0), a, limit=4)
+
+
 @pytest.mark.ranks(3)
 def test_ops_that_opinfo_lacks():
     ids = torch.tensor([3, 0, 3, 1, 5])

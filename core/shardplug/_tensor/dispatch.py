@@ -29,13 +29,16 @@ _ACCUMULATE_IN_OUT = {torch.sum, torch.nansum, torch.mean, torch.prod, torch.cum
 class _Route:
     """All that is decided once for a torch function."""
 
-    __slots__ = ("attribute", "implementations", "is_builtin", "is_torch", "writes")
+    __slots__ = ("attribute", "implementations", "is_torch", "renames", "writes")
 
     def __init__(self, func: Any) -> None:
         self.implementations = registry.implementations(func)
         self.attribute = attributes.handler_for(func)
         self.writes = bool(written_places(func))
-        self.is_builtin = _torch.is_builtin(func)
+        # NumPy's names are aliases only where the op has no parameter of that name.
+        schemas = _torch.schemas(func) if _torch.is_builtin(func) else []
+        own = {argument.name for schema in schemas for argument in schema.arguments}
+        self.renames = {old: new for old, new in _NUMPY_NAMES.items() if own and old not in own}
         self.is_torch = _torch.is_torchs_own(func)
 
 
@@ -60,8 +63,8 @@ def _sharded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = N
         if PartialTensor in types:
             return _take_sums(func, types, args, kwargs)
     if kwargs and route.is_torch:
-        if route.is_builtin and not _NUMPY_NAMES.keys().isdisjoint(kwargs):
-            kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
+        if not route.renames.keys().isdisjoint(kwargs):
+            kwargs = {route.renames.get(name, name): value for name, value in kwargs.items()}
         if "out" in kwargs:
             kwargs = dict(kwargs)
             if (out := kwargs.pop("out")) is not None:
