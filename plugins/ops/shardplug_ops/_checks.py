@@ -13,7 +13,7 @@ def first_outside(x: Tensor, low: float, high: float) -> float | None:
     """An element that is not in `low` to `high` inclusive, if any. One all-reduce if sharded."""
     if x.is_meta:
         return None
-    local = x.detach().local_tensor() if isinstance(x, ShardedTensor) else x.detach()
+    local = (x.local_tensor() if isinstance(x, ShardedTensor) else x).detach()
     if not local.is_floating_point():
         local = local.long()  # a bound may not fit in a narrow type
     outside = ~((local >= low) & (local <= high))

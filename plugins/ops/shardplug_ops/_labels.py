@@ -1,6 +1,6 @@
 """The usual ways to label dims, for the descriptions of ops."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ def apart_from(x: Tensor, dims: Collection[int]) -> list[Label]:
     return [None if dim in dims else dim for dim in range(x.ndim)]
 
 
-def present(*pairs: tuple[object, list[Label]]) -> dict[Tensor, list[Label]]:
+def present(*pairs: tuple[object, Sequence[Label]]) -> dict[Tensor, Sequence[Label]]:
     """The labels of those operands that are tensors, rather than None or numbers."""
     return {x: labels for x, labels in pairs if isinstance(x, Tensor)}
 

@@ -11,6 +11,7 @@ from shardplug import Layout, from_layout, layout_of, replicated, rules, to_loca
 from shardplug_ops._family import Family, Op
 
 family = Family()
+family.rule(rules.composite, "F.multi_head_attention_forward")
 
 
 def _describe(

@@ -79,8 +79,6 @@ def _systems(A: Tensor, B: Tensor, **options: Any) -> Dims:
 
 def _solve_dims(A: Tensor, B: Tensor, **options: Any) -> Dims:
     dims = _systems(A, B)
-    if A.shape[:-2] == torch.broadcast_shapes(A.shape[:-2], B.shape[:-2]):
-        return dims
     # The status has only A's batch dims, so those that A lacks must stay whole.
     return Dims(dims.inputs, outputs=[dims.output, dims.inputs[A]])
 

@@ -125,7 +125,7 @@ def _by_sample(input: Tensor, *args: Any) -> Dims:
 
 
 def _group_kernel(input: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> Any:
-    sizes = *input.shape[:2], math.prod(input.shape[2:])
+    sizes = input.shape[0], input.shape[1], math.prod(input.shape[2:])
     return torch.native_group_norm(input.contiguous(), weight, bias, *sizes, groups, eps)
 
 
@@ -177,7 +177,7 @@ def _native_group_norm(
         return NotImplemented
     if not _spans_ranks(input):
         return _native_group_norm_locally(input, weight, bias, group, eps)
-    model = _group_kernel(input.new_ones(1, 1), *_tiny(weight, bias), 1, eps)
+    model = op(input.new_ones(1, 1), *_tiny(weight, bias), 1, 1, 1, 1, eps)
     return _typed_as(model, *_grouped(input, weight, bias, group, eps))
 
 

@@ -168,7 +168,7 @@ def _index_write(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **k
 
 @family.serves("diagonal_scatter select_scatter slice_scatter")
 def _embed(op: Op, input: Tensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    views = {"diagonal_scatter": torch.diagonal, "select_scatter": torch.select}
+    views: dict[str, Op] = {"diagonal_scatter": torch.diagonal, "select_scatter": torch.select}
     result = input.clone()
     part = views.get(op.__name__, _sliced)(result, *args, **kwargs)
     if part.shape != src.shape:
