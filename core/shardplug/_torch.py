@@ -14,7 +14,7 @@ from torch.utils import checkpoint
 # Inside this context a ShardedTensor is just its local tensor.
 as_local: Any = torch._C.DisableTorchFunctionSubclass
 dispatching: Callable[[], bool] = torch._C._is_torch_function_enabled
-shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of
+shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 TensorBase: Any = torch._C.TensorBase
 
 # `Function.apply` ends in `FunctionEntry.apply`, and its context is a `FunctionNode`.
@@ -32,6 +32,8 @@ def version(tensor: Tensor) -> int | None:
 def swap_contents(one: Tensor, other: Tensor) -> None:
     """Exchange two tensors' data and autograd history. The Python objects stay who they are."""
     torch._C._swap_tensor_impl(one, other)
+    with as_local():
+        _reattach_hooks(one, other)
 
 
 def swap_tensors(one: Tensor, other: Tensor) -> None:

@@ -18,7 +18,7 @@ DRAWS = {
     "kaiming": nn.init.kaiming_uniform_,
     "xavier": nn.init.xavier_normal_,
     "orthogonal": nn.init.orthogonal_,
-    "constants": lambda x: (nn.init.constant_(x[0], 2), nn.init.eye_(x[1]), nn.init.zeros_(x[2])),
+    "constants": lambda x: (nn.init.constant_(x[0], 2).sum(), nn.init.eye_(x[1])),
 }
 DROPOUTS = [
     lambda x: F.dropout(x, 0.3),

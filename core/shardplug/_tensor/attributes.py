@@ -25,7 +25,7 @@ _LOCAL = {
     *(_T.is_floating_point, torch.is_floating_point, _T.is_complex, torch.is_complex),
     *(_T.is_conj, torch.is_conj, _T.is_neg, torch.is_neg, _T.is_inference, torch.is_inference),
     *(_T.is_pinned, _T.is_shared, _T.share_memory_, _T.record_stream, _T.is_set_to, _T.__dir__),
-    *(_T.data_ptr, _T.untyped_storage, _T.storage, _T.storage_offset),
+    *(_T.data_ptr, _T.untyped_storage, _T.storage, _T.storage_offset, _T.__dlpack_device__),
     *(_T.retain_grad, _T.register_post_accumulate_grad_hook, _T.detach_, torch.detach_),
     _T.requires_grad_,
     *_torch.LOCAL_FACTS,

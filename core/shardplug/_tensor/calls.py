@@ -66,4 +66,4 @@ def digest(x: Tensor) -> str:
     """A short text that differs between plain tensors with different shapes or values."""
     flat = x.detach().resolve_conj().resolve_neg().cpu().contiguous()
     data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
-    return f"{x.dtype} {list(x.shape)} with checksum {hashlib.sha1(data).hexdigest()[:12]}"
+    return f"{x.dtype} {list(x.shape)} with checksum {hashlib.sha1(data.data).hexdigest()[:12]}"

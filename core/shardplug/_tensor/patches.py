@@ -5,6 +5,7 @@ gradient in the wrong layout. `torch.func` would work on the local tensor. Torch
 either, so a few of its methods are wrapped. They act as before where no tensor is sharded.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     layouts = _layouts(outputs)
     if any(inputs) or any(layouts):
         nodes = (out.grad_fn for out in outputs if isinstance(out, Tensor))
-        node = next((node for node in nodes if _torch.is_node_of(node, cls)), None)
+        node: Any = next((node for node in nodes if _torch.is_node_of(node, cls)), None)
         if node is not None:
             node.shardplug_inputs = inputs
             # A pre-hook, so that module hooks, which are hooks on such a node, see the tags too.
@@ -59,15 +60,11 @@ def _wrap_backward(run: Any) -> Any:
     def backward(node: Any, *grads: Any) -> Any:
         if not _torch.dispatching():
             return run(node, *grads)
-        if outputs := getattr(node, "shardplug_outputs", None):
-            # Zeros for unused outputs are made after the pre-hook has run.
-            boxed = len(grads) == 1 and isinstance(grads[0], list)
-            tags = [
-                grad if isinstance(grad, ShardedTensor) else tagged(grad, layout)
-                for grad, layout in zip(grads[0] if boxed else grads, outputs, strict=True)
-            ]
-            grads = (tags,) if boxed else tuple(tags)
-        result = run(node, *grads)
+        # Zeros for unused outputs are made after the pre-hook, and a tag may come from upstream.
+        boxed = len(grads) == 1 and isinstance(grads[0], list)
+        outputs = getattr(node, "shardplug_outputs", itertools.repeat(None))
+        given = list(map(_as_its_output, grads[0] if boxed else grads, outputs))
+        result = run(node, given) if boxed else run(node, *given)
         results = result if isinstance(result, tuple) else (result,)
         inputs = getattr(node, "shardplug_inputs", [])
         if not inputs and not any(map(owning_group, results)):
@@ -76,6 +73,12 @@ def _wrap_backward(run: Any) -> Any:
         return tuple(map(_returned, results, layouts))
 
     return backward
+
+
+def _as_its_output(grad: Any, layout: Any) -> Any:
+    if not isinstance(grad, ShardedTensor):
+        return tagged(grad, layout)
+    return grad if layout else grad.local_tensor()
 
 
 def _returned(grad: Any, layout: Any) -> Any:

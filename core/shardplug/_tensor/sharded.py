@@ -98,18 +98,38 @@ class ShardedTensor(Tensor):
         ]
 
     @_or_torchs
-    def gather(
+    def gather(self, *args: Any, **kwargs: Any) -> Any:
+        """`gather(dst=0, out=None)`: the whole tensor on rank `dst`, and None on the others.
+
+        It has no gradient, and keeps its dtype unless `dtype=` names another. `gather(dim, index)`
+        is still torch's op: every rank passes an index, but only `dst` passes `out`.
+        """
+        if self._is_given_an_index(*args, **kwargs):
+            return torch.gather(self, *args, **kwargs)
+        return self._gather_to(*args, **kwargs)
+
+    def _is_given_an_index(self, *args: Any, **kwargs: Any) -> bool:
+        if kwargs.keys() & {"dim", "index", "sparse_grad"}:
+            return True
+        second = args[1] if len(args) > 1 else None
+        integers = (torch.int32, torch.int64)
+        index = isinstance(second, Tensor) and second.dtype in integers and not kwargs
+        if self.dtype not in integers:
+            return index
+        group = self._layout.group
+        if group.size == 1 and index and args[0] == 0 and args[1].shape == self.shape:
+            raise TypeError(
+                "on one rank, gather(0, integer tensor) is ambiguous: name `out=` or `index=`"
+            )
+        return all(group.exchange(index))
+
+    def _gather_to(
         self,
         dst: int = 0,
         out: Tensor | None = None,
         enforce_dtype: bool = False,
         dtype: torch.dtype | None = None,
     ) -> Tensor | None:
-        """The whole tensor on rank `dst` of the group, in `out` if given; None on the others.
-
-        It has no gradient. The dtype is always kept, unless `dtype` names another.
-        Given an index in place of `out`, this is `torch.gather`.
-        """
         group, dtype = self._layout.group, dtype or self.dtype
         with group.agreeing("gather") as facts:
             facts["dst"] = check_rank("dst", dst, group)

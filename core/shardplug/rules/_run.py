@@ -100,7 +100,8 @@ class _Plan:
         self.rule, self.dims, self.operands = rule, dims, operands
         self.group = next(x.layout.group for x in operands if x.layout)
         choice = choose(op_name(rule.op), dims, operands, self.group)
-        self.label, self.split = choice or (None, None)
+        self.label = choice[0] if choice else None
+        self.split = choice[1] if choice else None
         self.summed = choice is not None and self.label in dims.summed
         self.targets = [choice and x.under(*choice) for x in operands]
         self.moves = [self._move(*pair) for pair in zip(operands, self.targets, strict=True)]

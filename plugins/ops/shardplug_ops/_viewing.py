@@ -35,7 +35,7 @@ def planned(family: Family, names: str) -> Callable[[Callable[..., Plan]], Calla
                 return op(input, *args, **kwargs)
             return cached(op, sharded_layout(input), *args, **kwargs)(input)
 
-        del serve.__wrapped__  # type: ignore[attr-defined]
+        del serve.__wrapped__
         return cached
 
     return register

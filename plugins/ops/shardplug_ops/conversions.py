@@ -70,7 +70,7 @@ def _like(op: Op, input: Tensor, *args: Any, **options: Any) -> Any:
     layout = _in_format(sharded_layout(input), options.pop("memory_format", None))
     requires_grad = options.pop("requires_grad", False)
     args, options = rules.map_tensors(full_tensor, (args, options))
-    local = op(input.detach().local_tensor(), *args, **options)
+    local = op(input.local_tensor().detach(), *args, **options)
     return from_layout(local, layout).requires_grad_(requires_grad)
 
 

@@ -52,8 +52,8 @@ def _amax(
 def _aminmax(op: Op, input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
     if (x := _over_split(input, wrap_dims(dim, input.ndim))) is None:
         return NotImplemented
-    pair = [_amax(end, x, dim, keepdim, dim is None) for end in (torch.amin, torch.amax)]
-    return torch.return_types.aminmax(pair)
+    low, high = (_amax(end, x, dim, keepdim, dim is None) for end in (torch.amin, torch.amax))
+    return torch.return_types.aminmax((low, high))
 
 
 @family.serves("max min", otherwise=reduced_locally)
@@ -118,4 +118,4 @@ def _topk(
     local = x.local_tensor()
     values, indices = op(local, min(k, local.shape[dim]), dim, largest)
     best, at = op(joined(x, values, sizes), k, dim, largest, sorted)
-    return torch.return_types.topk([best, joined(x, _global(x, indices), sizes).gather(dim, at)])
+    return torch.return_types.topk((best, joined(x, _global(x, indices), sizes).gather(dim, at)))

@@ -77,7 +77,7 @@ class _Copy:
         elif not self.whole.is_meta:
             # Some kernels, such as batch norm, write without counting it.
             mine = shardplug.to_local(self.whole.detach(), self.layout)
-            local = self.source.data.local_tensor()
+            local = shardplug.to_local(self.source.data, self.layout)
             if not bool(((mine == local) | (mine != mine)).all()):
                 local.copy_(mine)
 

@@ -1,5 +1,6 @@
 """Reading and writing by index: `x[...]`, `index_select`, `take` and `index_put`."""
 
+import itertools
 import operator
 from typing import Any
 
@@ -45,26 +46,29 @@ def _setitem(op: Op, input: Tensor, index: Any, value: Any) -> Any:
     if not isinstance(value, Tensor):
         value = torch.full((), value, dtype=input.dtype, device=input.device)
     if indices:
-        _write(view, indices, value, accumulate=False)
+        # By dispatch, so that a view which is a guarded copy passes the write on.
+        listed: list[Tensor | None] = []
+        for dim, tensor in indices.items():
+            listed += [None] * (dim - sum(map(_width, listed))) + [tensor]
+        torch.ops.aten.index_put_(view, listed, value)
     else:
         view.copy_(_without_leading_ones(value, view.ndim))
     return None
 
 
-@family.serves("index_put[_]")
+@family.serves("index_put[_] aten.index_put_")
 def _index_put(
     op: Op, input: Tensor, indices: Any, values: Tensor, accumulate: bool = False
 ) -> Any:
-    if any(index is None or (index.dtype in _MASKS and not index.ndim) for index in indices):
+    if any(index is not None and not _width(index) for index in indices):
         return NotImplemented
     if op is torch.index_put:
         input = input.clone()
-    dims = [0]
-    for index in indices:
-        dims.append(dims[-1] + (index.ndim if index.dtype in _MASKS else 1))
-    if dims[-1] > input.ndim:
+    *dims, end = itertools.accumulate(map(_width, indices), initial=0)
+    if end > input.ndim:
         raise IndexError(f"too many indices for a tensor of dimension {input.ndim}")
-    _write(input, dict(zip(dims, indices, strict=False)), values, accumulate)
+    given = {dim: index for dim, index in zip(dims, indices, strict=True) if index is not None}
+    _write(input, given, values, accumulate)
     return input
 
 
@@ -106,13 +110,13 @@ def _parse(x: Tensor, index: Any) -> tuple[Tensor, Indices] | None:
     return sliced(x, basic) if layout_of(x) else x[as_slices(basic)], indices
 
 
-def _separate(items: list[Any], ndim: int) -> tuple[Index, Indices]:
-    def width(item: Any) -> int:
-        if isinstance(item, Tensor):
-            return item.ndim if item.dtype in _MASKS else 1
-        return int(item is not None and item is not ...)
+def _width(index: Any) -> int:
+    """How many dims an index covers: a mask may cover several."""
+    return index.ndim if isinstance(index, Tensor) and index.dtype in _MASKS else 1
 
-    spare = ndim - sum(map(width, items))
+
+def _separate(items: list[Any], ndim: int) -> tuple[Index, Indices]:
+    spare = ndim - sum(_width(item) for item in items if item is not None and item is not ...)
     if spare < 0:
         raise IndexError(f"too many indices for a tensor of dimension {ndim}")
     basic: list[Any] = []
@@ -120,7 +124,7 @@ def _separate(items: list[Any], ndim: int) -> tuple[Index, Indices]:
     for item in items:
         if isinstance(item, Tensor):
             indices[sum(type(before) is not int for before in basic)] = item
-            basic += [ALL] * width(item)
+            basic += [ALL] * _width(item)
         else:
             basic += [ALL] * spare if item is ... else [item]
     return tuple(basic), indices
@@ -128,7 +132,7 @@ def _separate(items: list[Any], ndim: int) -> tuple[Index, Indices]:
 
 def _unmasked(x: Tensor, indices: Indices) -> Indices:
     """With each mask as the positions that it selects, whose number every rank must know."""
-    result = {}
+    result: Indices = {}
     for dim, index in indices.items():
         if index.dtype in _MASKS:
             _check_mask(x, dim, index)
@@ -238,7 +242,7 @@ def _write(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> None
     value.expand(shape)
     if layout.dim in dims:
         local, held, tensors = _located(x, indices)
-        mine = replicated(value, layout.group).expand(shape)[(*[slice(None)] * front, held)]
+        mine = replicated(value, layout.group).expand(shape)[_key((front,), [held])]
         _put(local, dims, [index[held] for index in tensors], mine, accumulate)
     else:
         kept = sum(dim not in dims for dim in range(layout.dim or 0))

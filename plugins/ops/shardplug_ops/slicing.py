@@ -118,7 +118,7 @@ def _select(op: Op, layout: Layout, dim: int, index: int) -> Plan:
 @planned(family, "split split_with_sizes chunk unsafe_split unsafe_split_with_sizes unsafe_chunk")
 def _split(op: Op, layout: Layout, *args: Any, dim: int = 0, **kwargs: Any) -> Plan:
     if len(args) == 2:
-        args, dim = args[:1], args[1]
+        args, dim = args[:1], args[-1]
     # `Tensor.split` and `torch.split` name their size differently.
     outs = op(layout.meta(), *args, *kwargs.values(), dim)
     dim = wrap_dim(dim, len(layout.shape))

@@ -25,7 +25,7 @@ def _permute(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
     in_place = op_name(op).endswith("_")
     if not order:
         return alias(layout, lambda x: x if in_place else x.view(x.shape))
-    if layout.split is None:
+    if layout.split is None or layout.dim is None:
         return declined if in_place else after_move(op, layout, 0, lambda x: x.permute(order))
     target = like(layout.meta().permute(order), order.index(layout.dim), layout.split)
     if in_place:

@@ -1,0 +1,145 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import shardplug
+from shardplug import ChunkShardingSpec, shard_tensor
+from shardplug.testing import assert_collectives, assert_equals_dense
+
+ROWS = ChunkShardingSpec(0, [0, 1])
+
+
+class Softmax(torch.autograd.Function):
+    """Its backward sums over a saved output, which a local shard would get wrong."""
+
+    @staticmethod
+    def forward(ctx, x):
+        out = x.softmax(0)
+        ctx.save_for_backward(out)
+        return out, x * 2
+
+    @staticmethod
+    def backward(ctx, grad, other):
+        (out,) = ctx.saved_tensors
+        return out * (grad - (grad * out).sum(0)) + 2 * other.clone().copy_(other)
+
+
+class Linear(torch.autograd.Function):
+    """Its gradients come out partial, or cut otherwise than its inputs."""
+
+    @staticmethod
+    def forward(x, weight):
+        return x @ weight.t()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight, grad.t() @ x
+
+
+def hooked(x, w):
+    y = F.linear(x, w)
+    y.register_hook(lambda grad: grad / grad.norm())
+    return y
+
+
+def module_hooked(x, w):
+    module = torch.nn.Softmax(0)
+    module.register_full_backward_hook(lambda _, into, out: (into[0] * out[0].sum(),))
+    return module(F.linear(x, w))
+
+
+def block(x, w):
+    return F.dropout(F.linear(x, w).softmax(-1), 0.2) @ w
+
+
+def saved_elsewhere(x, w):
+    with torch.autograd.graph.save_on_cpu():
+        return block(x, w)
+
+
+def penalty(x, w):
+    return torch.autograd.grad((F.linear(x, w).sin() @ w).pow(2).sum(), (x, w), create_graph=True)
+
+
+@pytest.mark.ranks(1, 2, 4)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: Softmax.apply(F.linear(x, w))[0],
+        Linear.apply,
+        hooked,
+        module_hooked,
+        lambda x, w: checkpoint(block, x, w, use_reentrant=False),
+        lambda x, w: checkpoint(block, x, w.detach(), use_reentrant=False),
+        saved_elsewhere,
+        penalty,
+    ],
+)
+def test_user_code_sees_whole_gradients(function):
+    assert_equals_dense(function, torch.randn(3, 4).double(), torch.randn(5, 4).double(), limit=25)
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_runs_its_collectives(reentrant):
+    def gradients(x, w):
+        x, w = (t.detach().requires_grad_() for t in (x, w))
+        y = checkpoint(block, x, w, use_reentrant=reentrant)
+        y.backward(torch.arange(12.0).view(3, 4))
+        return x.grad, w.grad
+
+    assert_equals_dense(gradients, torch.randn(3, 4), torch.randn(5, 4), limit=25)
+
+
+@pytest.mark.ranks(2)
+def test_known_values():
+    x = shard_tensor(torch.tensor([1.0, 2, 3, 4], requires_grad=True), ROWS)
+    y = checkpoint(lambda x: x * x.sum(), x, use_reentrant=False)
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [20] * 4
+    seen, five = [], shardplug.ones(ROWS, 5, requires_grad=True)
+    five.register_hook(lambda grad: seen.append(grad.sum().item()))
+    five.sum().backward()
+    assert seen == [5]
+
+
+@pytest.mark.ranks(2)
+def test_gradients_can_be_kept_set_and_asked_for():
+    x, unused = (shardplug.ones(ROWS, 3, 2, requires_grad=True) for _ in range(2))
+    y = x.t() * 2
+    y.retain_grad()
+    x.grad = torch.full((3, 2), 10.0)
+    y[1, 2].backward(inputs=[x, y], retain_graph=True)
+    assert y.grad.view(-1).tolist() == [0, 0, 0, 0, 0, 1]
+    assert x.grad.tolist() == [[10, 10], [10, 10], [10, 12]]
+    (zeros,) = torch.autograd.grad(y.sum(), [unused], materialize_grads=True)
+    assert zeros.tolist() == [[0, 0]] * 3
+    with pytest.raises(RuntimeError, match="scalar outputs"):
+        y.backward()
+
+
+@pytest.mark.ranks(2)
+def test_a_shared_input_takes_one_all_reduce_and_never_goes_stale():
+    x, w = torch.ones(3, 4, requires_grad=True), shardplug.ones(ROWS, 2, 4)
+    for step in range(3):
+        F.linear(x, w)  # a forward pass that no backward pass follows
+        x.data = x.data + 1
+        loss = sum(F.linear(x, w * k) for k in (1, 2, 3)).sum()
+        with assert_collectives(all_reduce=1):
+            (grad,) = torch.autograd.grad(loss, x)
+        assert (loss, grad[0, 0]) == (144 * (step + 2), 12)
+
+
+@pytest.mark.ranks(2)
+def test_an_input_that_is_written_between_two_uses():
+    def twice(x, w):
+        h = x * 1
+        first = F.linear(h, w.detach())
+        return first + F.linear(h.exp_(), w)
+
+    assert_equals_dense(twice, torch.randn(3, 4), torch.randn(5, 4))

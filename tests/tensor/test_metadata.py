@@ -1,0 +1,121 @@
+import dataclasses
+import itertools
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from shardplug import (
+    ChunkShardingSpec,
+    EnumerableShardingSpec,
+    Layout,
+    Shard,
+    ShardedTensorMetadata,
+    ShardingSpec,
+    ShardMetadata,
+    Split,
+    TensorProperties,
+)
+
+
+class Ranks(SimpleNamespace):
+    __hash__ = object.__hash__
+
+
+TWO = Ranks(rank=0, size=2, ranks=(0, 1))
+
+
+def boxes(*shards):
+    return EnumerableShardingSpec([ShardMetadata(*shard) for shard in shards])
+
+
+@pytest.mark.parametrize("placement", ["rank:1/cpu", "rank:1/cuda:1", "rank:1", 1])
+def test_placements(placement):
+    shard = ShardMetadata([0], [2], placement)
+    assert shard.placement.rank() == 1
+    assert shard.placement.device() == (
+        torch.device(placement[7:]) if "/" in str(placement) else None
+    )
+
+
+@pytest.mark.parametrize(
+    "placement", ["cpu", "rank:-1", -1, True, "rank:0/gpu", "worker/cpu", None]
+)
+def test_bad_placements(placement):
+    with pytest.raises(ValueError, match="bad placement"):
+        ChunkShardingSpec(0, [placement])
+
+
+def test_metadata_is_frozen_and_still_equals_lists():
+    shard = ShardMetadata([0, 1], [2, 3], 0)
+    assert (shard.shard_offsets, shard.shard_sizes) == ([0, 1], (2, 3))
+    assert len({shard, ShardMetadata((0, 1), torch.Size([2, 3]), "rank:0")}) == 1
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        shard.shard_sizes = [1, 1]
+    with pytest.raises(ValueError, match="does not match"):
+        Shard(torch.ones(3, 2), shard)
+
+
+def test_chunks_may_be_empty():
+    shards = ChunkShardingSpec(-2, range(4)).build_metadata((5, 2), TensorProperties())
+    assert [shard.shard_sizes[0] for shard in shards.shards_metadata] == [2, 2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (
+            lambda: boxes(([0], [3], 0), ([2], [2], 1)),
+            r"shard 0, .* and shard 1, .* overlap at \[2",
+        ),
+        (lambda: boxes(([0], [1], 0), ([2], [2], 1)), r"gap at \[1\] .* next to shard 0"),
+        (lambda: boxes(([0], [2], 0), ([2], [3], 1)), r"shard 1, .* reaches outside"),
+        (lambda: boxes(([0], [2], 0), ([2, 0], [2, 1], 1)), r"shard 1, .* must have 1 dims"),
+        (lambda: boxes(([0], [2], 0), ([2], [2], 5)), r"shard 1, .* rank 5, which is not in"),
+        (lambda: boxes(([0], [-4], 0)), "negative"),
+        (lambda: ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cuda"]), "shard 1, .* another type"),
+        (lambda: ChunkShardingSpec(1, [0, 1]), r"dim: 1, for a tensor of shape \[4\]"),
+        (lambda: ChunkShardingSpec("rows", [0]), "must be an integer"),
+        (lambda: ChunkShardingSpec(0, []), "at least one"),
+    ],
+)
+def test_bad_shardings_name_the_fault(make, message):
+    with pytest.raises(ValueError, match=message):
+        Layout.of(make(), (4,), TWO)
+
+
+def test_a_users_spec_is_checked_too():
+    class Twice(ShardingSpec):
+        def build_metadata(self, tensor_sizes, tensor_properties):
+            shards = [ShardMetadata([0], tensor_sizes, rank) for rank in (0, 1)]
+            return ShardedTensorMetadata(shards, tensor_sizes, tensor_properties)
+
+    with pytest.raises(ValueError, match="overlap"):
+        Layout.of(Twice(), (4,), TWO)
+
+
+def test_tilings_are_accepted_exactly_when_each_element_has_one_shard():
+    draw, accepted = random.Random(0), 0
+    spans = list(itertools.combinations(range(3), 2))
+    for _ in range(2000):
+        cover, shards = torch.zeros(2, 2), []
+        for _ in range(draw.randint(1, 4)):
+            (top, bottom), (left, right) = draw.choice(spans), draw.choice(spans)
+            cover[top:bottom, left:right] += 1
+            shards.append(([top, left], [bottom - top, right - left], 0))
+        if cover.eq(1).all():
+            accepted += Layout.of(boxes(*shards), (2, 2), TWO).local_shape.numel() == 4
+        else:
+            with pytest.raises(ValueError, match=r"overlap|gap"):
+                Layout.of(boxes(*shards), (2, 2), TWO)
+    assert accepted > 50
+
+
+def test_equal_layouts_are_one_object():
+    chunks = Layout.of(ChunkShardingSpec(0, [0, 0, 1]), (6, 2), TWO)
+    assert chunks is Layout.of(ChunkShardingSpec(0, [0, 0, 1]), (6, 2), TWO)
+    assert chunks.bare is Layout((6, 2), 0, Split([(4, 0), (0, 0), (2, 1)], TWO))
+    assert chunks.bare.sharding_spec == boxes(([0, 0], [4, 2], 0), ([4, 0], [2, 2], 1))
+    with pytest.raises(AttributeError):
+        chunks.dim = 1

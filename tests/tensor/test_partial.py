@@ -1,0 +1,81 @@
+import pytest
+import torch
+
+import shardplug
+from shardplug import ChunkShardingSpec, PartialTensor, full_tensor
+from shardplug.testing import assert_collectives, assert_equals_dense
+
+ROWS = ChunkShardingSpec(0, [0, 1])
+
+
+def threes():
+    return shardplug.ones(ROWS, 3, 2, 2).sum(0)
+
+
+@pytest.mark.ranks(2)
+def test_a_sum_stays_pending_through_views_sums_and_factors():
+    with assert_collectives(0):
+        p = (2 * threes().t() - threes() / 2).reshape(4)[1:]
+        p += threes().flatten()[:3]
+        assert "pending" in repr(p)
+        assert (p.shape, p.dtype, p.is_cuda, len(p)) == ((3,), torch.float32, False, 3)
+    assert isinstance(p, PartialTensor)
+    with assert_collectives(all_reduce=1):
+        assert (p + 1).tolist() == [8.5] * 3
+        assert (p * p).tolist() == [56.25] * 3
+
+
+@pytest.mark.ranks(2)
+def test_views_share_one_sum_and_its_writes():
+    p = threes()
+    row, doubled = p[0], p * 2
+    with assert_collectives(1):
+        row.add_(1)
+        assert p.tolist() == [[4, 4], [3, 3]]
+    assert doubled.tolist() == [[6, 6], [6, 6]]
+
+
+@pytest.mark.ranks(2)
+def test_a_first_use_without_grad_loses_no_gradient():
+    def peek(x):
+        total = x.sum(0)
+        with torch.no_grad():
+            total.max()
+        return total.exp()
+
+    assert_equals_dense(peek, torch.randn(3, 4))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda p, x: p * float("inf"),
+        lambda p, x: p.mul_(2).relu_(),
+        lambda p, x: (p + x.mean(0), p + x, p.add_(x[0])),
+        lambda p, x: (p.long() * 0.5, p.clone().view(torch.int32).sign()),
+        lambda p, x: torch.add(p.detach(), 1, out=torch.empty(0)),
+        lambda p, x: torch.autograd.grad(p.pow(3).sum(), x, create_graph=True),
+    ],
+)
+def test_other_uses_equal_dense(use):
+    assert_equals_dense(lambda x: use(x.sum(0), x), torch.rand(3, 4) + 0.1)
+
+
+@pytest.mark.ranks(2)
+def test_a_sum_made_in_inference_mode_is_taken_outside_it():
+    with torch.inference_mode():
+        p = threes()
+    assert p.tolist() == [[3, 3], [3, 3]]
+
+
+@pytest.mark.ranks(2)
+def test_from_local_copies_its_term_and_reshard_scatters_the_sum():
+    term = torch.full((3,), 1.0 + torch.distributed.get_rank(), requires_grad=True)
+    p = PartialTensor.from_local(term)
+    with assert_collectives(reduce_scatter=1):
+        x = shardplug.reshard(p, ROWS)
+    assert x.tolist() == full_tensor(p).tolist() == [3, 3, 3]
+    assert term[0] < 3
+    (x * x).sum().backward()
+    assert term.grad.tolist() == [6, 6, 6]
