@@ -18,6 +18,14 @@ class CollectiveCount:
     checks: int = 0
     """Small exchanges that only compared the ranks' arguments."""
 
+    def _add(self, kind: str | None, nbytes: int) -> None:
+        if kind is None:
+            self.checks += 1
+        else:
+            self.calls += 1
+            self.bytes += nbytes
+            self.kinds[kind] = self.kinds.get(kind, 0) + 1
+
 
 active: list[CollectiveCount] = []
 
@@ -36,9 +44,4 @@ def count_collectives() -> Iterator[CollectiveCount]:
 def note(kind: str | None, nbytes: int) -> None:
     """Add a collective to the open counts. One with no kind is a check."""
     for count in active:
-        if kind is None:
-            count.checks += 1
-        else:
-            count.calls += 1
-            count.bytes += nbytes
-            count.kinds[kind] = count.kinds.get(kind, 0) + 1
+        count._add(kind, nbytes)

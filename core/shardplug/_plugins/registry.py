@@ -5,7 +5,8 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -20,6 +21,8 @@ from shardplug._plugins.table import Implementation, Table
 from shardplug._sharder import Sharder
 from shardplug.errors import PluginError, PluginWarning
 
+Interceptor = Callable[[Any, tuple[Implementation, ...]], tuple[Implementation, ...]]
+
 
 class Registry:
     def __init__(self) -> None:
@@ -30,6 +33,7 @@ class Registry:
         self._discovering = False
         self._table: Table | None = None
         self._callbacks: list[Callable[[], object]] = []
+        self._interceptors: list[Interceptor] = []
 
     def table(self) -> Table:
         """Who serves what. A change of plugins makes a new table."""
@@ -46,7 +50,21 @@ class Registry:
 
     def implementations(self, func: Any) -> tuple[Implementation, ...]:
         """The implementations of one spelling of an op, in the order to try them."""
-        return self.table().implementations(func)
+        found = self.table().implementations(func)
+        for interceptor in self._interceptors:
+            found = interceptor(func, found)
+        return found
+
+    @contextmanager
+    def intercepting(self, interceptor: Interceptor) -> Iterator[None]:
+        """For a while, let `interceptor(func, implementations)` say what dispatch is to try."""
+        self._interceptors.append(interceptor)
+        self._notify()
+        try:
+            yield
+        finally:
+            self._interceptors.remove(interceptor)
+            self._notify()
 
     def fallback(self) -> Callable[..., Any] | None:
         return self.table().fallback
@@ -122,6 +140,9 @@ class Registry:
 
     def _changed(self) -> None:
         self._table = None
+        self._notify()
+
+    def _notify(self) -> None:
         for callback in self._callbacks:
             callback()
 
