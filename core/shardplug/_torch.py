@@ -14,8 +14,11 @@ from torch.utils import checkpoint
 # Inside this context a ShardedTensor is just its local tensor.
 as_local: Any = torch._C.DisableTorchFunctionSubclass
 dispatching: Callable[[], bool] = torch._C._is_torch_function_enabled
+profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 TensorBase: Any = torch._C.TensorBase
+# Some gradients, such as that of `sgn`, are zeros that have no memory.
+is_lazy_zeros: Callable[[Tensor], bool] = TensorBase._is_zerotensor
 
 # `Function.apply` ends in `FunctionEntry.apply`, and its context is a `FunctionNode`.
 FunctionEntry: Any = function._SingleLevelFunction
@@ -143,6 +146,13 @@ def custom_op_spellings(op: Any) -> tuple[Any, ...]:
     overload = getattr(packet, packet.overloads()[0])
     definition = custom_ops.OPDEFS.get(overload._name)
     return (overload, packet) if definition is None else (overload, packet, definition)
+
+
+def opinfo_module() -> Any:
+    """Torch's own test inputs. Importing them takes seconds, and changes its global settings."""
+    from torch.testing._internal import common_methods_invocations
+
+    return common_methods_invocations
 
 
 # Functions that read facts which are the same for a local tensor and the whole.

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from tests.ops.test_losses import split
 
 import shardplug
 from shardplug import ChunkShardingSpec, full_tensor
 from shardplug.testing import assert_collectives, assert_equals_dense, sample_specs
-from tests.ops.test_losses import split
 
 BY_POSITION = {
     "flip": lambda x: x.flip(0, 1),
@@ -129,3 +129,10 @@ def test_ops_that_opinfo_lacks():
     window = torch.hann_window(8)
     spectrum = torch.stft(torch.randn(2, 32), 8, window=window, return_complex=True)
     assert_equals_dense(lambda x: torch.istft(x, 8, window=window), spectrum, limit=8)
+
+
+@pytest.mark.ranks(2)
+def test_a_gradient_of_zeros_with_no_memory_can_travel():
+    assert_equals_dense(torch.sgn, torch.randn(4, 3))
+    assert_equals_dense(lambda x, y: x + y.sgn(), torch.randn(4, 3), torch.randn(3))
+    assert_equals_dense(torch.copysign, torch.randn(4, 3), torch.randn(3))

@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardplug import settings
+from shardplug import _torch, settings
 from shardplug._collectives import counting
 from shardplug._collectives.health import Health
 from shardplug._collectives.transport import ProcessGroupTransport, Transport
+from shardplug._torch import profiling
 from shardplug.errors import CollectiveError, MismatchError
 
 _SHARED_ERRORS = {
@@ -183,7 +184,12 @@ class Group:
             self.give_up(f"two threads of rank {self.rank} used the group at once")
         try:
             self.health.begin()
-            getattr(transport, kind)(out, *args)
+            if profiling():
+                name = "check" if sent is None else kind
+                with torch.profiler.record_function(f"shardplug::{name}"):
+                    getattr(transport, kind)(out, *args)
+            else:
+                getattr(transport, kind)(out, *args)
         except CollectiveError as error:
             self.health.mark_broken(str(error))
             raise
@@ -208,4 +214,6 @@ def _packed(tensor: Tensor, numel: int) -> Tensor:
         raise ValueError(
             f"the sizes describe {numel} elements, but the tensor has {tensor.numel()}"
         )
+    if _torch.is_lazy_zeros(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
