@@ -21,6 +21,7 @@ _NAMESPACES = {
     "linalg": torch.linalg,
     "nn": torch._C._nn,  # the kernels that torch.nn.functional calls
     "special": torch.special,
+    "VF": torch._C._VariableFunctions,  # and those that torch.functional calls
     "aten": torch.ops.aten,
 }
 

@@ -133,7 +133,7 @@ def _squeeze(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
     return alias(like(out, layout.dim - sum(d < layout.dim for d in gone), layout.split), op, gone)
 
 
-@family.serves("atleast_1d atleast_2d atleast_3d")
+@family.serves("atleast_1d atleast_2d atleast_3d VF.atleast_1d VF.atleast_2d VF.atleast_3d")
 def _at_least(op: Op, *tensors: Any) -> Any:
     def one(x: Tensor) -> Tensor:
         shape = op(torch.empty(x.shape, device="meta")).shape

@@ -37,7 +37,7 @@ def _shift(op: Op, input: Tensor, dim: Any = None) -> Any:
     return input.roll([sign * (input.shape[d] // 2) for d in dims], dims)
 
 
-@family.describes("stft")
+@family.describes("stft VF.stft")
 def _stft(input: Tensor, *args: Any, **kwargs: Any) -> Dims:
     return Dims({input: leading(input, 1)}, [0], pad=True)
 

@@ -84,11 +84,11 @@ def _broadcast(op: Op, *tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(x if x.shape == shape else x.expand(shape) for x in tensors)
 
 
-@family.serves("meshgrid")
+@family.serves("meshgrid VF.meshgrid")
 def _meshgrid(op: Op, *tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     axes = tensors[0] if isinstance(tensors[0], list | tuple) else tensors
     metas = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in axes]
-    shape = op(*metas, indexing=indexing)[0].shape
+    shape = torch.meshgrid(metas, indexing=indexing)[0].shape
     dims = [1, 0, *range(2, len(axes))] if indexing == "xy" and len(axes) > 1 else range(len(axes))
     return tuple(
         x.view([size if d == dim else 1 for d, size in enumerate(shape)]).expand(shape)
