@@ -45,6 +45,9 @@ def _layouts(sample, rng):
     for prefix in prefixes:
         if (cut := pick(first, prefix)) is not plain:
             yield [cut, *[plain] * len(others)]
+    # Kernels often treat an empty batch specially.
+    if "dim 0, empty" in first:
+        yield [("dim 0, empty", first["dim 0, empty"]), *[plain] * len(others)]
     if any(others):
         name, _ = pick(first)
         yield [(name, table[name]) if name in table else plain for table in tables]
@@ -55,7 +58,8 @@ def _layouts(sample, rng):
 def _run(sample, cuts):
     where = f"{sample} on {dist.get_world_size()} ranks, cut as {[name for name, _ in cuts]}"
     specs = [spec for _, spec in cuts]
-    case = Case(where, first_only=not any(specs[1:]) and sample.tensors[0].numel() > 1)
+    first_only = sample.variant == "op" and not any(specs[1:])
+    case = Case(where, telling=first_only and _is_spread(sample.tensors[0], specs[0]))
     try:
         try:
             _compare(sample, specs, case, "error")
@@ -69,11 +73,16 @@ def _run(sample, cuts):
         if isinstance(error, CollectiveError):
             raise
         # If only some ranks got here, this fails, and the pool starts afresh.
-        dist.monitored_barrier(timeout=datetime.timedelta(seconds=10))
+        dist.barrier(async_op=True).wait(datetime.timedelta(seconds=10))
         case.wrong = isinstance(error, AssertionError) and "This was rank" in str(error)
         frames = [] if case.wrong else traceback.format_tb(error.__traceback__)[-3:]
         case.error = f"{type(error).__name__}: {error}\n{''.join(frames)}".rstrip()
     return case
+
+
+def _is_spread(x, spec):
+    layout = shardplug.Layout.of(spec, x.shape, shardplug.group_of())
+    return x.numel() > 0 and len({box.rank for box in layout.boxes}) > 1
 
 
 def _compare(sample, specs, case, fallback):
@@ -104,27 +113,29 @@ def _assert_equal(sample, specs, case, **tolerances):
         # All of the result is compared. Gradients flow from the part that has one.
         tracked = [x.requires_grad for x in rules.tensors_in(result)]
         values = rules.map_tensors(torch.Tensor.detach, result)
-        return values, tracked, sample.gauge(result) if any(tracked) else None
+        # Zeros are as good as no gradient, so give one to the inputs that dense torch leaves out.
+        inputs = list(rules.tensors_in((args, kwargs)))
+        spare = [shardplug.full_tensor(inputs[at]).clone() for at in unused or ()]
+        return values, tracked, sample.gauge(result) if any(tracked) else None, spare
 
-    gradients = any(x.requires_grad for x in sample.tensors) and _has_backward(sample)
+    unused = _without_gradient(sample)
+    gradients = unused is not None
     assert_equals_dense(call, *sample.inputs, specs=[specs], gradients=gradients, **tolerances)
 
 
-def _has_backward(sample):
-    """False where dense torch has no gradient to compare with, as for `igamma`'s first input."""
-    if "has_backward" not in vars(sample):
-        result = sample.call(*rules.map_tensors(torch.clone, sample.inputs))
-        try:
-            ends = [x for x in rules.tensors_in(sample.gauge(result)) if x.requires_grad]
-            wanted = [x for x in sample.tensors if x.requires_grad]
-            if ends:
-                torch.autograd.grad(
-                    ends, wanted, list(map(torch.ones_like, ends)), allow_unused=True
-                )
-            sample.has_backward = True
-        except RuntimeError:
-            sample.has_backward = False
-    return sample.has_backward
+def _without_gradient(sample):
+    """The places of the inputs that get no gradient. None if dense torch has no backward pass."""
+    wanted = {at: x for at, x in enumerate(sample.tensors) if x.requires_grad}
+    result = sample.call(*rules.map_tensors(torch.clone, sample.inputs))
+    if not any(x.requires_grad for x in rules.tensors_in(result)):
+        return [] if wanted else None
+    ends = [x for x in rules.tensors_in(sample.gauge(result)) if x.requires_grad]
+    try:
+        seeds = list(map(torch.ones_like, ends))
+        grads = torch.autograd.grad(ends, list(wanted.values()), seeds, allow_unused=True)
+    except RuntimeError:
+        return None
+    return [at for at, grad in zip(wanted, grads, strict=True) if grad is None]
 
 
 @contextlib.contextmanager

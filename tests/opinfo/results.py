@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 CLASSES = {
-    "none": "No collective in any case that splits only the first input",
+    "none": "No collective in any case that spreads the first input, and no other, over ranks",
     "some": "Collectives in some such case, but not an all-gather of the input in every one",
     "gathered": "Implemented, but every such case all-gathered as many elements as the input has",
     "fallback": "At least one case needs the fallback",
@@ -20,8 +20,8 @@ class Case:
     """One sample in one layout."""
 
     where: str
-    first_only: bool = False
-    """Only the first input is split, and it has several elements."""
+    telling: bool = False
+    """The entry's own op, with only its first input split, and that over several ranks."""
     communicated: bool = False
     gathered: bool = False
     rounded: bool = False
@@ -41,7 +41,7 @@ class Result:
 
     @property
     def split(self):
-        return [case for case in self.cases if case.first_only] or self.cases
+        return [case for case in self.cases if case.telling] or self.cases
 
     @property
     def kind(self):
@@ -63,8 +63,16 @@ class Result:
             f"{self.name}: {self.kind}, in {len(bad or self.split)} of {len(self.cases)} cases"
         ]
         for case in bad[: most if failed else 1]:
-            lines += [f"  {case.where}", textwrap.indent(case.error or case.fallback, "    ")]
+            lines += [
+                f"  {case.where}",
+                textwrap.indent(_shortened(case.error) or case.fallback, "    "),
+            ]
         return "\n".join(lines)
+
+
+def _shortened(text, most=24):
+    lines = [line for line in text.splitlines() if line.strip(" ^")]
+    return "\n".join(lines if len(lines) <= most else [*lines[:4], "...", *lines[5 - most :]])
 
 
 def shares(results):
@@ -118,7 +126,7 @@ def page(results, version, ranks, samples):
         "## Entries left out",
         _table(["Reason", "Entries"], [[k, ", ".join(v)] for k, v in sorted(left_out.items())]),
         "## Entries",
-        "The last three columns count the cases that split only the first input.",
+        "The last three columns count the cases that spread only the first input over ranks.",
         _table(
             ["Entry", "Class", "Cases", "No communication", "Some", "Gathered"], map(_row, tried)
         ),

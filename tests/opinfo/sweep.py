@@ -6,7 +6,7 @@ from shardplug.testing import RankError, RankPool
 
 
 def new_pool(size):
-    return RankPool(size, env={"SHARDPLUG_TIMEOUT": "60"}, timeout=300)
+    return RankPool(size, env={"SHARDPLUG_TIMEOUT": "30"}, timeout=300)
 
 
 def entry_names(pool):

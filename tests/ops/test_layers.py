@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from tests.ops.test_losses import split
 from torch import nn
 
 import shardplug
 from shardplug import full_tensor
 from shardplug.testing import assert_collectives, assert_equals_dense
-from tests.ops.test_losses import split
 
 NORMS = {
     "layer": lambda x, w: F.layer_norm(x, [6, 6], w.expand(6, 6), w.expand(6, 6)),
