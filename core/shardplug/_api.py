@@ -3,17 +3,19 @@
 from shardplug._collectives.counting import CollectiveCount, count_collectives
 from shardplug._collectives.group import Group
 from shardplug._collectives.transport import Transport
+from shardplug._layout.budget import Budget
 from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import Shard, ShardedTensorMetadata, ShardMetadata, TensorProperties
 from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, ShardingSpec
 from shardplug._layout.split import Split
+from shardplug._plan import ShardingPlan, ShardingPlanner
 from shardplug._plugins.marker import sharded_op
 from shardplug._plugins.registry import register_plugin, unregister_plugin
 from shardplug._plugins.spellings import op_name
 from shardplug._runtime import group_of, init
 from shardplug._sharder import Sharder
 from shardplug._sharding.apply import shard_module, shard_parameter
-from shardplug._sharding.plan import ShardingPlan, ShardingPlanner
+from shardplug._sharding.auto import auto_plan
 from shardplug._tensor import dispatch as _dispatch  # noqa: F401 (gives the tensors their dispatch)
 from shardplug._tensor.create import (
     empty,
@@ -27,6 +29,7 @@ from shardplug._tensor.create import (
     zeros,
 )
 from shardplug._tensor.partial import PartialTensor
+from shardplug._tensor.picture import picture
 from shardplug._tensor.sharded import (
     ShardedTensor,
     from_layout,
@@ -36,9 +39,11 @@ from shardplug._tensor.sharded import (
     reshard,
     to_local,
 )
+from shardplug._tensor.tracing import trace
 from shardplug.hookspecs import hookimpl, require_api
 
 __all__ = [
+    "Budget",
     "ChunkShardingSpec",
     "CollectiveCount",
     "EnumerableShardingSpec",
@@ -56,6 +61,7 @@ __all__ = [
     "Split",
     "TensorProperties",
     "Transport",
+    "auto_plan",
     "count_collectives",
     "empty",
     "from_layout",
@@ -69,6 +75,7 @@ __all__ = [
     "layout_of",
     "ones",
     "op_name",
+    "picture",
     "rand",
     "randn",
     "register_plugin",
@@ -80,6 +87,7 @@ __all__ = [
     "shard_tensor",
     "sharded_op",
     "to_local",
+    "trace",
     "unregister_plugin",
     "zeros",
 ]

@@ -6,6 +6,9 @@ from typing import ClassVar
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from shardplug._layout.budget import Budget
+from shardplug._plan import ShardingPlan
+
 
 class Sharder(ABC):
     """Shards one module, with everything under it.
@@ -19,6 +22,8 @@ class Sharder(ABC):
     module_types: ClassVar[tuple[type[nn.Module] | str, ...]] = ()
     #: The highest wins, among sharders with the same name or that accept the same module.
     priority: ClassVar[int] = 0
+    #: Whether it makes rank-local modules. If so, `auto_plan` uses no other kind beside it.
+    rank_local: ClassVar[bool] = False
 
     # Also on the class, for a subclass whose __init__ does not call this one.
     process_group: ProcessGroup | None = None
@@ -36,6 +41,13 @@ class Sharder(ABC):
             for kind in type(module).__mro__
             for wanted in cls.module_types
         )
+
+    def propose(self, module: nn.Module, budget: Budget) -> ShardingPlan | None:
+        """For `auto_plan`: a plan for a module that it accepts, or None to pass.
+
+        The key "" is `module` itself. It must not change `module`, communicate or need ranks.
+        """
+        return ShardingPlan({"": self.name})
 
     @abstractmethod
     def shard(self, module: nn.Module) -> nn.Module:

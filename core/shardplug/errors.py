@@ -25,6 +25,10 @@ class AliasError(ShardplugError, RuntimeError):
     """A view had to be a copy, and a write has made it differ from its base."""
 
 
+class PlanError(ShardplugError, ValueError):
+    """No plan meets what was asked, such as a memory limit. The message says what would."""
+
+
 class PluginError(ShardplugError, pluggy.PluginValidationError, TypeError):
     """A plugin is invalid, so none of it was registered. The message lists every problem."""
 

@@ -203,7 +203,11 @@ def _sharder_faults(sharder: type[Sharder]) -> Iterator[str]:
     if inspect.isabstract(sharder):
         yield f"it does not implement {', '.join(sorted(sharder.__abstractmethods__))}"
     is_method = inspect.isfunction(inspect.getattr_static(sharder, "shard"))
-    for method, names in (("shard", ["self"] * is_method + ["module"]), ("accepts", ["module"])):
+    for method, names in (
+        ("shard", ["self"] * is_method + ["module"]),
+        ("accepts", ["module"]),
+        ("propose", ["self", "module", "budget"]),
+    ):
         try:
             signatures.require(getattr(sharder, method), names)
         except Problem as problem:

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from shardplug._collectives.group import Group
 from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ShardingSpec
+from shardplug._plan import ShardingPlan
 from shardplug._runtime import group_of, plugin_facts
 from shardplug._sharder import Sharder
 from shardplug._sharding import checks, edits, local, meta, paths
 from shardplug._sharding.broadcast import broadcast_
 from shardplug._sharding.edits import Editor
 from shardplug._sharding.outputs import watch_output
-from shardplug._sharding.plan import ShardingPlan
 from shardplug._tensor.create import shard_tensor
 from shardplug._tensor.sharded import from_layout, layout_of
 

@@ -13,10 +13,10 @@ from shardplug._collectives.group import Group
 from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import TensorProperties
 from shardplug._layout.specs import ShardingSpec
+from shardplug._plan import ShardingPlan, ShardingPlanner
 from shardplug._plugins.registry import registry
 from shardplug._sharder import Sharder
 from shardplug._sharding import ddp, local, paths
-from shardplug._sharding.plan import ShardingPlan, ShardingPlanner
 from shardplug._tensor.sharded import ShardedTensor, owning_group, placed_device
 
 

@@ -1,13 +1,19 @@
 """A plan: printable data that says how to shard a module."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, ShardingSpec
-from shardplug._sharder import Sharder
+from shardplug._layout.tiling import bounding_shape
+
+if TYPE_CHECKING:
+    from shardplug._sharder import Sharder
 
 
 @dataclass
@@ -20,6 +26,10 @@ class ShardingPlan:
     """The spec to which a module's output is resharded. The root's path is ""."""
     return_local_tensor: Sequence[str] | None = None
     """The modules that return this rank's part of a sharded output, as a plain tensor."""
+    notes: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """Remarks for the reader, by path, such as why a parameter stays whole."""
+    bytes_per_rank: Sequence[int] | None = field(default=None, kw_only=True)
+    """What each rank will hold, if the plan's author worked that out."""
 
     def __str__(self) -> str:
         rows = [(key, _describe(value)) for key, value in self.plan.items()]
@@ -27,6 +37,12 @@ class ShardingPlan:
             (key, f"output: {_describe(spec)}") for key, spec in (self.output_plan or {}).items()
         ]
         rows += [(key, "output: the local tensor") for key in self.return_local_tensor or ()]
+        rows += [
+            (key, f"replicated: {note}" if key and key not in self.plan else note)
+            for key, note in self.notes.items()
+        ]
+        if self.bytes_per_rank is not None:
+            rows.append(("(each rank)", ", ".join(map(format_bytes, self.bytes_per_rank))))
         rows = [(key or "(root)", text) for key, text in rows]
         width = max((len(key) for key, _ in rows), default=0)
         return "\n".join(f"{key:{width}}  {text}" for key, text in rows) or "(nothing is sharded)"
@@ -40,10 +56,24 @@ class ShardingPlanner(ABC):
         """The plan. Every rank must give the same one, and `module` must not change."""
 
 
+def format_bytes(count: int) -> str:
+    for power, unit in ((4, "TB"), (3, "GB"), (2, "MB"), (1, "kB")):
+        if count >= 1000**power:
+            return f"{count / 1000**power:.4g} {unit}"
+    return f"{count} bytes"
+
+
 def _describe(value: object) -> str:
     if isinstance(value, ChunkShardingSpec):
         return f"dim {value.dim} in chunks on {', '.join(value.placements)}"
     if isinstance(value, EnumerableShardingSpec):
+        shape, shards = bounding_shape(value.shards), value.shards
+        cut = {d for x in shards for d, size in enumerate(shape) if x.shard_sizes[d] != size}
+        if len(cut) == 1:
+            dim = cut.pop()
+            ordered = sorted(shards, key=lambda shard: shard.shard_offsets[dim])
+            runs = [f"{x.shard_sizes[dim]} on {x.placement}" for x in ordered[:12]]
+            return f"dim {dim}: {', '.join(runs)}{', ...' * (len(shards) > 12)}"
         return ", ".join(f"{shard.shard_sizes} on {shard.placement}" for shard in value.shards)
     if isinstance(value, str):
         return f"the sharder {value!r}"
