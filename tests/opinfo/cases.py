@@ -42,8 +42,9 @@ def _layouts(sample, rng):
 
     prefixes = [f"dim {dim}," for dim in range(sample.tensors[0].ndim)]
     prefixes += ["grid"] * (rng.random() < 0.3) + ["on one rank"]
+    spread = {name: spec for name, spec in first.items() if _is_spread(sample.tensors[0], spec)}
     for prefix in prefixes:
-        if (cut := pick(first, prefix)) is not plain:
+        if (cut := pick(spread, prefix)) is not plain or (cut := pick(first, prefix)) is not plain:
             yield [cut, *[plain] * len(others)]
     # Kernels often treat an empty batch specially.
     if "dim 0, empty" in first:
