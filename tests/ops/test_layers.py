@@ -111,3 +111,22 @@ def test_ops_that_opinfo_lacks():
         lambda x: F.affine_grid(x, (2, 1, 3, 3), False), torch.rand(2, 2, 3), limit=8
     )
     assert_equals_dense(lambda x: F.fractional_max_pool2d(x, 2, 2), torch.rand(2, 2, 6, 6), limit=8)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("name", ["convolutional", "transformer"])
+def test_stock_modules_train_and_infer_on_a_split_input(name, dim):
+    if name == "convolutional":
+        layers = nn.Conv2d(4, 6, 3, padding=1, padding_mode="reflect"), nn.BatchNorm2d(6), nn.GLU(1)
+        dense = nn.Sequential(*layers, nn.Upsample(scale_factor=2), nn.AdaptiveAvgPool2d(1))
+        x = torch.randn(5, 4, 4, 4)
+    else:
+        dense, x = nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True), torch.randn(5, 4, 8)
+    module, target = copy.deepcopy(dense), torch.tensor([0, 2, 1, 1, 0])
+    for model, data in (dense, x), (module, split(x, dim)):
+        F.cross_entropy(model(data).flatten(1), target).backward()
+    for ours, theirs in zip(module.parameters(), dense.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+    with torch.inference_mode():
+        torch.testing.assert_close(full_tensor(module.eval()(split(x, dim))), dense.eval()(x))
