@@ -15,6 +15,7 @@ CALLS = {
     "matmul with itself": (lambda a: a @ a, (4, 4)),
     "addmm": (lambda c, a, b: torch.addmm(c, a, b, beta=2, alpha=3), (4,), (3, 5), (5, 4)),
     "addmm in place": (lambda c, a, b: (c * 1).addmm_(a, b), (3, 4), (3, 5), (5, 4)),
+    "addmv onto a scalar": (torch.addmv, (), (3, 5), (5,)),
     "addbmm": (torch.addbmm, (1, 4), (2, 3, 5), (2, 5, 4)),
     "einsum": (lambda a, b: torch.einsum("...ij,kj->...k", a, b), (2, 3, 5), (4, 5)),
     "einsum with a diagonal": (lambda a, b: torch.einsum("ii,ij", a, b), (4, 4), (1, 3)),

@@ -33,7 +33,8 @@ def _plus(
             raise RuntimeError(f"cannot add a shape of {list(term.shape)} to {len(output)} dims")
         labels = zip(output[len(output) - term.ndim :], term.shape, strict=True)
         inputs[term] = [None if size == 1 != sizes[label] else label for label, size in labels]
-    return Dims(inputs, output, summed=summed, added=[term])
+    # With an empty matrix, addmv gives its result the shape of a 0-dim term.
+    return Dims(inputs, output, summed=summed, added=[term], pad=getattr(term, "ndim", 1) == 0)
 
 
 @family.describes("F.linear")
