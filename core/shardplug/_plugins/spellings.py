@@ -120,11 +120,19 @@ def in_function_form(spelling: Any, call: Call) -> Call:
         return call
     fewest = _VARARGS[name]
 
-    def packing(kinds: Any, args: tuple[Any, ...], kwargs: dict[str, Any], group: Any) -> Any:
-        if len(args) > fewest and not isinstance(args[1], tuple | list):
-            args = (args[0], args[1:])
-        return call(kinds, args, kwargs, group)
+    def packed(args: tuple[Any, ...]) -> tuple[Any, ...]:
+        loose = len(args) > fewest and not isinstance(args[1], tuple | list)
+        return (args[0], args[1:]) if loose else args
 
+    def packing(kinds: Any, args: tuple[Any, ...], kwargs: dict[str, Any], group: Any) -> Any:
+        return call(kinds, packed(args), kwargs, group)
+
+    def replay(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        run = vars(call)["replay"](packed(args), kwargs)
+        return run and (lambda args, kwargs: run(packed(args), kwargs))
+
+    if hasattr(call, "replay"):
+        vars(packing)["replay"] = replay
     return packing
 
 

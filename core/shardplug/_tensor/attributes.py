@@ -33,7 +33,7 @@ _LOCAL = {
 _GLOBAL = {
     *(_T.numel, torch.numel, _T.nelement, _T.nbytes.__get__, _T.__len__, _T.ndimension),
     *(_T.stride, _T.is_contiguous, _T.dim_order, _T.is_same_size, torch.is_same_size),
-    *(_T.shape.__get__, torch.result_type),
+    *(_T.shape.__get__, _T.size, _T.dim, _T.ndim.__get__, torch.result_type),
 }
 # Properties that compute a tensor are ops, which plugins serve.
 _COMPUTED = {"T", "mT", "H", "mH", "real", "imag"}
@@ -44,7 +44,7 @@ def handler_for(func: Any) -> Handler | None:
     if func in _SPECIAL:
         return _SPECIAL[func]
     if func in _GLOBAL:
-        return lambda *args, **kwargs: func(*map(_meta, args), **map_tensors(_meta, kwargs))
+        return _globally(func)
     is_property = getattr(func, "__name__", "") in ("__get__", "__set__", "__delete__")
     if func in _LOCAL or (is_property and getattr(func.__self__, "__name__", "") not in _COMPUTED):
         return locally(func)
@@ -61,22 +61,11 @@ def locally(func: Handler) -> Handler:
     return handler
 
 
-def _meta(x: Any) -> Any:
-    with as_local():
-        if isinstance(x, ShardedTensor):
-            return x._layout.meta(x.dtype)
-        return x.detach() if isinstance(x, PartialTensor) else x
+def _globally(func: Handler) -> Handler:
+    def whole(x: Any) -> Any:
+        return x._layout.meta(x.dtype) if isinstance(x, ShardedTensor) else x
 
-
-def _size(x: Tensor, dim: int | None = None) -> Any:
-    shape = x._layout.shape if isinstance(x, ShardedTensor) else _meta(x).shape
-    if dim is None or -len(shape) <= dim < len(shape):
-        return shape if dim is None else shape[dim]
-    return _meta(x).size(dim)  # torch words the error
-
-
-def _ndim(x: Tensor) -> int:
-    return len(_size(x))
+    return locally(lambda *args, **kwargs: func(*map(whole, args), **map_tensors(whole, kwargs)))
 
 
 def _alias(get: Handler) -> Handler:
@@ -146,7 +135,8 @@ def _deepcopy(x: Tensor, memo: dict[int, Any]) -> Tensor:
 def _refuse_export(x: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
     raise TypeError(
         f"a {type(x).__name__} cannot be pickled or exported, since this process holds only part "
-        "of it. Use full_tensor(x) for the whole, or x.local_tensor() for this rank's part"
+        "of it. Use shardplug.save(state, path) for a checkpoint, full_tensor(x) for the whole, "
+        "or x.local_tensor() for this rank's part"
     )
 
 
@@ -155,9 +145,6 @@ def _no_attribute(x: Tensor) -> NoReturn:
 
 
 _SPECIAL: dict[Any, Handler] = {
-    _T.size: _size,
-    _T.dim: _ndim,
-    _T.ndim.__get__: _ndim,
     _T.detach: _alias(_T.detach),
     torch.detach: _alias(_T.detach),
     _T.data.__get__: _alias(_T.data.__get__),

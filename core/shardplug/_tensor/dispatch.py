@@ -14,13 +14,16 @@ from shardplug._tensor import attributes, guards, patches
 from shardplug._tensor.calls import digest, map_tensors, tensors_in, written, written_places
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.partial import PartialTensor, keep_pending
+from shardplug._tensor.replays import MAX_KEYS, Runner, call_key
 from shardplug._tensor.sharded import ShardedTensor, full_tensor, mixed_groups
+from shardplug._torch import as_local
 from shardplug.errors import UnsupportedOpError
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _KNOWN = frozenset({Tensor, ShardedTensor, GuardedTensor, PartialTensor})
+_FLAT = _KNOWN | {torch.nn.Parameter, int, float, torch.dtype}
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input"}
 _NUMPY_NAMES["x2"] = "other"
 _ACCUMULATE_IN_OUT = {torch.sum, torch.nansum, torch.mean, torch.prod, torch.cumsum, torch.cumprod}
@@ -29,7 +32,16 @@ _ACCUMULATE_IN_OUT = {torch.sum, torch.nansum, torch.mean, torch.prod, torch.cum
 class _Route:
     """All that is decided once for a torch function."""
 
-    __slots__ = ("attribute", "implementations", "is_torch", "renames", "writes")
+    __slots__ = (
+        "attribute",
+        "implementations",
+        "is_torch",
+        "numbers",
+        "renames",
+        "replay",
+        "runners",
+        "writes",
+    )
 
     def __init__(self, func: Any) -> None:
         self.implementations = registry.implementations(func)
@@ -40,6 +52,11 @@ class _Route:
         own = {argument.name for schema in schemas for argument in schema.arguments}
         self.renames = {old: new for old, new in _NUMPY_NAMES.items() if own and old not in own}
         self.is_torch = _torch.is_torchs_own(func)
+        first = self.implementations[0] if self.implementations else None
+        call = first.call if first and first.spec is None else None
+        self.replay = getattr(call, "replay", None)
+        self.numbers = not getattr(call, "ignores_numbers", False)
+        self.runners: dict[Any, Runner | None] = {}
 
 
 _routes: dict[Any, _Route] = {}
@@ -55,6 +72,24 @@ def _sharded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = N
     route = _routes.get(func) or _route(func)
     if kwargs is None:
         kwargs = {}
+    if route.replay is None:
+        return _decide(route, func, types, args, kwargs, None)
+    with as_local():
+        key = call_key((*args, ..., *kwargs, *kwargs.values()) if kwargs else args, route.numbers)
+        if (run := route.runners.get(key)) is not None:
+            try:
+                result = run(args, kwargs)
+            except Exception as error:
+                _record(error, _group_in((args, kwargs), None))
+                raise
+            if guards.watching and (route.writes or kwargs.get("inplace")):
+                guards.note_writes(written(func, args, kwargs))
+            return result
+    return _decide(route, func, types, args, kwargs, key)
+
+
+def _decide(route: _Route, func: Any, types: Args, args: Args, kwargs: Kwargs, key: Any) -> Any:
+    given = kwargs
     if route.attribute and not route.implementations:
         return route.attribute(*args, **kwargs)
     if len(types) > 1:
@@ -77,6 +112,10 @@ def _sharded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = N
     try:
         if group.checking:
             _check_plain_inputs(func, args, kwargs, group)
+        elif key and key not in route.runners and kwargs is given and GuardedTensor not in types:
+            if len(route.runners) >= MAX_KEYS:
+                route.runners.clear()
+            route.runners[key] = route.replay and route.replay(args, kwargs)
         for implementation in route.implementations:
             if implementation.spec is None or _has_spec(implementation.spec, args, kwargs):
                 result = implementation.call(types, args, kwargs, group.process_group)
@@ -85,14 +124,18 @@ def _sharded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = N
         else:
             result = _last_resort(route, func, args, kwargs, group)
     except Exception as error:
-        # An op that calls other ops must count as one fault, at whatever depth it failed.
-        if not getattr(error, "shardplug_recorded", False):
-            error.shardplug_recorded = True  # type: ignore[attr-defined]
-            group.health.record(error)
+        _record(error, group)
         raise
     if guards.watching and (route.writes or kwargs.get("inplace")):
         guards.note_writes(written(func, args, kwargs))
     return result
+
+
+def _record(error: Any, group: Group | None) -> None:
+    # An op that calls other ops must count as one fault, at whatever depth it failed.
+    if group and not getattr(error, "shardplug_recorded", False):
+        error.shardplug_recorded = True
+        group.health.record(error)
 
 
 def _guarded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = None) -> Any:
@@ -115,14 +158,17 @@ def _partial(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = N
 
 def _take_sums(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
     """Call again with plain values in place of the partial ones."""
-    sums = [x._sum for x in tensors_in((args, kwargs)) if type(x) is PartialTensor]
-    group = _group_in((args, kwargs), None) if len(types) > 1 else None
+    sums = [x._sum for x in args if type(x) is PartialTensor]
+    if kwargs or not _FLAT.issuperset(map(type, args)):
+        sums = [x._sum for x in tensors_in((args, kwargs)) if type(x) is PartialTensor]
+    mixed = ShardedTensor in types or GuardedTensor in types
+    group = _group_in((args, kwargs), None) if mixed else None
     for state in sums:
         group = group or state.group
         if state.pending and state.group is not group:
             raise mixed_groups(f"call {op_name(func)}", group, state.group)
-    if ShardedTensor not in types and GuardedTensor not in types:
-        with _torch.as_local():
+    if not mixed:
+        with as_local():
             for state in sums:
                 state.take()
             return func(*args, **kwargs)

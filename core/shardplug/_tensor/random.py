@@ -27,16 +27,24 @@ def sync_generator(group: Group, src_rank: int, device: torch.device) -> None:
 
 
 def random_like(
-    x: ShardedTensor, fill: Callable[[Tensor], object], dtype: torch.dtype | None = None
+    x: ShardedTensor,
+    fill: Callable[[Tensor], object],
+    dtype: torch.dtype | None = None,
+    *,
+    in_place: bool = False,
 ) -> ShardedTensor:
     """A new tensor laid out as `x`, holding what `fill` would put in the dense one.
 
-    `fill` draws in place into a flat, plain tensor, as `Tensor.uniform_` does.
+    `fill` draws in place into a flat, plain tensor, as `Tensor.uniform_` does. With `in_place`,
+    the result takes the memory of `x`, unseen by autograd.
     """
     layout = x._layout.fresh
-    local = torch.empty_strided(
-        layout.local_shape, layout.local_strides, dtype=dtype or x.dtype, device=x.device
-    )
+    if in_place:
+        local = x.local_tensor().detach()
+    else:
+        local = torch.empty_strided(
+            layout.local_shape, layout.local_strides, dtype=dtype or x.dtype, device=x.device
+        )
     # Dense kernels fill in the order of memory.
     order = layout.order or range(len(layout.shape))
     shape = [layout.shape[dim] for dim in order]

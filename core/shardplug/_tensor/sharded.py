@@ -43,6 +43,17 @@ def _or_torchs(gather: Callable[..., Tensor | None]) -> Callable[..., Any]:
     return either
 
 
+def _local_property(name: str) -> Any:
+    descriptor = getattr(_torch.TensorBase, name)
+    read = descriptor.__get__
+
+    def get(x: Tensor) -> Any:
+        with as_local():
+            return read(x)
+
+    return property(get, descriptor.__set__)
+
+
 class ShardedTensor(Tensor):
     """A tensor cut into disjoint boxes, each held by one rank.
 
@@ -55,10 +66,28 @@ class ShardedTensor(Tensor):
     def __new__(cls, *args: Any, **kwargs: Any) -> "ShardedTensor":
         raise TypeError("make a ShardedTensor with shard_tensor, from_local or a factory")
 
+    # These are read so often that they skip dispatch.
+    dtype = _local_property("dtype")
+    device = _local_property("device")
+    requires_grad = _local_property("requires_grad")
+    is_sparse = _local_property("is_sparse")
+
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        # Read so often that it skips dispatch.
         return self._layout.shape if dispatching() else _local_shape(self)
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self._layout.shape if dispatching() else _local_shape(self))
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        shape = self.shape
+        if dim is None or (type(dim) is int and -len(shape) <= dim < len(shape)):
+            return shape if dim is None else shape[dim]
+        return super().size(dim)
 
     @property
     def process_group(self) -> torch.distributed.ProcessGroup:
@@ -180,8 +209,8 @@ def tag(local: Tensor, layout: Layout) -> ShardedTensor:
 
 
 def layout_of(x: object) -> Layout | None:
-    """The layout of a ShardedTensor, or None for anything else."""
-    return x._layout if isinstance(x, ShardedTensor) else None
+    """The layout of a ShardedTensor, or of the one that a rule's stand-in stands for. Else None."""
+    return x._layout if isinstance(x, ShardedTensor) else getattr(x, "_stands_for", None)
 
 
 def full_tensor(x: Tensor) -> Tensor:

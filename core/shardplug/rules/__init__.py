@@ -10,11 +10,13 @@ from shardplug._tensor.guards import guarded_copy
 from shardplug._tensor.random import random_like
 from shardplug.rules._dims import Dims, Label, broadcast
 from shardplug.rules._kinds import along, batched, composite, einsum, elementwise, labelled
-from shardplug.rules._run import lift, local_view
+from shardplug.rules._run import lift
+from shardplug.rules._views import View, view
 
 __all__ = [
     "Dims",
     "Label",
+    "View",
     "along",
     "batched",
     "broadcast",
@@ -24,8 +26,8 @@ __all__ = [
     "guarded_copy",
     "labelled",
     "lift",
-    "local_view",
     "map_tensors",
     "random_like",
     "tensors_in",
+    "view",
 ]

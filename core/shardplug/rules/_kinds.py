@@ -11,8 +11,9 @@ from shardplug import _torch
 from shardplug._plugins.marker import sharded_op
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor import moves
-from shardplug._tensor.calls import tensors_in, written
-from shardplug._tensor.sharded import ShardedTensor, tag
+from shardplug._tensor.calls import map_tensors, tensors_in, written
+from shardplug._tensor.replays import Runner
+from shardplug._tensor.sharded import ShardedTensor, layout_of, tag
 from shardplug._torch import as_local
 from shardplug.rules._arguments import named_arguments, parameter_names
 from shardplug.rules._dims import Dims, Label, broadcast
@@ -21,17 +22,26 @@ from shardplug.rules._run import Args, Describe, Kwargs, Rule
 Op = Callable[..., Any]
 
 
-def labelled(op: Op, describe: Describe, *, local: Op | None = None, **options: Any) -> Op:
+def labelled(
+    op: Op,
+    describe: Describe,
+    *,
+    local: Op | None = None,
+    otherwise: Op | None = None,
+    **options: Any,
+) -> Op:
     """The general rule. `describe` takes the op's arguments and returns Dims, or None to decline.
 
     It sees tensors on the meta device, and its answer is cached. `local` runs on the local tensors
-    in place of `op`.
+    in place of `op`. `otherwise` takes the op's arguments, and serves the calls that are declined.
     """
     rule = Rule(op, describe, local)
 
     def by_labels(types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
-        return rule(args, kwargs)
+        result = rule(args, kwargs)
+        return otherwise(*args, **kwargs) if result is NotImplemented and otherwise else result
 
+    vars(by_labels)["replay"] = rule.replay
     return sharded_op(op, **options)(by_labels)
 
 
@@ -51,28 +61,41 @@ def elementwise(op: Op, **options: Any) -> Op:
 
     rule = Rule(op, describe)
 
+    def replay(args: Args, kwargs: Kwargs) -> Runner | None:
+        return _in_place_of_a_plan(rule, args, kwargs) or rule.replay(args, kwargs)
+
     def by_element(types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
-        # Operands that are all cut alike need no plan, whatever the scalars and the layout.
-        layout = None
-        for x in (*args, *kwargs.values()) if kwargs else args:
-            if isinstance(x, ShardedTensor):
-                if layout is None:
-                    layout = x._layout
-                elif x._layout.bare is not layout.bare:
-                    return rule(args, kwargs)
-            elif isinstance(x, (Tensor, list, tuple)):
-                return rule(args, kwargs)
-        if layout is None or rule.foreign:
+        if (run := _in_place_of_a_plan(rule, args, kwargs)) is None:
             return rule(args, kwargs)
         with as_local():
-            out = op(*args, **kwargs)
-            if type(out) is Tensor and out.shape == layout.local_shape:
-                return tag(moves.arranged(out, layout), layout.fresh)
-        if out is None or isinstance(out, ShardedTensor):
-            return out
-        return rule(args, kwargs)
+            return run(args, kwargs)
 
+    vars(by_element).update(replay=replay, ignores_numbers=True)
     return sharded_op(op, **options)(by_element)
+
+
+def _in_place_of_a_plan(rule: Rule, args: Args, kwargs: Kwargs) -> Runner | None:
+    """Elementwise operands that are all cut alike need no plan, not even those of a grid."""
+    op, layouts = rule.op, list(map(layout_of, tensors_in((args, kwargs))))
+    first = layouts[0]
+    if rule.foreign or not first or any(not x or x.bare is not first.bare for x in layouts):
+        return None
+    layout = first.fresh
+    # Kernels keep the order of their operands' memory, so only other orders can need a copy.
+    contiguous = all(x and x.is_contiguous for x in layouts)
+
+    def finish(out: Tensor) -> Tensor:
+        return out if isinstance(out, ShardedTensor) else tag(moves.arranged(out, layout), layout)
+
+    def run(args: Args, kwargs: Kwargs) -> Any:
+        out = op(*args, **kwargs)
+        if type(out) is not Tensor or not contiguous:
+            return finish(out) if isinstance(out, Tensor) else map_tensors(finish, out)
+        out.__class__ = ShardedTensor
+        out._layout = layout  # type: ignore[attr-defined]
+        return out
+
+    return run
 
 
 def batched(op: Op, core: int | Sequence[int], *, pad: bool = False, **options: Any) -> Op:

@@ -1,5 +1,6 @@
 """Running a described call: move the operands, run the local op, tag the results."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,9 +13,9 @@ from shardplug._layout.layout import Layout, dense_strides
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor import entries, moves
 from shardplug._tensor.calls import map_tensors, tensors_in, written
-from shardplug._tensor.guards import GuardedTensor, guard_views
 from shardplug._tensor.partial import PartialTensor, pending
-from shardplug._tensor.sharded import ShardedTensor, full_tensor, layout_of, tag
+from shardplug._tensor.replays import MAX_KEYS, Runner, call_key
+from shardplug._tensor.sharded import full_tensor, layout_of, tag
 from shardplug._torch import as_local
 from shardplug.rules._dims import Dims
 from shardplug.rules._plan import Operand, choose
@@ -22,8 +23,6 @@ from shardplug.rules._plan import Operand, choose
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Describe = Callable[..., Dims | None]
-
-_MAX_PLANS = 4096
 
 
 class Rule:
@@ -39,14 +38,25 @@ class Rule:
 
     def __call__(self, args: Args, kwargs: Kwargs) -> Any:
         with as_local():
-            key = (_key(args), _key(kwargs.values()), *kwargs) if kwargs else _key(args)
-            try:
-                plan = self._plans[key]
-            except KeyError:
-                if len(self._plans) >= _MAX_PLANS:
-                    self._plans.clear()
-                plan = self._plans[key] = self._plan(args, kwargs)
-            return NotImplemented if plan is None else plan.run(args, kwargs)
+            plan = self._planned(args, kwargs)
+            if plan is None or plan.is_too_big():
+                return NotImplemented
+            return plan.run(args, kwargs)
+
+    def replay(self, args: Args, kwargs: Kwargs) -> Runner | None:
+        with as_local():
+            plan = self._planned(args, kwargs)
+        if plan is None or plan.split is None:
+            return None
+        return plan.runner(args)
+
+    def _planned(self, args: Args, kwargs: Kwargs) -> "_Plan | None":
+        key = call_key((*args, kwargs) if kwargs else args)
+        if key not in self._plans:
+            if len(self._plans) >= MAX_KEYS:
+                self._plans.clear()
+            self._plans[key] = self._plan(args, kwargs)
+        return self._plans[key]
 
     def _plan(self, args: Args, kwargs: Kwargs) -> "_Plan | None":
         # Stand-ins keep data out of the decision, and tell apart two uses of one tensor.
@@ -56,7 +66,7 @@ class Rule:
             layout = layout_of(x)
             shape, strides = (layout.shape, layout.strides) if layout else (x.shape, x.stride())
             meta = torch.empty_strided(shape, strides, dtype=x.dtype, device="meta")
-            layouts[meta] = layout
+            layouts[meta] = vars(meta)["_stands_for"] = layout
             return meta
 
         if any(x.layout is not torch.strided for x in tensors_in((args, kwargs))):
@@ -71,26 +81,6 @@ class Rule:
             for meta, layout in layouts.items()
         ]
         return _Plan(self, dims, operands)
-
-
-def _key(values: Any) -> tuple[Any, ...]:
-    key: list[Any] = []
-    for value in values:
-        if isinstance(value, Tensor):
-            if isinstance(value, ShardedTensor):
-                key += value._layout, value.dtype
-            elif value.layout is torch.strided:
-                key += value.shape, value.stride(), value.dtype
-            else:
-                key.append(value.layout)
-        elif isinstance(value, (list, tuple)):
-            key.append(_key(value))
-        elif isinstance(value, dict):
-            key.append(_key(value.items()))
-        else:
-            # True equals 1, yet `std(x, True)` and `std(x, 1)` are different calls.
-            key.append((type(value), value if value.__hash__ else repr(value)))
-    return tuple(key)
 
 
 class _Plan:
@@ -125,8 +115,6 @@ class _Plan:
         return lambda x: hand_over(full_tensor(x) if layout else x, group)
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
-        if self.split is None and self._too_big():
-            return NotImplemented
         given: list[Tensor] = []
         local: list[Tensor] = []
 
@@ -147,14 +135,38 @@ class _Plan:
             self._write_back(given, local)
         elif self.ties and torch.is_grad_enabled():
             result = map_tensors(lambda out: moves.tie(out, local), result)
-        if isinstance(result, Tensor):
-            return self._finish(result, 0, given, local)
-        count = iter(range(2**31))
+        return self._finish_all(result, given, local)
+
+    def _finish_all(self, result: Any, given: Sequence[Tensor], local: Sequence[Tensor]) -> Any:
+        count = itertools.count()
         return map_tensors(lambda out: self._finish(out, next(count), given, local), result)
 
-    def _too_big(self) -> bool:
-        gathered = sum(x.meta.nbytes for x in self.operands if x.layout)
-        return not self.writes and gathered > settings.gather_limit()
+    def runner(self, args: Args) -> Runner:
+        """`run`, without its search for the operands if all that move are positional."""
+        places = [at for at, value in enumerate(args) if isinstance(value, Tensor)]
+        flat = len(places) == len(self.moves)
+        if self.writes or not self.split or 0 in self.split.sizes or (any(self.moves) and not flat):
+            return self.run
+        steps = [(at, step) for at, step in zip(places, self.moves, strict=False) if step]
+        op, finish = self.rule.local, self._finish
+
+        def run(args: Args, kwargs: Kwargs) -> Any:
+            local = list(args)
+            for at, step in steps:
+                local[at] = step(args[at])
+            out = op(*local, **kwargs)
+            if type(out) is Tensor and (flat or not self.summed):
+                return finish(out, 0, (), [local[at] for at in places] if self.summed else ())
+            given, moved = (list(tensors_in((each, kwargs))) for each in (args, local))
+            return self._finish_all(out, given, moved)
+
+        return run
+
+    def is_too_big(self) -> bool:
+        """Whether it would gather more than the user allows."""
+        if self.split or self.writes:
+            return False
+        return sum(x.meta.nbytes for x in self.operands if x.layout) > settings.gather_limit()
 
     def _on_nothing(self, args: Args, kwargs: Kwargs) -> Any:
         """Run on a rank with no share. The real kernel runs, to save what the others save."""
@@ -164,7 +176,7 @@ class _Plan:
             except (RuntimeError, IndexError, ValueError, ZeroDivisionError, Warning):
                 if self.writes:
                     raise
-        targets, count = iter(self.targets), iter(range(2**31))
+        targets, count = iter(self.targets), itertools.count()
 
         def padded(x: Tensor) -> Tensor:
             target = next(targets)
@@ -188,7 +200,9 @@ class _Plan:
                 back = moves.exchange(value, target, x.layout) if target else None
                 own.copy_(moves.cut(value, x.layout) if back is None else back)
 
-    def _finish(self, out: Tensor, index: int, given: list[Tensor], local: list[Tensor]) -> Tensor:
+    def _finish(
+        self, out: Tensor, index: int, given: Sequence[Tensor], local: Sequence[Tensor]
+    ) -> Tensor:
         if self.writes or type(out) is not Tensor:
             for x, own, value in zip(self.operands, given, local, strict=True):
                 if out is value and (x.written or value is own) and not self.summed:
@@ -204,7 +218,7 @@ class _Plan:
             if labels is None:
                 return out.detach()
             layout = self.layouts[index, out.shape] = self._layout(out, list(labels))
-        return tag(moves.arranged(out, layout), layout)
+        return tag(moves.arranged(out, layout) if layout.order else out.contiguous(), layout)
 
     def _layout(self, out: Tensor, labels: list[Any]) -> Layout:
         assert self.split
@@ -259,19 +273,3 @@ def lift(func: Callable[..., Any], describe: Describe) -> Callable[..., Any]:
         return result
 
     return lifted
-
-
-def local_view(
-    x: ShardedTensor, layout: Layout | Sequence[Layout], func: Callable[..., Any], *args: Any
-) -> Any:
-    """`func(local tensor, *args)` as this rank's part under `layout`, and never a copy of it.
-
-    This is for view ops. The layout, or one for each result, has the dense view's strides.
-    """
-    with as_local():
-        out = func(x, *args)
-    if out is x and isinstance(layout, Layout):
-        x._layout = layout
-        return x
-    out = tag(out, layout) if isinstance(layout, Layout) else tuple(map(tag, out, layout))
-    return guard_views(out, x) if isinstance(x, GuardedTensor) else out

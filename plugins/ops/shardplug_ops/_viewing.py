@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import Layout, ShardedTensor, Split, op_name, rules
+from shardplug import Layout, Split, layout_of, op_name, rules
 from shardplug_ops._family import Family, Op
 from shardplug_ops._shapes import moved_to, sharded_layout
 
@@ -22,20 +22,15 @@ def planned(family: Family, names: str) -> Callable[[Callable[..., Plan]], Calla
     def register(planner: Callable[..., Plan]) -> Callable[..., Plan]:
         cached = functools.lru_cache(maxsize=4096, typed=True)(planner)
 
-        @family.serves(names)
-        @functools.wraps(planner, updated=())
-        def serve(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-            for arg in args:
-                if type(arg) is not int:
-                    args = frozen(args)
-                    break
-            if kwargs:
-                kwargs = dict(zip(kwargs, frozen(kwargs.values()), strict=True))
-            if not isinstance(input, ShardedTensor):
-                return op(input, *args, **kwargs)
-            return cached(op, sharded_layout(input), *args, **kwargs)(input)
+        def plan(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Plan:
+            args, kwargs = frozen(args), dict(zip(kwargs, frozen(kwargs.values()), strict=True))
+            if (layout := layout_of(input)) is None:
+                return lambda x: op(x, *args, **kwargs)
+            return cached(op, layout, *args, **kwargs)
 
-        del serve.__wrapped__
+        family.rule(
+            lambda op, **options: rules.view(op, functools.partial(plan, op), **options), names
+        )
         return cached
 
     return register
@@ -43,27 +38,13 @@ def planned(family: Family, names: str) -> Callable[[Callable[..., Plan]], Calla
 
 def frozen(values: Any) -> tuple[Any, ...]:
     """Arguments that can be a cache key: lists as tuples, and tensors as the numbers they hold."""
-    return tuple(
-        [
-            value
-            if type(value) is int
-            else frozen(value)
-            if isinstance(value, (list, tuple))
-            else _numbers(value)
-            if isinstance(value, Tensor)
-            else value
-            for value in values
-        ]
-    )
+    return tuple(map(_frozen, values))
 
 
-def _numbers(x: Tensor) -> Any:
-    return tuple(x.tolist()) if x.ndim else operator.index(x)
-
-
-def alias(layout: Any, func: Callable[..., Any], *args: Any) -> Plan:
-    """The plan for a true view."""
-    return lambda x: rules.local_view(x, layout, func, *args)
+def _frozen(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return tuple(value.tolist()) if value.ndim else operator.index(value)
+    return frozen(value) if isinstance(value, list | tuple) else value
 
 
 def like(meta: Tensor, dim: int, split: Split) -> Layout:

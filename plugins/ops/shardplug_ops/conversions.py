@@ -8,6 +8,7 @@ from torch import Tensor
 from shardplug import Layout, ShardedTensor, from_layout, full_tensor, rules
 from shardplug_ops._family import Family, Op
 from shardplug_ops._shapes import sharded_layout
+from shardplug_ops._viewing import Plan, planned
 
 family = Family()
 family.rule(rules.composite, "Tensor.__contains__ Tensor.module_load")
@@ -54,13 +55,11 @@ def _clone(op: Op, input: ShardedTensor, *, memory_format: Any = None) -> Tensor
     )
 
 
-@family.serves("contiguous")
-def _contiguous(op: Op, input: Tensor, memory_format: Any = torch.contiguous_format) -> Tensor:
-    if memory_format is torch.contiguous_format and sharded_layout(input).is_contiguous:
-        return input
-    if input.is_contiguous(memory_format=memory_format):
-        return input
-    return input.clone(memory_format=memory_format)
+@planned(family, "contiguous")
+def _contiguous(op: Op, layout: Layout, memory_format: Any = torch.contiguous_format) -> Plan:
+    if layout.meta().is_contiguous(memory_format=memory_format):
+        return rules.View(layout, lambda x: x)
+    return lambda x: x.clone(memory_format=memory_format)
 
 
 @family.serves("empty_like zeros_like ones_like full_like")

@@ -21,7 +21,8 @@ from shardplug import (
 from shardplug_ops._family import Family, Op
 from shardplug_ops._lookup import check_indices, from_owners, with_a_slice
 from shardplug_ops._shapes import split_of, split_once, wrap_dim
-from shardplug_ops.slicing import ALL, Index, as_slices, sliced
+from shardplug_ops._viewing import Plan
+from shardplug_ops.slicing import ALL, Index, as_slices, slice_plan, sliced
 
 family = Family()
 
@@ -30,8 +31,19 @@ Indices = dict[int, Tensor]
 _MASKS = (torch.bool, torch.uint8)
 
 
-@family.serves("Tensor.__getitem__")
-def _getitem(op: Op, input: Tensor, index: Any) -> Any:
+def _plan_getitem(input: Tensor, index: Any) -> Plan:
+    items = index if type(index) is tuple else (index,)
+    key = tuple((i.start, i.stop, i.step) if type(i) is slice else i for i in items)
+    parts = (p for i in items for p in ((i.start, i.stop, i.step) if type(i) is slice else (i,)))
+    if (layout := layout_of(input)) and all(p is None or p is ... or type(p) is int for p in parts):
+        return slice_plan(layout, key)
+    return lambda x: _getitem(x, index)
+
+
+family.rule(rules.view, "Tensor.__getitem__", _plan_getitem)
+
+
+def _getitem(input: Tensor, index: Any) -> Any:
     if (parts := _parse(input, index)) is None:
         return NotImplemented
     view, indices = parts

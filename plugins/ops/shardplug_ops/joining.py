@@ -27,27 +27,10 @@ def _is_skipped(x: Tensor) -> bool:
     return x.shape == (0,)
 
 
-def _describe_cat(tensors: Sequence[Tensor], dim: int = 0) -> rules.Dims:
-    joined = [x for x in tensors if not _is_skipped(x)]
-    if not joined or any(x.ndim != joined[0].ndim or not x.ndim for x in joined):
-        return rules.Dims({})
-    ndim = joined[0].ndim
-    labels = [None if d == wrap_dim(dim, ndim) else d for d in range(ndim)]
-    return rules.Dims(dict.fromkeys(joined, labels), labels)
-
-
-_cat_beside_split = rules.labelled(torch.cat, _describe_cat)
-
-
-@family.serves("cat concat concatenate")
-def _cat(op: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
+def _cat_along_split(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     first = next(filter(None, map(layout_of, tensors)))
-    if (
-        first.dim is None
-        or dim not in (first.dim, first.dim - len(first.shape))
-        or not first.shape[dim]
-    ):
-        return _cat_beside_split((), (tensors, dim), {}, None)
+    if first.dim is None or wrap_dim(dim, len(first.shape)) != first.dim:
+        return NotImplemented
     dim, shape = first.dim, list(first.shape)
     runs, parts = [], []
     for x in tensors:
@@ -67,6 +50,19 @@ def _cat(op: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
         runs += layout.split.runs()
         parts.append(to_local(x, layout))
     return _along(torch.cat(parts, dim), dim, Split(runs, first.group))
+
+
+@family.describes("cat concat concatenate", otherwise=_cat_along_split)
+def _cat(tensors: Sequence[Tensor], dim: int = 0) -> rules.Dims | None:
+    joined = [x for x in tensors if not _is_skipped(x)]
+    if not joined or any(x.ndim != joined[0].ndim or not x.ndim for x in joined):
+        return rules.Dims({})
+    ndim = joined[0].ndim
+    first = next(filter(None, map(layout_of, tensors)))
+    if first.dim == wrap_dim(dim, ndim) and len(first.shape) == ndim and first.shape[dim]:
+        return None
+    labels = [None if d == wrap_dim(dim, ndim) else d for d in range(ndim)]
+    return rules.Dims(dict.fromkeys(joined, labels), labels)
 
 
 def _along(local: Tensor, dim: int, split: Split) -> Tensor:

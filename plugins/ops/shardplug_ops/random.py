@@ -32,6 +32,10 @@ def _drawn(like: Tensor, fill: Any, dtype: torch.dtype | None = None) -> Tensor:
 @family.serves("uniform_ normal_ exponential_ cauchy_ log_normal_ geometric_ random_")
 def _fill(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     args, kwargs = rules.map_tensors(full_tensor, (args, kwargs))
+    if type(input) is ShardedTensor and input.is_contiguous() and not torch.is_grad_enabled():
+        # How parameters are initialised. A rank may have no room for a second copy of its shard.
+        rules.random_like(input, lambda block: op(block, *args, **kwargs), in_place=True)
+        return input
     return input.copy_(_drawn(input, lambda block: op(block, *args, **kwargs)))
 
 

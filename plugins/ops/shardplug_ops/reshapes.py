@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from shardplug import Layout, Split, op_name
+from shardplug.rules import View
 from shardplug_ops._family import Family, Op
 from shardplug_ops._shapes import moved_to, sharded_layout, wrap_dims
-from shardplug_ops._viewing import Plan, after_move, alias, declined, like, planned, stand_in
+from shardplug_ops._viewing import Plan, after_move, declined, like, planned, stand_in
 
 family = Family()
 
@@ -30,7 +31,7 @@ def reshaped(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
         # Dense torch copies here, so no later write may reach the base.
         return lambda x: _reshaped_copy(x.clone(memory_format=torch.contiguous_format), out.shape)
     if target := _refolded(layout, out.shape):
-        return alias(target.with_strides(out.stride()), Tensor.view, target.local_shape)
+        return View(target.with_strides(out.stride()), Tensor.view, *(target.local_shape or [()]))
     return lambda x: _by_moving(x, out.shape, lambda x, to: stand_in(x, to, op_name(op)))
 
 
@@ -97,10 +98,10 @@ def _refolded(layout: Layout, shape: Sequence[int]) -> Layout | None:
 def _retyped(x: Tensor, dtype: torch.dtype) -> Any:
     layout = sharded_layout(x)
     if dtype.itemsize == x.dtype.itemsize:
-        return alias(layout, Tensor.view, dtype)(x)
+        return View(layout, Tensor.view, dtype)(x)
     out = layout.meta(x.dtype).view(dtype)
     if layout.split and layout.dim is not None and layout.dim != x.ndim - 1:
-        return alias(like(out, layout.dim, layout.split), Tensor.view, dtype)(x)
+        return View(like(out, layout.dim, layout.split), Tensor.view, dtype)(x)
     return (
         after_move(Tensor.view, layout, 0, lambda x: x.view(dtype))(x)
         if x.ndim > 1
@@ -118,7 +119,7 @@ def _unsqueeze(op: Op, layout: Layout, dim: int) -> Plan:
     out = layout.meta().unsqueeze(dim)
     if layout.split is None or layout.dim is None:
         return reshaped(op, layout, dim) if op is torch.unsqueeze else declined
-    return alias(like(out, layout.dim + (dim % out.ndim <= layout.dim), layout.split), op, dim)
+    return View(like(out, layout.dim + (dim % out.ndim <= layout.dim), layout.split), op, dim)
 
 
 @planned(family, "squeeze[_]")
@@ -130,7 +131,7 @@ def _squeeze(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
     if layout.split is None or layout.dim is None or layout.dim in gone:
         return reshaped(Tensor.view, layout, out.shape) if op is torch.squeeze else declined
     # The dims are named, since a local tensor may have other dims of size 1.
-    return alias(like(out, layout.dim - sum(d < layout.dim for d in gone), layout.split), op, gone)
+    return View(like(out, layout.dim - sum(d < layout.dim for d in gone), layout.split), op, gone)
 
 
 @family.serves("atleast_1d atleast_2d atleast_3d VF.atleast_1d VF.atleast_2d VF.atleast_3d")

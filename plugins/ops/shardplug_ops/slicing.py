@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from shardplug import Layout, Split
+from shardplug.rules import View
 from shardplug_ops._family import Family, Op
 from shardplug_ops._shapes import sharded_layout, wrap_dim
-from shardplug_ops._viewing import Plan, after_move, alias, like, planned, stand_in
+from shardplug_ops._viewing import Plan, after_move, like, planned, stand_in
 
 family = Family()
 
@@ -21,7 +22,7 @@ ALL = (None, None, None)
 
 def sliced(x: Tensor, index: Index) -> Tensor:
     """`x[index]` for integers, slices, None and Ellipsis."""
-    return _slice(sharded_layout(x), index)(x)
+    return slice_plan(sharded_layout(x), index)(x)
 
 
 def as_slices(index: Index) -> Index:
@@ -30,7 +31,7 @@ def as_slices(index: Index) -> Index:
 
 
 @functools.lru_cache(maxsize=4096)
-def _slice(layout: Layout, index: Index) -> Plan:
+def slice_plan(layout: Layout, index: Index) -> Plan:
     out = layout.meta()[as_slices(index)]
     if not layout.shape:
         return lambda x: x.view(out.shape)
@@ -51,8 +52,8 @@ def _slice(layout: Layout, index: Index) -> Plan:
     items[at] = taken[1]
     dim = sum(type(item) is not int for item in items[:at])
     local = as_slices(tuple(items))
-    # Indexing that changes nothing would still make a new alias, as in dense torch.
-    return alias(like(out, dim, taken[0]), Tensor.__getitem__, local)
+    # Indexing that changes nothing would still make a new as in dense torch.
+    return View(like(out, dim, taken[0]), Tensor.__getitem__, local)
 
 
 def _one_for_each_dim(index: Index, ndim: int) -> list[Any]:
@@ -106,13 +107,13 @@ def _at(dim: int, item: Any) -> Index:
 def _narrow(op: Op, layout: Layout, dim: int, start: int, length: int) -> Plan:
     op(layout.meta(), dim, start, length)
     start += layout.shape[dim] * (start < 0)
-    return _slice(layout, _at(wrap_dim(dim, len(layout.shape)), (start, start + length, None)))
+    return slice_plan(layout, _at(wrap_dim(dim, len(layout.shape)), (start, start + length, None)))
 
 
 @planned(family, "select")
 def _select(op: Op, layout: Layout, dim: int, index: int) -> Plan:
     op(layout.meta(), dim, index)
-    return _slice(layout, _at(wrap_dim(dim, len(layout.shape)), int(index)))
+    return slice_plan(layout, _at(wrap_dim(dim, len(layout.shape)), int(index)))
 
 
 @planned(family, "split split_with_sizes chunk unsafe_split unsafe_split_with_sizes unsafe_chunk")
@@ -132,7 +133,7 @@ def _split(op: Op, layout: Layout, *args: Any, dim: int = 0, **kwargs: Any) -> P
         splits = [Split(split.runs(*edge), layout.group) for edge in edges]
         sizes = [part.local_size for part in splits]
     layouts = [like(out, layout.dim, part) for out, part in zip(outs, splits, strict=True)]
-    return alias(layouts, Tensor.split_with_sizes, sizes, dim)
+    return View(layouts, Tensor.split_with_sizes, sizes, dim)
 
 
 @planned(family, "unbind")
@@ -141,7 +142,7 @@ def _unbind(op: Op, layout: Layout, dim: int = 0) -> Plan:
     dim = wrap_dim(dim, len(layout.shape))
     if layout.split and layout.dim is not None and dim != layout.dim:
         kept = layout.dim - (dim < layout.dim)
-        return alias([like(out, kept, layout.split) for out in outs], op, dim)
+        return View([like(out, kept, layout.split) for out in outs], op, dim)
     ones = [1] * len(outs)
     return lambda x: tuple(row.squeeze(dim) for row in x.split_with_sizes(ones, dim))
 
@@ -160,6 +161,7 @@ def _tensor_split(op: Op, layout: Layout, *args: Any, dim: int = 0, **kwargs: An
     if isinstance(parts, int):
         parts = list(itertools.accumulate(out.shape[dim] for out in outs))[:-1]
     plans = [
-        _slice(layout, _at(dim, (*edge, None))) for edge in itertools.pairwise([0, *parts, None])
+        slice_plan(layout, _at(dim, (*edge, None)))
+        for edge in itertools.pairwise([0, *parts, None])
     ]
     return lambda x: tuple(plan(x) for plan in plans)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from shardplug import Layout, Split, op_name
+from shardplug.rules import View
 from shardplug_ops._family import Family, Op
 from shardplug_ops._shapes import sharded_layout, wrap_dim
-from shardplug_ops._viewing import Plan, after_move, alias, declined, like, planned, probe
+from shardplug_ops._viewing import Plan, after_move, declined, like, planned, probe
 
 family = Family()
 
@@ -24,13 +25,16 @@ def _permute(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
     order = [size - 2 for size in _call(op, probe(len(layout.shape)), *args, **kwargs).shape]
     in_place = op_name(op).endswith("_")
     if not order:
-        return alias(layout, lambda x: x if in_place else x.view(x.shape))
+        return View(layout, lambda x: x if in_place else x.view(x.shape))
     if layout.split is None or layout.dim is None:
         return declined if in_place else after_move(op, layout, 0, lambda x: x.permute(order))
     target = like(layout.meta().permute(order), order.index(layout.dim), layout.split)
     if in_place:
-        return alias(target, lambda x: op(x, *args, **kwargs))
-    return alias(target, Tensor.permute, order)
+        return View(target, lambda x: op(x, *args, **kwargs))
+    swapped = [dim for at, dim in enumerate(order) if at != dim]
+    if len(swapped) == 2:
+        return View(target, Tensor.transpose, *swapped)  # quicker than `permute`
+    return View(target, Tensor.permute, order)
 
 
 @family.serves("adjoint Tensor.mH Tensor.H")
@@ -46,7 +50,7 @@ def _component(op: Op, input: Tensor) -> Any:
     out = _call(op, meta)
     if out is meta:
         return input
-    return alias(layout.with_strides(out.stride()), lambda x: _call(op, x))(input)
+    return View(layout.with_strides(out.stride()), lambda x: _call(op, x))(input)
 
 
 @family.serves("view_as_real view_as_complex")
@@ -54,7 +58,7 @@ def _complex_view(op: Op, input: Tensor) -> Any:
     layout = sharded_layout(input)
     out = op(layout.meta(input.dtype))
     if layout.split and layout.dim is not None and layout.dim < out.ndim:
-        return alias(like(out, layout.dim, layout.split), op)(input)
+        return View(like(out, layout.dim, layout.split), op)(input)
     return after_move(op, layout, 0, op)(input) if out.ndim and input.ndim else NotImplemented
 
 
@@ -70,7 +74,7 @@ def _expand(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
     if out.shape[dim] != split.length:
         split = Split([(out.shape[dim], split.owners[0])], layout.group)
     target = like(out, dim, split)
-    return alias(target, Tensor.expand, target.local_shape)
+    return View(target, Tensor.expand, target.local_shape)
 
 
 @family.serves("expand_as")
@@ -102,7 +106,7 @@ def _diagonal(op: Op, layout: Layout, offset: int = 0, dim1: int = 0, dim2: int 
     dim1, dim2 = (wrap_dim(dim, len(layout.shape)) for dim in (dim1, dim2))
     dim, split = layout.dim, layout.split
     if split and dim is not None and dim not in (dim1, dim2):
-        return alias(like(out, dim - (dim1 < dim) - (dim2 < dim), split), op, offset, dim1, dim2)
+        return View(like(out, dim - (dim1 < dim) - (dim2 < dim), split), op, offset, dim1, dim2)
     if not split or len(set(split.owners)) < len(split.owners):
         return after_move(op, layout, dim or 0, lambda x: x.diagonal(offset, dim1, dim2))
     # With one run a rank, its part of the diagonal is another diagonal of its block.
@@ -110,7 +114,7 @@ def _diagonal(op: Op, layout: Layout, offset: int = 0, dim1: int = 0, dim2: int 
     first = max(-sign * offset, 0)
     along = Split(split.runs(first, first + out.shape[-1]), layout.group)
     start = split.spans[0][0] if split.spans else 0
-    return alias(like(out, out.ndim - 1, along), op, offset + sign * start, dim1, dim2)
+    return View(like(out, out.ndim - 1, along), op, offset + sign * start, dim1, dim2)
 
 
 @family.serves("linalg.diagonal")
@@ -123,7 +127,7 @@ def _unfold(op: Op, layout: Layout, dimension: int, size: int, step: int) -> Pla
     out = layout.meta().unfold(dimension, size, step)
     others = [d for d in range(len(layout.shape)) if d != wrap_dim(dimension, len(layout.shape))]
     if layout.split and layout.dim is not None and layout.dim in others:
-        return alias(like(out, layout.dim, layout.split), op, dimension, size, step)
+        return View(like(out, layout.dim, layout.split), op, dimension, size, step)
     if not others:
         return declined
     return after_move(op, layout, others[0], lambda x: x.unfold(dimension, size, step))

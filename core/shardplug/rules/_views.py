@@ -1,0 +1,60 @@
+"""View ops, which give a local tensor's memory a new layout and never copy it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shardplug._layout.layout import Layout
+from shardplug._plugins.marker import sharded_op
+from shardplug._tensor.calls import tensors_in
+from shardplug._tensor.guards import GuardedTensor, guard_views
+from shardplug._tensor.replays import Runner
+from shardplug._tensor.sharded import ShardedTensor, tag
+from shardplug._torch import as_local
+from shardplug.rules._run import Args, Kwargs
+
+
+class View:
+    """Makes a true alias: `func(local tensor, *args)` is this rank's part under `layout`.
+
+    The layout, or one for each result, has the strides that the dense view would have.
+    """
+
+    def __init__(
+        self, layout: Layout | Sequence[Layout], func: Callable[..., Any], *args: Any
+    ) -> None:
+        self._layout, self._func, self._args = layout, func, args
+
+    def __call__(self, x: ShardedTensor) -> Any:
+        with as_local():
+            out = self._run((x,), {})
+        return guard_views(out, x) if isinstance(x, GuardedTensor) else out
+
+    def _run(self, args: Args, kwargs: Kwargs) -> Any:
+        x, layout = args[0], self._layout
+        out = self._func(x, *self._args)
+        if type(layout) is not Layout:
+            return tuple(map(tag, out, layout))  # type: ignore[arg-type]
+        if out is not x:
+            out.__class__ = ShardedTensor
+        out._layout = layout
+        return out
+
+
+def view(op: Callable[..., Any], plan: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """The rule for views. `plan` takes the op's arguments, and returns a function of the first.
+
+    It only decides, and may be asked twice. If it returns a View, that serves all later calls that
+    have the same layout and the same other arguments.
+    """
+
+    def by_plan(types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
+        return plan(*args, **kwargs)(args[0]) if args else NotImplemented
+
+    def replay(args: Args, kwargs: Kwargs) -> Runner | None:
+        if not args or next(tensors_in((args[1:], kwargs)), None) is not None:
+            return None
+        found = plan(*args, **kwargs)
+        return found._run if type(found) is View else None
+
+    by_plan.replay = replay  # type: ignore[attr-defined]
+    return sharded_op(op, **options)(by_plan)
