@@ -41,25 +41,30 @@ def _add(commands: Any, name: str, command: Any, summary: str) -> argparse.Argum
 
 def _list_ops(options: argparse.Namespace) -> int:
     rows = _of_plugins(load_plugins().ops(), options)
-    globs = [p if set(p) & set("*?") else f"*{p}*" for p in options.patterns] or ["*"]
     rows = [
         row
         for row in rows
-        if any(fnmatchcase(name, glob) for name in row["spellings"] for glob in globs)
+        if matches(row["spellings"], options.patterns)
         and (row["overrides"] or not options.overrides)
         and (row["conflicts"] or not options.conflicts)
     ]
     columns = ["op", "plugin", "distribution", "spec", "priority", "overrides"]
     columns += ["conflicts"] * any(row["conflicts"] for row in rows)
-    _show(rows, columns, options.json, "ops")
+    show(rows, columns, options.json, "ops")
     return 0
+
+
+def matches(spellings: Sequence[str], patterns: Sequence[str]) -> bool:
+    """Whether an op with these names is one that the patterns, if there are any, ask for."""
+    globs = [p if set(p) & set("*?") else f"*{p}*" for p in patterns] or ["*"]
+    return any(fnmatchcase(name, glob) for name in spellings for glob in globs)
 
 
 def _list_sharders(options: argparse.Namespace) -> int:
     rows = _of_plugins(load_plugins().sharders(), options)
     columns = ["name", "plugin", "distribution", "priority", "modules"]
     columns += ["conflicts"] * any(row["conflicts"] for row in rows)
-    _show(rows, [*columns, "summary"], options.json, "sharders")
+    show(rows, [*columns, "summary"], options.json, "sharders")
     return 0
 
 
@@ -69,7 +74,7 @@ def _list_plugins(options: argparse.Namespace) -> int:
         rows = inventory.plugins(with_notes=True)
     if not options.json:
         rows = [{**row, "provides": _provides(row)} for row in rows]
-    _show(rows, ["plugin", "distribution", "version", "state", "provides"], options.json, "plugins")
+    show(rows, ["plugin", "distribution", "version", "state", "provides"], options.json, "plugins")
     notes = [
         f"{row['plugin']}: {row[key]}" for row in rows for key in ("error", "note") if row[key]
     ]
@@ -101,13 +106,20 @@ def load_plugins() -> ModuleType:
     return inventory
 
 
+def require_plugin(name: str, parser: argparse.ArgumentParser) -> Row:
+    """The plugin's row. A name that no plugin has is a usage error."""
+    rows = {row["plugin"]: row for row in load_plugins().plugins()}
+    if name not in rows:
+        nearest = difflib.get_close_matches(name, rows, 1)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else "See `shardplug list-plugins`."
+        parser.error(f"there is no plugin {name!r}. {hint}")
+    return rows[name]
+
+
 def _of_plugins(rows: list[Row], options: argparse.Namespace) -> list[Row]:
     states = {row["plugin"]: row["state"] for row in load_plugins().plugins()}
     for name in options.plugin or ():
-        if name not in states:
-            nearest = difflib.get_close_matches(name, states, 1)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else "See `shardplug list-plugins`."
-            options.parser.error(f"there is no plugin {name!r}. {hint}")
+        require_plugin(name, options.parser)
     for name, state in states.items():
         if state == "failed":
             message = f"shardplug: the plugin {name!r} failed to load: see `shardplug list-plugins`"
@@ -115,7 +127,7 @@ def _of_plugins(rows: list[Row], options: argparse.Namespace) -> list[Row]:
     return [row for row in rows if not options.plugin or row["plugin"] in options.plugin]
 
 
-def _show(rows: Sequence[Row], columns: Sequence[str], as_json: bool, noun: str) -> None:
+def show(rows: Sequence[Row], columns: Sequence[str], as_json: bool, noun: str) -> None:
     if as_json:
         print(json.dumps(rows, indent=2))
     elif not rows:

@@ -27,11 +27,11 @@ def add_commands(commands: Any) -> None:
         allow_abbrev=False,
     )
     parser.add_argument(
-        "-n", dest="ranks", type=_count, required=True, metavar="N", help="ranks on this machine"
+        "-n", dest="ranks", type=count, required=True, metavar="N", help="ranks on this machine"
     )
     parser.add_argument(
         "--threads",
-        type=_count,
+        type=count,
         metavar="T",
         help="threads for each rank (default: OMP_NUM_THREADS, or an equal share of the cores)",
     )
@@ -65,7 +65,7 @@ def _run(options: argparse.Namespace) -> int:
     )
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, not {text!r}")
     return int(text)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -23,6 +24,14 @@ _TOLERANCES = {
     torch.float32: (1e-4, 1e-5),
     torch.float64: (1e-9, 1e-10),
 }
+
+
+class Difference(AssertionError):
+    """Every rank agrees that a sharded call differs from dense, unlike after a plain `assert`."""
+
+    def __init__(self, flaw: str, where: str = "") -> None:
+        super().__init__(flaw + where)
+        self.flaw = flaw
 
 
 @contextmanager
@@ -97,7 +106,7 @@ def assert_equals_dense(
         # A flaw may show on one rank alone. All raise, so that the group stays in step.
         if group.all_reduce(torch.tensor([int(bool(flaw))], device="cpu")).item():
             rank, flaw = next(pair for pair in enumerate(group.exchange(flaw)) if pair[1])
-            raise AssertionError(f"{flaw}\nThis was rank {rank}, {where}")
+            raise Difference(flaw, f"\nThis was rank {rank}, {where}")
 
 
 def _observe(
@@ -119,7 +128,7 @@ def _observe(
         if spec is not None:
             x = shardplug.shard_tensor(x, spec, None, group.process_group)
         sources[name] = x.requires_grad_(track)
-    copies = {f"{name} after the call": _writable(x) for name, x in sources.items()}
+    copies = {f"{name} after the call": writable(x) for name, x in sources.items()}
     histories = {name: x.grad_fn for name, x in copies.items()}
     queue = iter(copies.values())
     results = dict(_leaves(function(*map_tensors(inputs, lambda _: next(queue))), "result"))
@@ -159,7 +168,7 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield from _leaves(item, f"{name}[{key!r}]")
 
 
-def _writable(x: Tensor) -> Tensor:
+def writable(x: Tensor) -> Tensor:
     """A copy that is not a leaf, made without any op of the plugins under test."""
     if (layout := shardplug.layout_of(x)) is None:
         return x.clone()
@@ -176,6 +185,8 @@ def _first_flaw(
     for name in {**expected, **found}:
         ours, dense = (seen.get(name, "nothing") for seen in (found, expected))
         if isinstance(dense, float | complex) and isinstance(ours, type(dense)):
+            ours, dense = torch.tensor(ours), torch.tensor(dense)
+        if isinstance(dense, numpy.ndarray) and isinstance(ours, numpy.ndarray):
             ours, dense = torch.tensor(ours), torch.tensor(dense)
         if not (isinstance(ours, Tensor) and isinstance(dense, Tensor)):
             if type(ours) is not type(dense) or ours != dense:

@@ -1,5 +1,6 @@
 """The layouts on which an op is tried."""
 
+import functools
 import itertools
 import random
 from collections.abc import Iterator, Sequence
@@ -25,17 +26,19 @@ def sample_specs(shape: Sequence[int], process_group: Any = None) -> dict[str, S
     """
     group = group_of(process_group)
     found: dict[Layout, tuple[str, ShardingSpec]] = {}
-    for (kind, dim), spec in _specs(shape, group.ranks).items():
+    for (kind, dim), spec in keyed_specs(tuple(shape), group.ranks).items():
         name = f"dim {dim + len(shape)}, {kind}" if dim else kind
         found.setdefault(Layout.of(spec, shape, group).bare, (name, spec))
     return dict(found.values())
 
 
-def sample_cases(shapes: Sequence[Sequence[int]], group: Group, limit: int) -> list[Case]:
+def sample_cases(
+    shapes: Sequence[Sequence[int]], group: Group, limit: int, seed: int = 0
+) -> list[Case]:
     """At most `limit` ways to lay out an op's operands, the same on every rank."""
-    tables = [_specs(shape, group.ranks) for shape in shapes]
+    tables = [keyed_specs(tuple(shape), group.ranks) for shape in shapes]
     keys = list(dict.fromkeys(key for table in tables for key in table))
-    rng = random.Random(0)
+    rng = random.Random(seed)
 
     def pick(table: dict[_Key, ShardingSpec], kind: str | None) -> ShardingSpec | None:
         specs = [spec for key, spec in table.items() if kind in (None, key[0])]
@@ -61,7 +64,9 @@ def sample_cases(shapes: Sequence[Sequence[int]], group: Group, limit: int) -> l
     return sorted(chosen.values(), key=lambda case: sum(spec is not None for spec in case))
 
 
-def _specs(shape: Sequence[int], ranks: Sequence[int]) -> dict[_Key, ShardingSpec]:
+@functools.lru_cache(1024)
+def keyed_specs(shape: tuple[int, ...], ranks: tuple[int, ...]) -> dict[_Key, ShardingSpec]:
+    """Every kind of cut, on every dim."""
     if not shape:
         return {("on one rank", 0): EnumerableShardingSpec([ShardMetadata((), (), ranks[-1])])}
     specs = {

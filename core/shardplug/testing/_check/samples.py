@@ -1,0 +1,232 @@
+"""Calls of an op that dense torch accepts, from torch's OpInfo database or from the plugin."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import random
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shardplug import _torch
+from shardplug._plugins.plugin import Op
+from shardplug._tensor.calls import map_tensors, tensors_in
+
+#: Positional and keyword arguments.
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+UNINITIALISED = ("empty_like", "new_empty", "new_empty_strided")
+_DTYPES = (torch.float32, torch.int64, torch.complex64)
+_LARGEST = 20_000  # elements in one of OpInfo's samples
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One call. Its tensors require gradients just where dense torch gives them."""
+
+    spelling: int
+    inputs: Inputs
+    draws: bool = False
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(tensors_in(self.inputs))
+
+    def holding(self, tensors: Iterable[Any]) -> Inputs:
+        """The same arguments around other tensors."""
+        queue = iter(tensors)
+        return map_tensors(lambda _: next(queue), self.inputs)
+
+
+@functools.cache
+def database() -> list[Any]:
+    """OpInfo's entries."""
+    with warnings.catch_warnings(action="ignore"):
+        module = _torch.opinfo_module()
+    # This wrapper hides that a call draws random numbers, which is how such samples are found.
+    mock.patch.object(module, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k)).start()
+    return module.op_db
+
+
+def entry_samples(entry: Any, dtype: torch.dtype, seed: int) -> list[Any]:
+    """An entry's `SampleInput`s, the same each time."""
+    torch.manual_seed(seed)
+    tracked = entry.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
+    return list(entry.sample_inputs("cpu", dtype, tracked, set_seed=False))
+
+
+def inputs_of(given: Any) -> Inputs:
+    """The arguments in a `SampleInput`."""
+    return (given.input, *given.args), given.kwargs
+
+
+def own_copy(x: Tensor) -> Tensor:
+    """Contiguous, as `shard_tensor` makes it, since `view` and `as_strided` depend on that."""
+    options = {"memory_format": torch.contiguous_format} if x.layout is torch.strided else {}
+    return x.detach().clone(**options).requires_grad_(x.requires_grad)
+
+
+def doubled(x: Tensor) -> Tensor:
+    """`x` in double precision, where a difference that comes from rounding vanishes."""
+    wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}.get(x.dtype)
+    return x.detach().to(wider).requires_grad_(x.requires_grad) if wider else x
+
+
+def draws(function: Callable[..., Any], inputs: Inputs) -> bool:
+    """Whether the dense call uses the generator. Raises what the call raises."""
+    state = torch.get_rng_state()
+    args, kwargs = map_tensors(torch.clone, inputs)
+    function(*args, **kwargs)
+    return not torch.equal(state, torch.get_rng_state())
+
+
+def prepared(op: Op, spelling: int, inputs: Inputs) -> Sample:
+    """A sample from these arguments. Raises what the dense call raises."""
+    function, sample = op.spellings[spelling], Sample(spelling, map_tensors(own_copy, inputs))
+    tensors = sample.tensors
+    if not tensors or any(x.layout is not torch.strided or x.is_nested for x in tensors):
+        raise ValueError("its arguments must hold a tensor, and only dense ones")
+    wanted = [x for x in tensors if x.requires_grad]
+    for x in tensors:
+        x.requires_grad_(False)
+    sample = replace(sample, draws=draws(function, sample.inputs))
+    found = _differentiable(function, sample, wanted)
+    if found is None:  # such as batch norm's running mean, which refuses to require one
+        found = [x for x in wanted if _differentiable(function, sample, [x])]
+    for x in found:
+        x.requires_grad_()
+    return sample
+
+
+def _differentiable(function: Any, sample: Sample, wanted: list[Tensor]) -> list[Tensor] | None:
+    """Those of `wanted` that get a gradient, or None if asking for them all raises."""
+    leaves = {x: x.detach().requires_grad_() for x in wanted}
+    args, kwargs = map_tensors(lambda x: leaves.get(x, x).clone(), sample.inputs)
+    before = {x: x.grad_fn for x in tensors_in((args, kwargs))}
+    try:
+        results = list(tensors_in(function(*args, **kwargs))) if wanted else []
+        results += [x for x, history in before.items() if x.grad_fn is not history]
+        if not (ends := [x for x in results if x.requires_grad]):
+            return []
+        seeds = [torch.randn(x.shape, dtype=x.dtype) for x in ends]
+        grads = torch.autograd.grad(ends, list(leaves.values()), seeds, allow_unused=True)
+    except Exception:
+        return None
+    return [x for x, grad in zip(wanted, grads, strict=True) if grad is not None]
+
+
+def from_plugin(op: Op, calls: Iterable[functools.partial[Any]]) -> Iterator[Sample]:
+    """The plugin's samples of `op`. Unless one says which, all that can have gradients do."""
+    for call in calls:
+        if call.func in op.spellings:
+            inputs = map_tensors(own_copy, (call.args, call.keywords))
+            if not any(x.requires_grad for x in tensors_in(inputs)):
+                for x in tensors_in(inputs):
+                    x.requires_grad_(x.is_floating_point() or x.is_complex())
+            yield prepared(op, op.spellings.index(call.func), inputs)
+
+
+def from_opinfo(op: Op) -> Iterator[Sample]:
+    """OpInfo's samples that suit `op`, the most varied first. Every third is a method call."""
+    if not op.name.startswith("torch.") or re.match(r"torch\.ops\.(?!aten\.)", op.name):
+        return
+    entries, count = _entries_for(op.name), 0
+    for dtype in _DTYPES:
+        offers = [(entry, inputs) for entry in entries for inputs in _given(entry, dtype)]
+        for entry, inputs in _varied(offers):
+            spellings = [1, 0] if count % 3 == 1 and len(op.spellings) > 1 else [0]
+            for spelling, arguments in _readings(op, entry, inputs, spellings):
+                try:
+                    sample = prepared(op, spelling, arguments)
+                except Exception:
+                    continue
+                count += 1
+                yield sample
+                break
+        if count:
+            return
+
+
+def _readings(op: Op, entry: Any, inputs: Inputs, spellings: list[int]) -> Iterator[Any]:
+    """The ways in which an entry's arguments might make a call of `op`."""
+    if op.name.startswith("torch._foreach_"):
+        args = [[x, x.clone()] if isinstance(x, Tensor) else x for x in inputs[0]]
+        yield 0, (tuple(args), inputs[1])
+        return
+    yield from ((spelling, inputs) for spelling in spellings)
+    # The entry may be a wrapper that takes other arguments, or a function that calls `op`.
+    args, kwargs = map_tensors(torch.clone, inputs)
+    with contextlib.suppress(Exception), _Recorder(op.spellings) as recorder:
+        entry.op(*args, **kwargs)
+    yield from recorder.calls[:1]
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, spellings: Sequence[Any]) -> None:
+        self.spellings = spellings
+        self.calls: list[tuple[int, Inputs]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in self.spellings:
+            self.calls.append((self.spellings.index(func), map_tensors(own_copy, (args, kwargs))))
+        elif inspect.isfunction(func) and func.__module__ == "torch.nn.functional":
+            with self:
+                return _torch.python_body(func)(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _entries_for(name: str) -> list[Any]:
+    """The entries for this op, or failing that for one of its relations, such as `x_` for `x`."""
+    path = name.removeprefix("torch.").removeprefix("Tensor.").removeprefix("_foreach_")
+    last = path.rpartition(".")[2]
+    stem = re.sub(r"^(_|native_|unsafe_)|_(with_indices|nd|loss)$", "", last.removesuffix("_"))
+    exact, loose = _index()
+    found = exact.get(path) or exact.get(path.removesuffix("_"))
+    return found or loose.get(last.removesuffix("_")) or loose.get(stem, [])
+
+
+@functools.cache
+def _index() -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
+    exact, loose = defaultdict(list), defaultdict(list)
+    for entry in database():
+        for name in (entry.name, *(alias.name for alias in entry.aliases)):
+            exact[name].append(entry)
+            if not name.startswith(("masked.", "sparse.")):
+                loose[name.rpartition(".")[2]].append(entry)
+    return exact, loose
+
+
+def _given(entry: Any, dtype: torch.dtype) -> Iterator[Inputs]:
+    if dtype in entry.supported_dtypes("cpu"):
+        for inputs in map(inputs_of, entry_samples(entry, dtype, 0)):
+            if sum(x.numel() for x in tensors_in(inputs)) <= _LARGEST:
+                yield inputs
+
+
+def _varied(offers: list[tuple[Any, Inputs]]) -> list[tuple[Any, Inputs]]:
+    """One of each form of call in turn. Every fourth has nothing to split in its first tensor."""
+    random.Random(0).shuffle(offers)
+    forms: list[dict[str, list[Any]]] = [defaultdict(list), defaultdict(list)]
+    for offer in offers:
+        args, kwargs = offer[1]
+        first = next(tensors_in(offer[1]), None)
+        values = [*enumerate(args), *kwargs.items()]
+        form = [(at, v if isinstance(v, bool | str) else type(v)) for at, v in values]
+        forms[first is None or first.numel() <= 1][repr(form)].append(offer)
+    large, small = (
+        [offer for turn in itertools.zip_longest(*kinds.values()) for offer in turn if offer]
+        for kinds in forms
+    )
+    for index, offer in enumerate(small):
+        large.insert(4 * index + 3, offer)
+    return large

@@ -1,0 +1,214 @@
+"""Runs one sample on the ranks, and sees to it that the implementation under test serves it."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import shardplug
+from shardplug._plugins.plugin import Op
+from shardplug._plugins.registry import registry
+from shardplug._plugins.spellings import in_function_form
+from shardplug._plugins.table import Entry, Implementation
+from shardplug._tensor.calls import digest, map_tensors, tensors_in
+from shardplug.errors import CollectiveError
+from shardplug.testing._asserts import Difference, assert_equals_dense, writable
+from shardplug.testing._check.samples import UNINITIALISED, Sample, doubled
+from shardplug.testing._sweep import Case
+
+_DRAWS = 200
+# Two runs of _DRAWS from one distribution differ by more than this about once in a million.
+_KOLMOGOROV_LIMIT = 0.27
+
+
+@dataclass
+class Verdict:
+    """What became of a sample's cases, up to the first that failed."""
+
+    passed: int = 0
+    refused: int = 0
+    """The implementation raised NotImplementedError, which is never silently wrong."""
+    unlike_dense: bool = False
+    """Its random values are not those of dense torch, but meet the other demands."""
+    failed: int | None = None
+    flaw: str = ""
+
+
+def run(plugin: str, number: int, sample: Sample, cases: Sequence[Case]) -> Verdict:
+    """Try `cases` with the plugin's op of this number. Any error but a difference escapes."""
+    owner = next(found for found in registry.table().plugins if found.name == plugin)
+    trial = _Trial(Entry(owner, owner.ops[number]), sample)
+    with warnings.catch_warnings(action="ignore"), registry.intercepting(trial.intercept):
+        return trial.judge(cases)
+
+
+class _Trial:
+    def __init__(self, entry: Entry, sample: Sample) -> None:
+        self.entry, self.sample = entry, sample
+        self.op: Op = entry.op
+        #: For each call so far, the dense one first: whether the implementation took it.
+        self.served: list[bool] = []
+        self.absent = False
+        #: For a random op, the case whose values the others must have, in place of dense's.
+        self.reference: Case | None = None
+
+    def intercept(self, func: Any, found: tuple[Implementation, ...]) -> tuple[Implementation, ...]:
+        """Put the plugin before any that would override it or conflict with it."""
+        if func not in self.op.spellings:
+            return found
+        name = self.entry.plugin.name
+        own = [
+            Implementation(
+                entry.op.mark.spec,
+                name,
+                entry.op.mark.priority,
+                in_function_form(func, self._watched if entry.op is self.op else entry.op.call),
+            )
+            for entry in registry.table().entries_for(func)
+            if entry.plugin is self.entry.plugin
+        ]
+        return (*own, *(other for other in found if name not in other.plugin.split(", ")))
+
+    def _watched(self, *call: Any) -> Any:
+        if self.absent:
+            return NotImplemented
+        before, self.served[-1] = self.served[-1], True  # first, since raising counts as serving
+        result = self.op.call(*call)
+        self.served[-1] = before or result is not NotImplemented
+        return result
+
+    def judge(self, cases: Sequence[Case]) -> Verdict:
+        verdict, start = Verdict(), 0
+        while start < len(cases):
+            try:
+                self._compare(self.sample, cases[start:])
+            except CollectiveError:
+                raise
+            except Exception as error:
+                if len(self.served) < 2 and self.reference is None:
+                    break  # dense torch has no answer
+                *earlier, served = self.served[1:] or self.served
+                verdict.passed += sum(earlier)
+                at, start = start + len(earlier), start + len(earlier) + 1
+                if not isinstance(error, Difference):
+                    if served and not isinstance(error, NotImplementedError):
+                        raise
+                    verdict.refused += served
+                elif not served:
+                    if self.reference is None and self._right_without_it(cases[at]):
+                        flaw = (
+                            f"it changed something before it returned NotImplemented: {error.flaw}"
+                        )
+                        return replace(verdict, failed=at, flaw=flaw)
+                elif self._is_rounding(cases[at]):
+                    verdict.passed += 1
+                elif self.sample.draws and self.reference is None:
+                    self.reference, start = cases[at], 0
+                    verdict = Verdict(unlike_dense=True)
+                    if flaw := self._distribution_flaw(cases[at]):
+                        return replace(verdict, failed=at, flaw=flaw)
+                else:
+                    flaw = error.flaw
+                    if self.reference is not None:
+                        flaw = (
+                            f"its random values depend on the layout. With another as dense: {flaw}"
+                        )
+                    flaw = error.flaw if error.flaw == _GENERATORS else flaw
+                    return replace(verdict, failed=at, flaw=flaw)
+            else:
+                verdict.passed += sum(self.served[1:])
+                break
+        return verdict
+
+    def _compare(self, sample: Sample, cases: Sequence[Case], **tolerances: Any) -> None:
+        def call(*tensors: Tensor) -> Any:
+            self.served.append(False)
+            if self.reference is not None:
+                tensors = _copies(tensors, self.reference if len(self.served) == 1 else ())
+            result = self._call(sample, tensors)
+            if sample.draws and self.served[-1] and len(self.served) > 1:
+                states = shardplug.group_of().exchange(digest(torch.get_rng_state()))
+                if len(set(states)) > 1:
+                    raise Difference(_GENERATORS)
+            return result if self.reference is None else (result, tensors)
+
+        self.served = []
+        tracked = any(x.requires_grad for x in sample.tensors)
+        assert_equals_dense(call, *sample.tensors, specs=cases, gradients=tracked, **tolerances)
+
+    def _call(self, sample: Sample, tensors: Sequence[Tensor]) -> Any:
+        args, kwargs = sample.holding(tensors)
+        result = self.op.spellings[sample.spelling](*args, **kwargs)
+        if self.op.name.rpartition(".")[2] in UNINITIALISED:
+            return map_tensors(lambda x: torch.zeros(x.shape, dtype=x.dtype), result)
+        return result
+
+    def _passes(self, sample: Sample, case: Case, **tolerances: Any) -> bool:
+        try:
+            self._compare(sample, [case], **tolerances)
+        except CollectiveError:
+            raise
+        except Exception:
+            return False
+        return True
+
+    def _is_rounding(self, case: Case) -> bool:
+        """Shards are summed in another order, which shows where terms cancel, in float32 only."""
+        if not any(x.dtype in (torch.float32, torch.complex64) for x in self.sample.tensors):
+            return False
+        wider = replace(self.sample, inputs=map_tensors(doubled, self.sample.inputs))
+        return self._passes(self.sample, case, rtol=1e-2, atol=1e-2) and self._passes(wider, case)
+
+    def _right_without_it(self, case: Case) -> bool:
+        with self._left_out():
+            return self._passes(self.sample, case)
+
+    @contextlib.contextmanager
+    def _left_out(self) -> Iterator[None]:
+        self.absent = True
+        try:
+            yield
+        finally:
+            self.absent = False
+
+    def _distribution_flaw(self, case: Case) -> str:
+        """A two-sample Kolmogorov-Smirnov test of all the values that the op gives or writes."""
+        plain = [x.detach() for x in self.sample.tensors]
+        sharded = _copies(plain, case)
+
+        def values(sources: Sequence[Tensor]) -> Tensor:
+            torch.manual_seed(0)  # the ranks' generators may have parted
+            found = []
+            for _ in range(_DRAWS):
+                result = self._call(self.sample, tensors := _copies(sources, ()))
+                first = shardplug.full_tensor(next(tensors_in((result, tensors))))
+                found.append(first.detach().real.double().flatten().nan_to_num())
+            return torch.cat(found).sort().values
+
+        ours, dense = values(sharded), values(plain)
+        if not len(dense) or len(ours) != len(dense):
+            return ""  # the comparison that follows sees to shapes
+        points, slack = torch.cat([ours, dense]), 1e-4
+        below = [
+            torch.searchsorted(x, points + slack * points.abs(), right=True) for x in (ours, dense)
+        ]
+        gap = (below[0] - below[1]).abs().max() / len(dense)
+        if not any(shardplug.group_of().exchange(bool(gap > _KOLMOGOROV_LIMIT))):
+            return ""
+        moments = [f"mean {x.mean():.3g} and deviation {x.std():.3g}" for x in (ours, dense)]
+        return f"its random values have {moments[0]}, but dense's have {moments[1]}"
+
+
+_GENERATORS = "it leaves the ranks' generators in different states"
+
+
+def _copies(tensors: Sequence[Tensor], case: Case) -> tuple[Tensor, ...]:
+    """Differentiable copies, cut as in `case`, or with none given as they are."""
+    if not case:
+        return tuple(writable(x) for x in tensors)
+    pairs = zip(tensors, case, strict=True)
+    return tuple(shardplug.reshard(x, spec) if spec else x.clone() for x, spec in pairs)
