@@ -1,8 +1,10 @@
 """The public names, which `shardplug` hands out."""
 
+from shardplug._checkpoint import load, save
 from shardplug._collectives.counting import CollectiveCount, count_collectives
 from shardplug._collectives.group import Group
 from shardplug._collectives.transport import Transport
+from shardplug._interop import from_dtensor, from_torch_sharded, to_dtensor, to_torch_sharded
 from shardplug._layout.budget import Budget
 from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import Shard, ShardedTensorMetadata, ShardMetadata, TensorProperties
@@ -64,8 +66,10 @@ __all__ = [
     "auto_plan",
     "count_collectives",
     "empty",
+    "from_dtensor",
     "from_layout",
     "from_local",
+    "from_torch_sharded",
     "full",
     "full_tensor",
     "group_of",
@@ -73,6 +77,7 @@ __all__ = [
     "init",
     "init_from_local_shards",
     "layout_of",
+    "load",
     "ones",
     "op_name",
     "picture",
@@ -82,11 +87,14 @@ __all__ = [
     "replicated",
     "require_api",
     "reshard",
+    "save",
     "shard_module",
     "shard_parameter",
     "shard_tensor",
     "sharded_op",
+    "to_dtensor",
     "to_local",
+    "to_torch_sharded",
     "trace",
     "unregister_plugin",
     "zeros",

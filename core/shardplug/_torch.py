@@ -155,6 +155,24 @@ def opinfo_module() -> Any:
     return common_methods_invocations
 
 
+def shard_api() -> Any:
+    """The module of torch's own ShardedTensor, which is slow to import."""
+    from torch.distributed._shard import sharded_tensor
+
+    return sharded_tensor
+
+
+def new_torch_sharded(shards: list[Any], metadata: Any, process_group: Any) -> Any:
+    """Torch's own ShardedTensor over these local shards, with no communication."""
+    make = shard_api().ShardedTensor._init_from_local_shards_and_global_metadata
+    return make(shards, metadata, process_group)
+
+
+def torch_sharded_group(tensor: Any) -> Any:
+    """The process group of one of torch's own ShardedTensors."""
+    return tensor._process_group
+
+
 # Functions that read facts which are the same for a local tensor and the whole.
 LOCAL_FACTS = (
     Tensor._is_view,

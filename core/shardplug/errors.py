@@ -29,6 +29,10 @@ class PlanError(ShardplugError, ValueError):
     """No plan meets what was asked, such as a memory limit. The message says what would."""
 
 
+class CheckpointError(ShardplugError, RuntimeError):
+    """A checkpoint is damaged, or nothing installed can read or write it."""
+
+
 class PluginError(ShardplugError, pluggy.PluginValidationError, TypeError):
     """A plugin is invalid, so none of it was registered. The message lists every problem."""
 

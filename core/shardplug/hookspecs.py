@@ -14,8 +14,11 @@ import pluggy
 from shardplug.errors import PluginError
 
 if TYPE_CHECKING:
+    from functools import partial
+
     from shardplug._collectives.group import Group
     from shardplug._collectives.transport import Transport
+    from shardplug._layout.specs import ShardingSpec
     from shardplug._sharder import Sharder
 
 hookimpl = pluggy.HookimplMarker("shardplug")
@@ -59,6 +62,28 @@ def shardplug_transport(group: Group) -> Transport | None:
 @_hookspec
 def shardplug_fallback() -> Callable[..., Any] | None:
     """The `(func, args, kwargs, process_group)` to call for an op that nothing implements."""
+
+
+@_hookspec
+def shardplug_save(state: Any, path: str, process_group: Any) -> bool | None:
+    """Serve `shardplug.save` and return True, or leave this path to the next plugin."""
+
+
+@_hookspec
+def shardplug_load(state: Any, path: str, process_group: Any) -> bool | None:
+    """Serve `shardplug.load` and return True, or leave this path to the next plugin."""
+
+
+@_hookspec
+def shardplug_samples() -> Iterable[partial[Any]] | None:
+    """Calls for `shardplug check` to try, each as `functools.partial(op, *args, **kwargs)`."""
+
+
+@_hookspec
+def shardplug_sample_specs(
+    shape: tuple[int, ...], ranks: tuple[int, ...]
+) -> Iterable[ShardingSpec] | None:
+    """Specs of the plugin's own classes for this shape, for `shardplug check` to try."""
 
 
 @_hookspec

@@ -1,0 +1,196 @@
+"""To and from torch's own distributed tensors, and through `torch.distributed.checkpoint`.
+
+Those parts of torch are slow to import, so each function imports what it needs.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardplug import _torch
+from shardplug._layout.layout import Box, Layout
+from shardplug._layout.metadata import ShardMetadata
+from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec
+from shardplug._runtime import group_of
+from shardplug._tensor.sharded import ShardedTensor, from_layout, full_tensor, to_local
+from shardplug.errors import AliasError
+
+
+def to_dtensor(x: ShardedTensor, device_mesh: Any = None) -> Any:
+    """A DTensor with the same value: an alias if `x` is in `torch.chunk`'s pieces. Differentiable.
+
+    One dimension of `device_mesh` must have the ranks of `x`. It is replicated along the others.
+    """
+    from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
+
+    own = _expect("to_dtensor", x, ShardedTensor)._layout
+    group, mesh = own.group, device_mesh
+    if mesh is None:
+        mesh = DeviceMesh.from_group(group.process_group, x.device.type)
+    lines = [_ranks_along(_expect("device_mesh", mesh, DeviceMesh), [d]) for d in range(mesh.ndim)]
+    if list(group.ranks) not in lines:
+        raise ValueError(
+            f"no dimension of {mesh} has the tensor's ranks, {list(group.ranks)}, in that order"
+        )
+    placements: list[Any] = [Replicate()] * mesh.ndim
+    if not own.shape:
+        return DTensor.from_local(full_tensor(x), mesh, placements)
+    placements[lines.index(list(group.ranks))] = Shard(own.dim or 0)
+    layout = Layout.of(ChunkShardingSpec(own.dim or 0, group.ranks), own.shape, group)
+    strides = own.strides if layout.bare is own.bare else layout.strides
+    local = to_local(x, layout)
+    return DTensor.from_local(local, mesh, placements, shape=own.shape, stride=strides)
+
+
+def from_dtensor(x: Any, process_group: Any = None) -> Tensor:
+    """A ShardedTensor over a DTensor's shards, or a plain tensor if it has none. Differentiable.
+
+    Shards along several mesh dimensions need a group of exactly their ranks: by default the world.
+    """
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    mesh = _expect("from_dtensor", x, DTensor).device_mesh
+    placements = [p if type(p) is Shard else Replicate() for p in x.placements]
+    cuts = {d: p.dim for d, p in enumerate(placements) if isinstance(p, Shard)}
+    cuts = {d: dim for d, dim in cuts.items() if mesh.size(d) > 1} or dict([*cuts.items()][:1])
+    ranks = _ranks_along(mesh, list(cuts))
+    if tuple(placements) != tuple(x.placements):
+        x = x.redistribute(mesh, placements)
+    if not cuts:
+        return x.to_local()
+    if process_group is None and len(cuts) == 1:
+        process_group = mesh.get_group(*cuts)
+    group = group_of(process_group)
+    if sorted(ranks) != sorted(group.ranks):
+        raise ValueError(
+            f"the DTensor's shards are on the ranks {ranks}, so it needs a process_group of those, "
+            f"not of {list(group.ranks)}"
+        )
+    shards, places = [], itertools.product(*(range(mesh.size(d)) for d in cuts))
+    for rank, place in zip(ranks, places, strict=True):
+        offsets, sizes = [0] * x.ndim, list(x.shape)
+        for (d, dim), index in zip(cuts.items(), place, strict=True):
+            step = -(-sizes[dim] // mesh.size(d))
+            start = min(index * step, sizes[dim])
+            offsets[dim], sizes[dim] = offsets[dim] + start, min(step, sizes[dim] - start)
+        shards.append(ShardMetadata(offsets, sizes, rank))
+    chunks = ChunkShardingSpec(next(iter(cuts.values())), ranks)
+    layout = Layout.of(chunks if len(cuts) == 1 else EnumerableShardingSpec(shards), x.shape, group)
+    local = x.to_local()
+    if not local.numel():  # the two libraries give "nothing" different shapes
+        local = local.reshape(layout.local_shape)
+    return from_layout(local, layout.with_strides(x.stride()).fresh)
+
+
+def to_torch_sharded(x: ShardedTensor) -> Any:
+    """A `torch.distributed._shard` ShardedTensor over the same shards, outside autograd.
+
+    It needs contiguous shards, so any that are not are copied.
+    """
+    api, layout = _torch.shard_api(), _expect("to_torch_sharded", x, ShardedTensor)._layout
+    if not x.numel() or not x.ndim:
+        raise ValueError(f"torch's ShardedTensor cannot have the shape {list(x.shape)}")
+    group, held = layout.group, _held(x)
+    devices = group.exchange(str(x.device))
+    shards, local = [], []
+    for box in layout.boxes:
+        placement = f"rank:{group.ranks[box.rank]}/{devices[box.rank]}"
+        shards.append(api.ShardMetadata(list(box.offsets), list(box.sizes), placement))
+        if box in held:
+            data = held[box].contiguous().requires_grad_(x.requires_grad)
+            local.append(api.Shard(data, shards[-1]))
+    pinned = bool(local) and x.is_cpu and local[0].tensor.is_pinned()
+    properties = api.TensorProperties(x.dtype, requires_grad=x.requires_grad, pin_memory=pinned)
+    metadata = api.ShardedTensorMetadata(shards, x.shape, properties)
+    return _torch.new_torch_sharded(local, metadata, group.process_group)
+
+
+def from_torch_sharded(x: Any) -> ShardedTensor:
+    """A new leaf from a `torch.distributed._shard` ShardedTensor.
+
+    It is an alias on ranks that hold one shard. Several are copied into one local tensor.
+    """
+    metadata = _expect("from_torch_sharded", x, _torch.shard_api().ShardedTensor).metadata()
+    group = group_of(_torch.torch_sharded_group(x))
+
+    def ours(shard: Any) -> ShardMetadata:
+        return ShardMetadata(shard.shard_offsets, shard.shard_sizes, str(shard.placement))
+
+    spec = EnumerableShardingSpec(list(map(ours, metadata.shards_metadata)))
+    layout, properties = Layout.of(spec, metadata.size, group), metadata.tensor_properties
+    held = [shard for shard in x.local_shards() if shard.tensor.numel()]
+    if len(held) == 1:
+        local = held[0].tensor.detach()
+    else:
+        device = (
+            held[0].tensor.device if held else metadata.shards_metadata[0].placement.device().type
+        )
+        local = torch.empty(layout.local_shape, dtype=properties.dtype, device=device)
+        for shard in held:
+            layout.shard_in(local, ours(shard.metadata)).copy_(shard.tensor.detach())
+    result = from_layout(local, layout)
+    result.requires_grad_(properties.requires_grad)
+    return result
+
+
+def _expect(what: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        names = (f"{k.__module__.partition('.')[0]}'s {k.__name__}" for k in (kind, type(value)))
+        raise TypeError("{} needs {}, not {}".format(what, *names))
+    return value
+
+
+def _ranks_along(mesh: Any, dims: Sequence[int]) -> list[int]:
+    """The ranks whose place in the mesh differs from this one's only in `dims`."""
+    if (here := mesh.get_coordinate()) is None:
+        raise ValueError(f"rank {dist.get_rank()} is not in {mesh}")
+    index = tuple(slice(None) if dim in dims else at for dim, at in enumerate(here))
+    return mesh.mesh[index].flatten().tolist()
+
+
+def _held(x: ShardedTensor) -> dict[Box, Tensor]:
+    """Views of this rank's blocks. With no elements, every rank answers for the whole."""
+    local = x.local_tensor().detach()
+    if not x.numel():
+        return {Box((0,) * x.ndim, tuple(x.shape), 0): local.new_empty(x.shape)}
+    return x._layout.pieces(local)
+
+
+def _write_items(x: ShardedTensor, fqn: str, _: object) -> list[Any]:
+    from torch.distributed.checkpoint import metadata, planner
+
+    properties = metadata.TensorProperties(x.dtype, requires_grad=x.requires_grad)
+    return [
+        planner.WriteItem(
+            metadata.MetadataIndex(fqn, chunk.offsets),
+            planner.WriteItemType.SHARD,
+            tensor_data=planner.TensorWriteData(chunk, properties, x.shape),
+        )
+        for chunk in _chunks(x)
+    ]
+
+
+def _chunks(x: ShardedTensor) -> list[Any]:
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+    return [ChunkStorageMetadata(torch.Size(b.offsets), torch.Size(b.sizes)) for b in _held(x)]
+
+
+def _chunks_to_load(x: ShardedTensor) -> list[Any]:
+    if type(x) is not ShardedTensor:
+        raise AliasError("cannot load into a view that had to be a copy: load into its base")
+    return _chunks(x)
+
+
+def _shard(x: ShardedTensor, index: Any) -> Tensor:
+    return {box.offsets: view for box, view in _held(x).items()}[tuple(index.offset)]
+
+
+# What torch.distributed.checkpoint asks of a tensor.
+ShardedTensor.__create_write_items__ = _write_items  # type: ignore[attr-defined]
+ShardedTensor.__create_chunk_list__ = _chunks_to_load  # type: ignore[attr-defined]
+ShardedTensor.__get_tensor_shard__ = _shard  # type: ignore[attr-defined]

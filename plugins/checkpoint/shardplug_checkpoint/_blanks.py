@@ -1,0 +1,50 @@
+"""New tensors to load into, where the state has none or only one on the meta device."""
+
+import torch
+from torch import Tensor
+
+import shardplug
+from shardplug_checkpoint import _boxes
+from shardplug_checkpoint._manifest import Stored
+
+
+def like(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """With the shape, layout and device of `x`."""
+    layout = shardplug.layout_of(x)
+    device = _real_device(layout) if x.is_meta else x.device
+    local = torch.empty_like(_boxes.local(x), dtype=dtype, device=device)
+    return shardplug.from_layout(local, layout) if layout else local
+
+
+def beside(stored: Stored, x: Tensor) -> Tensor:
+    """For the optimizer state of the parameter `x`."""
+    if stored.shape == x.shape and (stored.shape or stored.sharded):
+        return like(x, stored.dtype)
+    layout = shardplug.layout_of(x)
+    # Optimizers keep their step counts on the host.
+    return spread(stored, layout.group if layout else None, x.device if stored.shape else "cpu")
+
+
+def spread(
+    stored: Stored, group: shardplug.Group | None, device: torch.device | str = "cpu"
+) -> Tensor:
+    """Plain if saved so, or on one rank. Otherwise in even shares of its most cut dim."""
+    shape = stored.shape
+    if not (stored.sharded and shape and group and group.size > 1):
+        return torch.empty(shape, dtype=stored.dtype, device=device)
+    cuts = [len({piece.box.offsets[dim] for piece in stored.pieces}) for dim in range(len(shape))]
+    spec = shardplug.ChunkShardingSpec(cuts.index(max(cuts)), group.ranks)
+    layout = shardplug.Layout.of(spec, shape, group)
+    local = torch.empty(layout.local_shape, dtype=stored.dtype, device=device)
+    return shardplug.from_layout(local, layout)
+
+
+def _real_device(layout: shardplug.Layout | None) -> torch.device:
+    """The device that this rank's placement names, or else the default, or else the host."""
+    devices: list[torch.device | None] = []
+    if layout:
+        me, places = layout.group.ranks[layout.group.rank], [s.placement for s in layout.shards]
+        devices += [place.device() for place in places if place.rank() == me]
+        devices += [torch.device(d.type) for place in places if (d := place.device())]
+    devices += [torch.get_default_device(), torch.device("cpu")]
+    return next(device for device in devices if device and device.type != "meta")

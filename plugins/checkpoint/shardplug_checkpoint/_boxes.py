@@ -1,0 +1,117 @@
+"""Blocks of tensors: which ones a rank holds, and how to go through one in bounded memory."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import shardplug
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Box(NamedTuple):
+    """A block of a tensor."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def strides(self) -> list[int]:
+        """Those of this box's elements in row-major order."""
+        return [math.prod(self.sizes[dim + 1 :]) for dim in range(len(self.sizes))]
+
+    def overlap(self, other: "Box") -> "Box | None":
+        starts = tuple(map(max, self.offsets, other.offsets))
+        edges = zip(*self, *other, starts, strict=True)
+        sizes = tuple(min(i + m, j + n) - start for i, m, j, n, start in edges)
+        return Box(starts, sizes) if all(size > 0 for size in sizes) else None
+
+    def view(self, tensor: Tensor, outer: "Box") -> Tensor:
+        """This box in a tensor that holds `outer`."""
+        edges = zip(*self, outer.offsets, strict=True)
+        return tensor[tuple(slice(at - origin, at - origin + size) for at, size, origin in edges)]
+
+    def span(self, outer: "Box") -> range:
+        """From this box's first element to its last, among those of `outer` in row-major order."""
+        edges = list(zip(*self, outer.offsets, outer.strides, strict=True))
+        first = sum((at - origin) * stride for at, _, origin, stride in edges)
+        return range(first, first + 1 + sum((size - 1) * stride for _, size, _, stride in edges))
+
+    def parts(self, outer: "Box", limit: int) -> Iterator["Box"]:
+        """This box in row-major order, cut so that no part spans more than `limit` of `outer`."""
+        if (span := len(self.span(outer))) <= limit:
+            yield self
+            return
+        dim = next(dim for dim, size in enumerate(self.sizes) if size > 1)
+        size, stride = self.sizes[dim], outer.strides[dim]
+        step = max(1, size - -(-(span - limit) // stride))
+        for at in range(0, size, step):
+            offsets, sizes = list(self.offsets), list(self.sizes)
+            offsets[dim], sizes[dim] = offsets[dim] + at, min(step, size - at)
+            yield from Box(tuple(offsets), tuple(sizes)).parts(outer, limit)
+
+
+def check_tiling(boxes: Iterable[Box], shape: Sequence[int]) -> None:
+    """Raise ValueError unless the boxes cover the shape exactly once."""
+    shards = [shardplug.ShardMetadata(*box, 0) for box in boxes]
+    if shards or math.prod(shape):
+        spec = shardplug.EnumerableShardingSpec(shards)
+        spec.build_metadata(torch.Size(shape), shardplug.TensorProperties())
+
+
+def check_storable(x: Tensor, name: str) -> None:
+    """Refuse a tensor whose values are not simply its memory, or its shards' memory."""
+    if x.layout is not torch.strided or x.is_quantized or x.is_nested:
+        raise TypeError(
+            f"{name!r} is sparse, quantized or nested: a checkpoint holds dense tensors"
+        )
+    if torch.nn.parameter.is_lazy(x):
+        raise TypeError(f"{name!r} belongs to a lazy module, and has no shape until it has run")
+    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"{name!r} is a {type(x).__module__}.{type(x).__name__}: a checkpoint holds plain "
+            "tensors and shardplug's. See shardplug.from_dtensor and from_torch_sharded"
+        )
+
+
+def local(x: Tensor) -> Tensor:
+    """An alias of what this rank holds of a sharded or plain tensor."""
+    return (x.local_tensor() if isinstance(x, shardplug.ShardedTensor) else x).detach()
+
+
+def held(x: Tensor) -> dict[Box, Tensor]:
+    """A view of each block that this rank holds, leaving out empty ones."""
+    if layout := shardplug.layout_of(x):
+        views = {Box(b.offsets, b.sizes): view for b, view in layout.pieces(local(x)).items()}
+    else:
+        views = {Box.whole(x.shape): local(x)}
+    return {box: view for box, view in views.items() if box.numel}
+
+
+def identity(x: Tensor) -> Hashable:
+    """Equal for tensors that are the same memory here, as tied parameters in a state_dict are."""
+    layout, data = shardplug.layout_of(x), local(x)
+    place = data.untyped_storage(), data.storage_offset(), data.stride()
+    return *place, x.shape, x.dtype, data.is_conj(), data.is_neg(), layout and layout.bare
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """The same memory as integers, which torch can copy whatever the dtype."""
+    return tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
+
+
+def memory(tensor: Tensor) -> memoryview:
+    """The values' bytes in row-major order, copied only if they are not already so on the host."""
+    packed = bits(tensor.resolve_conj().resolve_neg()).contiguous().cpu()
+    return packed.as_strided((packed.numel(),), (1,)).view(torch.uint8).numpy().data

@@ -1,0 +1,53 @@
+"""Loading: match the state to the checkpoint, check every byte needed, and only then change it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from shardplug_checkpoint import _boxes, _folder, _values
+from shardplug_checkpoint._matching import Fill, Matching
+from shardplug_checkpoint._reader import STEP, Reader
+from shardplug_checkpoint._team import Team
+
+
+def load(state: Any, path: str, process_group: Any) -> None:
+    team, path = Team.of(process_group), _folder.absolute(path)
+    team.agree("load", {"the path": path})
+    with _folder.opened(path, team, writing=False):
+        with team.together():
+            _values.check_root(state)
+            reader = Reader(path)
+            for name in list(reader.manifest.files)[team.rank :: team.size]:
+                reader.check_file(name)
+            matching = Matching(state, reader.manifest.state, team.group)
+            fills = list(matching.fills.values())
+            total = sum(_boxes.local(x.target).numel() * x.stored.dtype.itemsize for x in fills)
+        team.agree("load", {f"the manifest in {path}": reader.manifest.digest})
+        team.work(f"checking {path}", _check(reader, fills), total)
+        team.work(f"loading {path}", _copy(reader, fills), total)
+    with team.together():
+        matching.finish()
+
+
+def _check(reader: Reader, fills: list[Fill]) -> Iterator[int]:
+    for fill in fills:
+        for box in _boxes.held(fill.target):
+            yield from (values.nbytes for _, values in reader.parts(fill.stored, box))
+            for name, other in fill.tied.items():
+                for part in box.parts(box, STEP // other.dtype.itemsize):
+                    one, two = (_boxes.memory(reader.read(x, part)) for x in (fill.stored, other))
+                    if fill.stored.dtype != other.dtype or bytes(one) != bytes(two):
+                        raise ValueError(
+                            f"cannot load {name!r}: it is tied to {fill.name!r}, but their values "
+                            "differ in the checkpoint"
+                        )
+                    yield 0
+
+
+def _copy(reader: Reader, fills: list[Fill]) -> Iterator[int]:
+    for fill in fills:
+        for box, view in _boxes.held(fill.target).items():
+            yield from reader.fill(fill.stored, box, view)
+        # A graph that saved the old values must then refuse to run, on empty ranks too.
+        torch.autograd.graph.increment_version(_boxes.local(fill.target))

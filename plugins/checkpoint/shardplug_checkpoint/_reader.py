@@ -1,0 +1,104 @@
+"""Reads any box of a stored tensor, a few checked blocks at a time."""
+
+import os
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import FileIO
+
+import torch
+from torch import Tensor
+
+from shardplug.errors import CheckpointError
+from shardplug_checkpoint import _boxes, _manifest
+from shardplug_checkpoint._boxes import Box
+from shardplug_checkpoint._manifest import Piece, Stored
+
+STEP = 2**22  # bytes read at a time
+
+
+class Reader:
+    def __init__(self, folder: str) -> None:
+        if sys.byteorder != "little":
+            raise NotImplementedError("checkpoints are little-endian, and this machine is not")
+        self.folder = folder
+        self.manifest = _manifest.read(folder)
+        room = STEP + 2 * self.manifest.block_size
+        self._buffer = torch.empty(room, dtype=torch.uint8, device="cpu")
+
+    def check_file(self, name: str) -> None:
+        """Check all of a file but its tensors' data."""
+        expected, crc = self.manifest.files[name], 0
+        with self._open(name) as file:
+            for at in range(0, expected.header_size, STEP):
+                crc = zlib.crc32(self._next(file, min(STEP, expected.header_size - at)), crc)
+            if f"{crc:08x}" != expected.header_crc32:
+                raise self._damaged(name, "its header does not match its checksum")
+
+    def parts(self, stored: Stored, wanted: Box) -> Iterator[tuple[Box, Tensor]]:
+        """The values in `wanted`, in parts. Each is valid until this reader is next used."""
+        for piece in stored.pieces:
+            if shared := wanted.overlap(piece.box):
+                with self._open(piece.file) as file:
+                    for box in shared.parts(piece.box, STEP // stored.dtype.itemsize):
+                        yield box, self._part(file, stored, piece, box)
+
+    def fill(self, stored: Stored, wanted: Box, out: Tensor) -> Iterator[int]:
+        """Copy a box into `out`, yielding the number of bytes after each step."""
+        exact = out.dtype == stored.dtype and not (out.is_conj() or out.is_neg())
+        for box, values in self.parts(stored, wanted):
+            with torch.inference_mode(out.is_inference()):
+                view = box.view(out, wanted)
+                if exact:
+                    _boxes.bits(view).copy_(_boxes.bits(values))
+                else:
+                    view.copy_(values)
+            yield values.nbytes
+
+    def read(self, stored: Stored, wanted: Box) -> Tensor:
+        """A box as a new tensor on the host."""
+        out = torch.empty(wanted.sizes, dtype=stored.dtype, device="cpu")
+        for _ in self.fill(stored, wanted, out):
+            pass
+        return out
+
+    def _part(self, file: FileIO, stored: Stored, piece: Piece, box: Box) -> Tensor:
+        block, width, span = self.manifest.block_size, stored.dtype.itemsize, box.span(piece.box)
+        start = span.start * width // block * block
+        stop = min(-(-span.stop * width // block) * block, piece.box.numel * width)
+        file.seek(piece.start + start)
+        data = self._next(file, stop - start)
+        for at in range(0, len(data), block):
+            index = 8 * ((start + at) // block)
+            if f"{zlib.crc32(data[at : at + block]):08x}" != piece.crc32[index : index + 8]:
+                raise self._damaged(piece.file, f"{stored.name!r} does not match its checksum")
+        values = self._buffer[: len(data)].view(stored.dtype)
+        return values.as_strided(box.sizes, piece.box.strides, span.start - start // width)
+
+    def _next(self, file: FileIO, size: int) -> memoryview:
+        data = rest = self._buffer[:size].numpy().data
+        while rest:
+            if not (count := file.readinto(rest)):
+                raise EOFError
+            rest = rest[count:]
+        return data
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[FileIO]:
+        expected = self.manifest.files[name].size
+        try:
+            with FileIO(_manifest.open_regular(os.path.join(self.folder, name))) as file:
+                if (size := os.fstat(file.fileno()).st_size) != expected:
+                    raise self._damaged(name, f"it has {size} bytes instead of {expected}")
+                yield file
+        except FileNotFoundError:
+            # Not a FileNotFoundError, which callers take to mean that they should start afresh.
+            raise CheckpointError(f"{os.path.join(self.folder, name)} is missing") from None
+        except EOFError:
+            raise self._damaged(name, "it was cut short while it was being read") from None
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.path.join(self.folder, name)) from None
+
+    def _damaged(self, name: str, how: str) -> CheckpointError:
+        return CheckpointError(f"{os.path.join(self.folder, name)} is damaged: {how}")

@@ -1,0 +1,136 @@
+"""Nested state, and its form in JSON."""
+
+import base64
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Path = tuple[Any, ...]
+
+_NUMERIC = "biufc"
+
+
+def name_of(path: Path) -> str:
+    """How messages and files spell a path of keys."""
+    return ".".join(map(str, path))
+
+
+def is_stateful(value: object) -> bool:
+    """Whether it is a module, an optimizer, a scheduler or the like."""
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(value, type | Mapping) and all(map(callable, methods))
+
+
+def check_root(state: object) -> None:
+    if not (isinstance(state, Mapping) or is_stateful(state)):
+        raise TypeError(
+            "the state must be a dict, or an object with state_dict() and load_state_dict(), "
+            f"not a {type(state).__name__}"
+        )
+
+
+def snapshot(value: Any) -> Any:
+    """Plain dicts, lists and tuples, with each stateful object replaced by its state."""
+    if is_stateful(value):
+        return snapshot(value.state_dict())
+    if isinstance(value, Mapping):
+        return {key: snapshot(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(snapshot, value))
+    return value
+
+
+def contains(value: Any, kind: type) -> bool:
+    """Whether a `kind` or a stateful object is in it, at any depth."""
+    if isinstance(value, Mapping | list | tuple):
+        items = value.values() if isinstance(value, Mapping) else value
+        return any(contains(item, kind) for item in items)
+    return isinstance(value, kind) or is_stateful(value)
+
+
+def leaves(value: Any, kind: type, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each `kind` and each other value, with its path. A list with no `kind` in it is one value."""
+    if isinstance(value, dict) and value:
+        for key, item in value.items():
+            yield from leaves(item, kind, (*path, key))
+    elif isinstance(value, list | tuple) and contains(value, kind):
+        for index, item in enumerate(value):
+            yield from leaves(item, kind, (*path, index))
+    else:
+        yield path, value
+
+
+def encode(value: Any, names: Mapping[Path, str], path: Path = ()) -> Any:
+    """A snapshot as JSON's types. `names` says what each tensor is stored as."""
+    kind = type(value)
+    if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        return value
+    if isinstance(value, Tensor) and path in names:
+        return {"tensor": names[path]}
+    if kind is dict:
+        pairs = value.items()
+        return {"dict": [[encode(k, {}, path), encode(v, names, (*path, k))] for k, v in pairs]}
+    if kind in (list, tuple):
+        items = [encode(item, names, (*path, index)) for index, item in enumerate(value)]
+        return items if kind is list else {"tuple": items}
+    if kind is set:
+        return {"set": sorted((encode(item, {}, path) for item in value), key=json.dumps)}
+    if kind in (float, complex):
+        return {kind.__name__: repr(value)}
+    if kind is bytes:
+        return {"bytes": base64.b64encode(value).decode()}
+    if kind is torch.dtype:
+        return {"dtype": dtype_name(value)}
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in _NUMERIC:
+        shape = list(value.shape) if kind is np.ndarray else None
+        return {"numpy": [value.dtype.str, shape, base64.b64encode(value.tobytes()).decode()]}
+    raise TypeError(
+        f"cannot save the {kind.__name__} in {name_of(path)!r}, since nothing is pickled. Convert "
+        "it to tensors, numbers, strings, lists and dicts, or give it state_dict() and "
+        "load_state_dict()"
+    )
+
+
+def decode(node: Any, tensor: Callable[[str], Any]) -> Any:
+    """The reverse of `encode`, with `tensor(name)` for each tensor."""
+    if isinstance(node, list):
+        return [decode(item, tensor) for item in node]
+    if not isinstance(node, dict):
+        return node
+    match list(node.items()):
+        case [("tensor", str(name))]:
+            return tensor(name)
+        case [("dict", list(pairs))]:
+            return {decode(key, tensor): decode(item, tensor) for key, item in pairs}
+        case [("tuple", list(items))]:
+            return tuple(decode(items, tensor))
+        case [("set", list(items))]:
+            return set(decode(items, tensor))
+        case [("float", str(text))]:
+            return float(text)
+        case [("complex", str(text))]:
+            return complex(text)
+        case [("bytes", str(text))]:
+            return base64.b64decode(text)
+        case [("dtype", str(name))]:
+            return dtype_named(name)
+        case [("numpy", [str(dtype), shape, str(text)])] if np.dtype(dtype).kind in _NUMERIC:
+            array = np.frombuffer(base64.b64decode(text), dtype)
+            return array[0] if shape is None else array.reshape(shape).copy()
+    raise ValueError(f"it has a value of an unknown kind, {str(node)[:80]}")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)  # getattr would import torch's lazy submodules
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"torch {torch.__version__} has no dtype {name!r}")
+    return dtype
