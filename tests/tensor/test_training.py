@@ -1,4 +1,6 @@
 import copy
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -148,3 +150,13 @@ def test_a_meta_model_is_initialised_as_the_dense_one(world_size):
         empty = build()
     plan = ShardingPlan({"*.weight": ChunkShardingSpec(0, range(world_size))})
     assert_same(initialised(shard_module(empty, plan)), initialised(build()))
+
+
+@pytest.mark.ranks(1, 2, 3)
+def test_the_example_follows_the_dense_loss_curve(world_size):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train.py"))
+    dense = example["Transformer"]()
+    sharded = shard_module(copy.deepcopy(dense), example["plan"](world_size))
+    expected, losses = (example["train"](model, 50) for model in (dense, sharded))
+    assert losses == pytest.approx(expected, abs=1e-3)
+    assert losses[-1] < losses[0] / 2
