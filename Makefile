@@ -4,10 +4,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: test opinfo demo lint format setup
+.PHONY: test check opinfo demo lint format setup
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
+
+# Every op of our own plugins against dense torch. It takes minutes, so `make test` leaves it out.
+check: $(READY)
+	$(BIN)/shardplug check ops $(ARGS)
 
 opinfo: $(READY)
 	$(BIN)/python -m tests.opinfo $(ARGS)

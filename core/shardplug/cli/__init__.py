@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from shardplug.cli import _check, _contributed, _listing, _run
+from shardplug.cli import _check, _contributed, _doctor, _listing, _new, _run
 
 __all__ = ["main"]
 
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (_run, _listing, _check):
+    for module in (_run, _listing, _new, _check, _doctor):
         module.add_commands(commands)
     parser.set_defaults(command=None)
     arguments = list(sys.argv[1:] if argv is None else argv)
