@@ -136,3 +136,10 @@ def test_a_gradient_of_zeros_with_no_memory_can_travel():
     assert_equals_dense(torch.sgn, torch.randn(4, 3))
     assert_equals_dense(lambda x, y: x + y.sgn(), torch.randn(4, 3), torch.randn(3))
     assert_equals_dense(torch.copysign, torch.randn(4, 3), torch.randn(3))
+
+
+@pytest.mark.ranks(2)
+def test_operands_that_all_have_no_dims():
+    x, value = torch.randn(2)
+    assert_equals_dense(torch.masked_fill, x, torch.tensor(True), value)
+    assert_equals_dense(torch.Tensor.masked_fill_, x, torch.tensor(True), value)

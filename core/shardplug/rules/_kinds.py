@@ -80,6 +80,8 @@ def _in_place_of_a_plan(rule: Rule, args: Args, kwargs: Kwargs) -> Runner | None
     first = layouts[0]
     if rule.foreign or not first or any(not x or x.bare is not first.bare for x in layouts):
         return None
+    if not first.shape and len(layouts) > 1:
+        return None  # only the owner's local tensor is 0-dim, as masked_fill wants its value
     layout = first.fresh
     # Kernels keep the order of their operands' memory, so only other orders can need a copy.
     contiguous = all(x and x.is_contiguous for x in layouts)

@@ -86,7 +86,9 @@ def _index_put(
 
 @family.serves("index_select")
 def _index_select(op: Op, input: Tensor, dim: int, index: Tensor) -> Any:
-    if not input.ndim or index.ndim > 1 or index.dtype not in (torch.int32, torch.int64):
+    if not input.ndim:
+        return op(full_tensor(input), dim, full_tensor(index))
+    if index.ndim > 1 or index.dtype not in (torch.int32, torch.int64):
         return NotImplemented
     return _read(input, {wrap_dim(dim, input.ndim): index.reshape(-1)}, negative=False)
 
