@@ -19,6 +19,7 @@ from shardplug._sharder import Sharder
 from shardplug._sharding.apply import shard_module, shard_parameter
 from shardplug._sharding.auto import auto_plan
 from shardplug._tensor import dispatch as _dispatch  # noqa: F401 (gives the tensors their dispatch)
+from shardplug._tensor.compiling import keep_eager
 from shardplug._tensor.create import (
     empty,
     from_local,
@@ -99,3 +100,5 @@ __all__ = [
     "unregister_plugin",
     "zeros",
 ]
+
+keep_eager([globals()[name] for name in __all__])

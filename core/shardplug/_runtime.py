@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardplug import settings
 from shardplug._collectives.group import Group
@@ -35,10 +36,17 @@ def init() -> None:
     atexit.register(_leave)
 
 
-def group_of(process_group: dist.ProcessGroup | Group | None = None) -> Group:
-    """The Group of a process group, by default the world. All its ranks make the first call."""
+def group_of(process_group: dist.ProcessGroup | DeviceMesh | Group | None = None) -> Group:
+    """The Group of a process group or a 1-D mesh, by default the world.
+
+    All its ranks make the first call together.
+    """
     if isinstance(process_group, Group):
         return process_group
+    if isinstance(process_group, DeviceMesh):
+        if process_group.ndim != 1:
+            raise ValueError(f"pass one dimension of {process_group}, as in mesh['tp']")
+        process_group = process_group.get_group()
     if process_group is None:
         init()
         process_group = dist.group.WORLD

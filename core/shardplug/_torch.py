@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ is_lazy_zeros: Callable[[Tensor], bool] = TensorBase._is_zerotensor
 # `Function.apply` ends in `FunctionEntry.apply`, and its context is a `FunctionNode`.
 FunctionEntry: Any = function._SingleLevelFunction
 FunctionNode: Any = function.BackwardCFunction
+
+COMPILER = "torch._dynamo"
 
 _CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
@@ -74,6 +76,18 @@ def transform_entries() -> list[tuple[types.ModuleType, str]]:
 def checkpoint_checks() -> dict[str, Callable[[Tensor], Any]]:
     """What activation checkpointing compares between a saved tensor and its recomputation."""
     return checkpoint._allowed_determinism_checks_to_fns
+
+
+def exclude_from_compiler(package: str, classes: Iterable[type], entries: Iterable[Any]) -> None:
+    """Unlike `torch.compiler.disable`, this adds nothing to the cost of an eager call."""
+    from torch._dynamo import config, eval_frame, trace_rules
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    config.nontraceable_tensor_subclasses.update(classes)
+    trace_rules.add(package)
+    skip_all = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    for entry in entries:
+        eval_frame.set_code_exec_strategy(entry.__code__, skip_all)
 
 
 def is_node_of(node: Any, function_class: Any) -> bool:

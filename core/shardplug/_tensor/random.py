@@ -36,11 +36,12 @@ def random_like(
     """A new tensor laid out as `x`, holding what `fill` would put in the dense one.
 
     `fill` draws in place into a flat, plain tensor, as `Tensor.uniform_` does. With `in_place`,
-    the result takes the memory of `x`, unseen by autograd.
+    the values go into the memory of `x`, which must be contiguous. That records no gradient.
     """
     layout = x._layout.fresh
     if in_place:
         local = x.local_tensor().detach()
+        torch.autograd.graph.increment_version(local)  # also on a rank that holds nothing
     else:
         local = torch.empty_strided(
             layout.local_shape, layout.local_strides, dtype=dtype or x.dtype, device=x.device
