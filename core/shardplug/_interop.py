@@ -4,7 +4,7 @@ Those parts of torch are slow to import, so each function imports what it needs.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from shardplug._layout.layout import Box, Layout
 from shardplug._layout.metadata import ShardMetadata
 from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec
 from shardplug._runtime import group_of
+from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor, from_layout, full_tensor, to_local
 from shardplug.errors import AliasError
 
@@ -190,6 +191,14 @@ def _shard(x: ShardedTensor, index: Any) -> Tensor:
     return {box.offsets: view for box, view in _held(x).items()}[tuple(index.offset)]
 
 
+def _staged(x: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor | None:
+    # Torch would lay the global shape over a copy of the local storage, and save what it found.
+    if isinstance(x, ShardedTensor):
+        return from_layout(copy(x.local_tensor().detach()), x._layout)
+    return copy(full_tensor(x).detach()) if isinstance(x, PartialTensor) else None
+
+
+_torch.wrap_staging(_staged)
 # What torch.distributed.checkpoint asks of a tensor.
 ShardedTensor.__create_write_items__ = _write_items  # type: ignore[attr-defined]
 ShardedTensor.__create_chunk_list__ = _chunks_to_load  # type: ignore[attr-defined]

@@ -1,8 +1,10 @@
 """Every private name of torch that the core uses, so that a new release breaks one file."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterable
+from importlib.machinery import PathFinder
 from typing import Any
 
 import torch
@@ -185,6 +187,38 @@ def new_torch_sharded(shards: list[Any], metadata: Any, process_group: Any) -> A
 def torch_sharded_group(tensor: Any) -> Any:
     """The process group of one of torch's own ShardedTensors."""
     return tensor._process_group
+
+
+def wrap_staging(stage: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor | None]) -> None:
+    """Let `stage(x, copy)` make `async_save`'s copy of a tensor, or decline with None."""
+
+    def wrap(module: Any) -> None:
+        original = module.StateDictStager._offload_tensor
+
+        def offload(self: Any, x: Tensor, memo: Any, non_blocking: bool = False) -> Tensor:
+            copy = self.deepcopy_with_tensor_offload
+            staged = stage(x, functools.partial(copy, memo=memo, non_blocking=non_blocking))
+            return original(self, x, memo, non_blocking) if staged is None else staged
+
+        module.StateDictStager._offload_tensor = offload
+
+    _when_imported("torch.distributed.checkpoint._state_dict_stager", wrap)
+
+
+def _when_imported(name: str, action: Callable[[Any], object]) -> None:
+    """Apply `action` to a module that is too slow to import just in case."""
+
+    def find_spec(wanted: str, path: Any, target: Any = None) -> Any:
+        spec: Any = PathFinder.find_spec(wanted, path) if wanted == name else None
+        if spec is not None:
+            run = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (run(module), action(module))
+        return spec
+
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, types.SimpleNamespace(find_spec=find_spec))
 
 
 # Functions that read facts which are the same for a local tensor and the whole.

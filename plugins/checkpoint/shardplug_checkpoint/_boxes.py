@@ -65,24 +65,24 @@ class Box(NamedTuple):
 def check_tiling(boxes: Iterable[Box], shape: Sequence[int]) -> None:
     """Raise ValueError unless the boxes cover the shape exactly once."""
     shards = [shardplug.ShardMetadata(*box, 0) for box in boxes]
-    if shards or math.prod(shape):
+    if shards or 0 not in shape:
         spec = shardplug.EnumerableShardingSpec(shards)
         spec.build_metadata(torch.Size(shape), shardplug.TensorProperties())
 
 
 def check_storable(x: Tensor, name: str) -> None:
     """Refuse a tensor whose values are not simply its memory, or its shards' memory."""
+    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"{name!r} is a {type(x).__module__}.{type(x).__name__}: a checkpoint holds plain "
+            "tensors and shardplug's. See shardplug.from_dtensor and from_torch_sharded"
+        )
     if x.layout is not torch.strided or x.is_quantized or x.is_nested:
         raise TypeError(
             f"{name!r} is sparse, quantized or nested: a checkpoint holds dense tensors"
         )
     if torch.nn.parameter.is_lazy(x):
         raise TypeError(f"{name!r} belongs to a lazy module, and has no shape until it has run")
-    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise TypeError(
-            f"{name!r} is a {type(x).__module__}.{type(x).__name__}: a checkpoint holds plain "
-            "tensors and shardplug's. See shardplug.from_dtensor and from_torch_sharded"
-        )
 
 
 def local(x: Tensor) -> Tensor:

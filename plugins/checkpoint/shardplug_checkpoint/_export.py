@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 from shardplug_checkpoint import _boxes, _folder, _safetensors
@@ -24,8 +24,10 @@ def export(checkpoint: str, out: str, key: str | None) -> str:
     folder, name = os.path.split(out)
     if _folder.OWN_FILE.fullmatch(name) or os.path.isdir(out):
         raise ValueError(f"{out} is a folder or a checkpoint's own file: choose another name")
-    with _folder.opened(checkpoint, team, writing=False):
+    with _folder.opened(checkpoint, team, writing=False) as source, ExitStack() as files:
         reader = Reader(checkpoint)
+        if reader.keep_open(files):
+            source.unlock()  # a long export should not hold up the training job's next save
         state = reader.manifest.state
         if key is None:
             key = "model" if isinstance(state, dict) and type(state.get("model")) is dict else ""
@@ -37,8 +39,8 @@ def export(checkpoint: str, out: str, key: str | None) -> str:
         draft = f"{out}.{secrets.token_hex(4)}.tmp"
         with closing(_steps(reader, tensors, plan, draft, out)) as steps:
             team.work(f"exporting {checkpoint}", steps, plan.size - len(plan.header))
-    source = f" from {key!r}" if key else ""
-    return f"wrote {len(tensors)} tensors{source} to {out} ({plan.size:,} bytes)"
+    origin = f" from {key!r}" if key else ""
+    return f"wrote {len(tensors)} tensors{origin} to {out} ({plan.size:,} bytes)"
 
 
 def _select(state: Any, key: str) -> dict[str, Stored]:

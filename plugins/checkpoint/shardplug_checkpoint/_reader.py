@@ -4,7 +4,7 @@ import os
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from io import FileIO
 
 import torch
@@ -16,6 +16,7 @@ from shardplug_checkpoint._boxes import Box
 from shardplug_checkpoint._manifest import Piece, Stored
 
 STEP = 2**22  # bytes read at a time
+_MOST_OPEN = 128  # files; half of the lowest usual limit
 
 
 class Reader:
@@ -26,11 +27,23 @@ class Reader:
         self.manifest = _manifest.read(folder)
         room = STEP + 2 * self.manifest.block_size
         self._buffer = torch.empty(room, dtype=torch.uint8, device="cpu")
+        self._kept: dict[str, int] = {}
+
+    def keep_open(self, stack: ExitStack) -> bool:
+        """Hold every file open, so that a save may delete them, unless there are too many."""
+        if len(self.manifest.files) > _MOST_OPEN:
+            return False
+        for name in self.manifest.files:
+            with self._open(name) as file:
+                self._kept[name] = os.dup(file.fileno())
+            stack.callback(os.close, self._kept[name])
+        return True
 
     def check_file(self, name: str) -> None:
         """Check all of a file but its tensors' data."""
         expected, crc = self.manifest.files[name], 0
         with self._open(name) as file:
+            file.seek(0)
             for at in range(0, expected.header_size, STEP):
                 crc = zlib.crc32(self._next(file, min(STEP, expected.header_size - at)), crc)
             if f"{crc:08x}" != expected.header_crc32:
@@ -86,19 +99,20 @@ class Reader:
 
     @contextmanager
     def _open(self, name: str) -> Iterator[FileIO]:
-        expected = self.manifest.files[name].size
+        path, expected = os.path.join(self.folder, name), self.manifest.files[name].size
+        kept = self._kept.get(name)
         try:
-            with FileIO(_manifest.open_regular(os.path.join(self.folder, name))) as file:
+            with FileIO(_manifest.open_regular(path) if kept is None else os.dup(kept)) as file:
                 if (size := os.fstat(file.fileno()).st_size) != expected:
                     raise self._damaged(name, f"it has {size} bytes instead of {expected}")
                 yield file
         except FileNotFoundError:
             # Not a FileNotFoundError, which callers take to mean that they should start afresh.
-            raise CheckpointError(f"{os.path.join(self.folder, name)} is missing") from None
+            raise CheckpointError(f"{path} is missing") from None
         except EOFError:
             raise self._damaged(name, "it was cut short while it was being read") from None
         except OSError as error:
-            raise OSError(error.errno, error.strerror, os.path.join(self.folder, name)) from None
+            raise OSError(error.errno, error.strerror, path) from None
 
     def _damaged(self, name: str, how: str) -> CheckpointError:
         return CheckpointError(f"{os.path.join(self.folder, name)} is damaged: {how}")

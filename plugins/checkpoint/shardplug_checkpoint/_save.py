@@ -73,7 +73,7 @@ def _survey(tree: Any) -> tuple[dict[Path, Tensor], dict[str, str]]:
     """The tensors, and a description of every leaf for the ranks to compare."""
     if sys.byteorder != "little":
         raise NotImplementedError("checkpoints are little-endian, and this machine is not")
-    tensors, facts = {}, {}
+    tensors, facts = {}, dict[str, list[str]]()
     for key, value in _values.leaves(tree, Tensor):
         name = name_of(key)
         exact = _values.encode(key, {}, key)

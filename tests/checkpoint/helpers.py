@@ -1,0 +1,70 @@
+"""What the checkpoint tests share."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import shardplug
+
+
+def chunks(dim=0, ranks=None):
+    return shardplug.ChunkShardingSpec(dim, ranks or range(dist.get_world_size()))
+
+
+def cut(x, spec=None, group=None):
+    return shardplug.shard_tensor(x, spec or chunks(), None, group)
+
+
+def same(x, expected):
+    """Whether a tensor of any kind has exactly this dtype, shape and values."""
+    x = shardplug.full_tensor(x)
+    return x.dtype == expected.dtype and torch.equal(x, expected)
+
+
+def barrier():
+    shardplug.group_of().exchange(None)
+
+
+def on_first_rank(action):
+    barrier()
+    if dist.get_rank() == 0:
+        action()
+    barrier()
+
+
+def replicas():
+    """On 4 ranks: this rank's pair, its ranks, and the group across the pairs."""
+    rank = dist.get_rank()
+    pairs = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
+    return pairs[rank // 2], [rank // 2 * 2, rank // 2 * 2 + 1]
+
+
+def shard_files(folder):
+    return sorted(Path(folder).glob("*.safetensors"))
+
+
+def manifest_of(folder):
+    return json.loads((Path(folder) / "manifest.json").read_text())
+
+
+def strays(folder):
+    """The files that are no part of the folder's checkpoint."""
+    own = {"manifest.json", ".shardplug-lock", *manifest_of(folder)["files"]}
+    return sorted({path.name for path in Path(folder).iterdir()} - own)
+
+
+def forge(folder, edit):
+    """Change the manifest's text, and give it the right checksum, as the docs define it."""
+    path = Path(folder) / "manifest.json"
+    text = re.sub(r"[0-9a-f]{64}", "0" * 64, edit(path.read_text()), count=1)
+    path.write_text(text.replace("0" * 64, hashlib.sha256(text.encode()).hexdigest(), 1))
+
+
+def flip(path, position, bit=0):
+    data = bytearray(Path(path).read_bytes())
+    data[position] ^= 1 << bit
+    Path(path).write_bytes(data)
