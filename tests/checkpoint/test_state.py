@@ -70,6 +70,18 @@ def test_what_differs_between_ranks_is_refused(tmp_path):
 
 
 @pytest.mark.ranks(2)
+def test_each_rank_can_keep_its_own_generator(tmp_path):
+    def generators():
+        return {"torch": shardplug.from_local(torch.get_rng_state()[None], 0)}
+
+    torch.manual_seed(dist.get_rank())
+    shardplug.save(generators(), tmp_path)
+    expected = torch.rand(3)
+    torch.set_rng_state(shardplug.load(generators(), tmp_path)["torch"].local_tensor()[0])
+    assert torch.equal(torch.rand(3), expected)
+
+
+@pytest.mark.ranks(2)
 def test_the_order_of_keys_may_differ(tmp_path):
     items = [("a", cut(torch.ones(3))), ("b", cut(torch.zeros(3))), ("c", {"x": 1, "y": 2})]
     shardplug.save(dict(items[:: 1 - 2 * dist.get_rank()]), tmp_path)

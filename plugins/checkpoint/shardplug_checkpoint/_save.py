@@ -24,7 +24,7 @@ from shardplug_checkpoint._values import Path, name_of
 _STEP = 2**22  # bytes copied and written at a time
 _REMEDY = (
     "A plain value is saved once, so it must be the same on every rank. To keep each rank's own, "
-    "save shardplug.from_local(tensor[None], 0) or shardplug.group_of().exchange(value)"
+    "save shardplug.from_local(tensor[None], 0) or the list from all_gather_object"
 )
 
 Part = tuple[str, Box]
