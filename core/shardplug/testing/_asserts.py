@@ -193,7 +193,8 @@ def _first_flaw(
                 return f"{name} is {ours!r}, but dense gives {dense!r}"
             continue
         ours, dense = ours.detach().to_dense(), dense.detach().to_dense()
-        if ours.dtype is dense.dtype and ours.device == dense.device and torch.equal(ours, dense):
+        alike = ours.dtype is dense.dtype and ours.device == dense.device
+        if alike and dense.dtype is not torch.complex32 and torch.equal(ours, dense):
             continue
         usual = _TOLERANCES.get(dense.dtype.to_real(), (0, 0))
         relative, absolute = (
