@@ -142,3 +142,17 @@ def test_collectives_are_counted(world_size):
             communicate(1)
         with pytest.raises(AssertionError, match="'all_gather': 1"):
             communicate(all_reduce=1)
+
+
+@pytest.mark.ranks(2)
+def test_inputs_that_differ_by_rank_are_pointed_out():
+    mine = torch.full((4,), float(torch.distributed.get_rank()))
+    with pytest.raises(AssertionError, match=r"given different values for inputs\[1\]\.$"):
+        assert_equals_dense(torch.add, torch.ones(4), mine)
+
+
+@pytest.mark.ranks(2)
+def test_arrays_are_compared():
+    assert_equals_dense(lambda x: x.numpy(), torch.arange(5), limit=2)
+    with pytest.raises(AssertionError, match="result differs"):
+        assert_equals_dense(lambda x: x.numpy() + (type(x) is torch.Tensor), torch.arange(5))

@@ -31,7 +31,7 @@ def add_commands(commands: Any) -> None:
         "--depth",
         type=count,
         metavar="N",
-        help=f"try 2N samples of an op, and N cuts of each dim (default: 3 for up to {_FEW} ops, "
+        help=f"try 3N samples of an op, and N cuts of each dim (default: 3 for up to {_FEW} ops, "
         "and 1 for more)",
     )
     parser.add_argument(

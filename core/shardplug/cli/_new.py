@@ -2,6 +2,7 @@
 
 import argparse
 import keyword
+import os
 import re
 import shutil
 import string
@@ -69,7 +70,7 @@ def _problem(name: str, package: str) -> str | None:
         )
     if keyword.iskeyword(name):
         return f"{name!r} cannot name a package, as it is a Python keyword"
-    if Path(name).exists():
+    if os.path.lexists(name):
         return f"{name} already exists here, and is left as it is. Choose another name"
     if name in entry_points(group="shardplug").names or name == "shardplug" or find_spec(package):
         return f"{name!r} or its package {package} is already installed. Choose another name"

@@ -14,6 +14,7 @@ from shardplug._collectives.group import Group
 from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ShardingSpec
 from shardplug._sharding.nested import map_tensors, parts
+from shardplug._tensor.calls import digest
 from shardplug.testing._sweep import Case, sample_cases
 
 _KINDS = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
@@ -106,7 +107,16 @@ def assert_equals_dense(
         # A flaw may show on one rank alone. All raise, so that the group stays in step.
         if group.all_reduce(torch.tensor([int(bool(flaw))], device="cpu")).item():
             rank, flaw = next(pair for pair in enumerate(group.exchange(flaw)) if pair[1])
-            raise Difference(flaw, f"\nThis was rank {rank}, {where}")
+            hint = _unequal_inputs(tensors, group)
+            raise Difference(flaw, f"\nThis was rank {rank}, {where}{hint}")
+
+
+def _unequal_inputs(tensors: Mapping[str, Tensor], group: Group) -> str:
+    """A line about the likeliest cause, if the test itself gave the ranks different values."""
+    dense = {k: x for k, x in tensors.items() if x.layout is torch.strided and not x.is_meta}
+    reports = group.exchange({name: digest(x) for name, x in dense.items()})
+    names = [name for name in dense if any(r[name] != reports[0][name] for r in reports)]
+    return f"\nBut the ranks were given different values for {', '.join(names)}." if names else ""
 
 
 def _observe(

@@ -25,6 +25,7 @@ from shardplug_ops import (
     rearranging,
     reductions,
     reshapes,
+    samples,
     scans,
     scattering,
     slicing,
@@ -66,6 +67,11 @@ FAMILIES = [
 def shardplug_ops() -> Iterator[Callable[..., Any]]:
     for family in FAMILIES:
         yield from family.implementations
+
+
+@hookimpl
+def shardplug_samples() -> Iterator[Any]:
+    return samples.calls()
 
 
 @hookimpl

@@ -48,6 +48,12 @@ class _Failure:
     case: Case
     size: int
 
+    @property
+    def symptom(self) -> tuple[object, ...]:
+        """What a smaller case must share, lest it show another fault, such as an empty shard's."""
+        text = self.message if self.kind == "differs" else ""
+        return self.kind, "gradient" in text, "nan" in text
+
 
 class BadSampleError(ValueError):
     """One of the plugin's hooks for samples is at fault."""
@@ -61,11 +67,13 @@ class Checker:
         # The group's own limit comes first, because its error says who waits for whom.
         env = {"SHARDPLUG_FALLBACK": "warn", "SHARDPLUG_TIMEOUT": str(timeout / 2)}
         self._pools = {size: RankPool(size, env=env, timeout=timeout) for size in sorted(sizes)}
+        # Some dense kernels corrupt memory on arguments that do not fit, as shrinking may give.
+        self._scratch = RankPool(1, timeout=timeout)
         self._specs = registry.hooks("shardplug_sample_specs").get(plugin.name)
         self._calls = self._given_calls()
 
     def close(self) -> None:
-        for pool in self._pools.values():
+        for pool in (*self._pools.values(), self._scratch):
             pool.close()
 
     def _given_calls(self) -> list[functools.partial[object]]:
@@ -107,24 +115,30 @@ class Checker:
             own = list(samples.from_plugin(op, self._calls))
         except Exception as error:
             raise BadSampleError(f"dense torch rejects the plugin's sample: {error!r}") from error
-        wanted, useful, tried, planned, refused = 2 * self._depth, 0, 0, 0, 0
-        sizes, unlike_dense = set(), False
-        for sample in itertools.chain(own, itertools.islice(samples.from_opinfo(op), 20 * wanted)):
-            before, tried = result.cases, tried + 1
-            for size in self._pools:
-                layouts = self._cases(op, sample, size, self._depth, useful)
-                verdict = self._run(op, sample, layouts, size)
-                if isinstance(verdict, _Failure):
-                    return verdict
-                planned, refused = planned + len(layouts), refused + verdict.refused
-                result.cases += verdict.passed
-                unlike_dense |= verdict.unlike_dense
-                sizes |= {size} if verdict.passed else set()
-            if result.cases > before:
-                useful += 1
-                result.gradients |= any(x.requires_grad for x in sample.tensors)
-            if tried >= len(own) and useful >= len(own) + wanted:
-                break
+        large, small = samples.from_opinfo(op)
+        tried = planned = refused = 0
+        sizes, unlike_dense = set[int](), False
+        for source, wanted in (
+            (iter(own), len(own)),
+            (large, 2 * self._depth),
+            (small, self._depth),
+        ):
+            useful = 0
+            for sample in itertools.islice(source, 20 * wanted):
+                before, tried = result.cases, tried + 1
+                for size in self._pools:
+                    layouts = self._cases(op, sample, size, self._depth, useful)
+                    verdict = self._run(op, sample, layouts, size)
+                    if isinstance(verdict, _Failure):
+                        return verdict
+                    planned, refused = planned + len(layouts), refused + verdict.refused
+                    result.cases += verdict.passed
+                    unlike_dense |= verdict.unlike_dense
+                    sizes |= {size} if verdict.passed else set()
+                if result.cases > before:
+                    result.gradients |= any(x.requires_grad for x in sample.tensors)
+                    if (useful := useful + 1) == wanted:
+                        break
         # One rank holds the whole tensor, so being right there alone proves nothing.
         if sizes - {1} or sizes == set(self._pools):
             result.status = "passed"
@@ -179,7 +193,7 @@ class Checker:
         tries = _SHRINK_TRIES[failure.kind]
         while tries:
             fewer = ((failure.sample, size) for size in self._pools if size < failure.size)
-            smaller = ((sample, failure.size) for sample in _smaller(op, failure.sample))
+            smaller = ((sample, failure.size) for sample in self._smaller(op, failure.sample))
             for sample, size in itertools.islice(itertools.chain(fewer, smaller), tries):
                 tries -= 1
                 try:
@@ -187,22 +201,24 @@ class Checker:
                 except BadSampleError:
                     continue
                 found = self._run(op, sample, layouts, size)
-                if isinstance(found, _Failure) and found.kind == failure.kind:
+                if isinstance(found, _Failure) and found.symptom == failure.symptom:
                     failure = found
                     break
             else:
                 break
         return failure
 
-
-def _smaller(op: Op, sample: Sample) -> Iterator[Sample]:
-    for tensors in _simpler([x.detach() for x in sample.tensors]):
-        pairs = zip(tensors, sample.tensors, strict=True)
-        inputs = sample.holding(x.detach().requires_grad_(old.requires_grad) for x, old in pairs)
-        try:
-            yield samples.prepared(op, sample.spelling, inputs)
-        except Exception:  # dense torch does not take it
-            continue
+    def _smaller(self, op: Op, sample: Sample) -> Iterator[Sample]:
+        address = self._plugin.name, self._plugin.ops.index(op), sample.spelling
+        for tensors in _simpler([x.detach() for x in sample.tensors]):
+            pairs = zip(tensors, sample.tensors, strict=True)
+            inputs = sample.holding(x.detach().requires_grad_(y.requires_grad) for x, y in pairs)
+            try:
+                (found,) = self._scratch.run(trial.prepare, *address, inputs)
+            except RankError:
+                continue
+            if found:
+                yield found
 
 
 def _simpler(tensors: list[Tensor]) -> Iterator[list[Tensor]]:

@@ -135,25 +135,33 @@ def from_plugin(op: Op, calls: Iterable[functools.partial[Any]]) -> Iterator[Sam
             yield prepared(op, op.spellings.index(call.func), inputs)
 
 
-def from_opinfo(op: Op) -> Iterator[Sample]:
-    """OpInfo's samples that suit `op`, the most varied first. Every third is a method call."""
-    if not op.name.startswith("torch.") or re.match(r"torch\.ops\.(?!aten\.)", op.name):
-        return
-    entries, count = _entries_for(op.name), 0
+def from_opinfo(op: Op) -> tuple[Iterator[Sample], Iterator[Sample]]:
+    """OpInfo's samples that suit `op`: those with a first tensor to split, and the others."""
+    is_torchs = op.name.startswith("torch.") and not re.match(r"torch\.ops\.(?!aten\.)", op.name)
+    entries = _entries_for(op.name) if is_torchs else []
     for dtype in _DTYPES:
         offers = [(entry, inputs) for entry in entries for inputs in _given(entry, dtype)]
-        for entry, inputs in _varied(offers):
-            spellings = [1, 0] if count % 3 == 1 and len(op.spellings) > 1 else [0]
-            for spelling, arguments in _readings(op, entry, inputs, spellings):
-                try:
-                    sample = prepared(op, spelling, arguments)
-                except Exception:
-                    continue
-                count += 1
-                yield sample
-                break
-        if count:
-            return
+        large, small = (_usable(op, group) for group in _varied(offers))
+        if first := next(large, None):
+            return itertools.chain([first], large), small
+        if first := next(small, None):
+            return iter(()), itertools.chain([first], small)
+    return iter(()), iter(())
+
+
+def _usable(op: Op, offers: list[tuple[Any, Inputs]]) -> Iterator[Sample]:
+    """Those that dense torch takes. Every third is a method call."""
+    count = 0
+    for entry, inputs in offers:
+        spellings = [1, 0] if count % 3 == 1 and len(op.spellings) > 1 else [0]
+        for spelling, arguments in _readings(op, entry, inputs, spellings):
+            try:
+                sample = prepared(op, spelling, arguments)
+            except Exception:
+                continue
+            count += 1
+            yield sample
+            break
 
 
 def _readings(op: Op, entry: Any, inputs: Inputs, spellings: list[int]) -> Iterator[Any]:
@@ -213,8 +221,8 @@ def _given(entry: Any, dtype: torch.dtype) -> Iterator[Inputs]:
                 yield inputs
 
 
-def _varied(offers: list[tuple[Any, Inputs]]) -> list[tuple[Any, Inputs]]:
-    """One of each form of call in turn. Every fourth has nothing to split in its first tensor."""
+def _varied(offers: list[tuple[Any, Inputs]]) -> list[list[tuple[Any, Inputs]]]:
+    """The large offers and the small, each with one of every form of call in turn."""
     random.Random(0).shuffle(offers)
     forms: list[dict[str, list[Any]]] = [defaultdict(list), defaultdict(list)]
     for offer in offers:
@@ -223,10 +231,7 @@ def _varied(offers: list[tuple[Any, Inputs]]) -> list[tuple[Any, Inputs]]:
         values = [*enumerate(args), *kwargs.items()]
         form = [(at, v if isinstance(v, bool | str) else type(v)) for at, v in values]
         forms[first is None or first.numel() <= 1][repr(form)].append(offer)
-    large, small = (
+    return [
         [offer for turn in itertools.zip_longest(*kinds.values()) for offer in turn if offer]
         for kinds in forms
-    )
-    for index, offer in enumerate(small):
-        large.insert(4 * index + 3, offer)
-    return large
+    ]

@@ -17,7 +17,7 @@ from shardplug._plugins.table import Entry, Implementation
 from shardplug._tensor.calls import digest, map_tensors, tensors_in
 from shardplug.errors import CollectiveError
 from shardplug.testing._asserts import Difference, assert_equals_dense, writable
-from shardplug.testing._check.samples import UNINITIALISED, Sample, doubled
+from shardplug.testing._check.samples import UNINITIALISED, Inputs, Sample, doubled, prepared
 from shardplug.testing._sweep import Case
 
 _DRAWS = 200
@@ -40,10 +40,24 @@ class Verdict:
 
 def run(plugin: str, number: int, sample: Sample, cases: Sequence[Case]) -> Verdict:
     """Try `cases` with the plugin's op of this number. Any error but a difference escapes."""
-    owner = next(found for found in registry.table().plugins if found.name == plugin)
-    trial = _Trial(Entry(owner, owner.ops[number]), sample)
+    trial = _Trial(_entry(plugin, number), sample)
     with warnings.catch_warnings(action="ignore"), registry.intercepting(trial.intercept):
         return trial.judge(cases)
+
+
+def prepare(plugin: str, number: int, spelling: int, inputs: Inputs) -> Sample | None:
+    """A sample from made-up arguments, if dense torch takes them."""
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+        return prepared(_entry(plugin, number).op, spelling, inputs)
+    return None
+
+
+def _entry(plugin: str, number: int) -> Entry:
+    owner = next((found for found in registry.table().plugins if found.name == plugin), None)
+    if owner is None:
+        reasons = [found.error for found in registry.candidates() if found.name == plugin]
+        raise RuntimeError(f"the plugin {plugin!r} did not load on the ranks: {reasons}")
+    return Entry(owner, owner.ops[number])
 
 
 class _Trial:

@@ -1,0 +1,101 @@
+"""The sources of plugins for `shardplug check` to judge."""
+
+PRELUDE = """
+from functools import partial
+import torch.nn.functional as F
+from shardplug import Layout, PartialTensor, from_layout, layout_of, replicated, rules, to_local
+
+def custom(name, dense):
+    torch.library.define(f"{__name__}::{name}", "(Tensor x) -> Tensor")
+    torch.library.impl(f"{__name__}::{name}", "CompositeImplicitAutograd", dense)
+    return getattr(getattr(torch.ops, __name__), name)
+"""
+
+#: Each is right on one rank, and is the only op of its plugin.
+WRONG = {
+    "means": """
+@sharded_op(torch.mean)
+def mean(input, *, dtype=None):
+    layout = layout_of(input)
+    if layout.split is None or 0 in layout.split.sizes:
+        return NotImplemented
+    term = input.local_tensor().mean(dtype=dtype) / layout.group.size
+    return PartialTensor.from_local(term, input.process_group)
+""",
+    "bias": """
+@sharded_op(F.linear)
+def linear(input, weight, bias=None):
+    layout = layout_of(weight)
+    if layout is None or layout.dim != 1:
+        return NotImplemented
+    part = to_local(input, Layout(input.shape, -1, layout.split))
+    bias = None if bias is None else replicated(bias, layout.group)
+    return PartialTensor.from_local(F.linear(part, weight.local_tensor(), bias))
+""",
+    "gradient": """
+@sharded_op(F.linear)
+def linear(input, weight, bias=None):
+    layout = layout_of(weight)
+    if layout is None or layout.dim != 0 or layout_of(input) or bias is not None:
+        return NotImplemented
+    shape = (*input.shape[:-1], len(weight))
+    return from_layout(F.linear(input, weight.local_tensor()), Layout(shape, -1, layout.split))
+""",
+    "index": """
+@sharded_op(torch.argmax)
+def argmax(input, dim=None, keepdim=False):
+    local, layout = input.local_tensor().detach(), layout_of(input)
+    if dim is not None or keepdim or not input.numel():
+        return NotImplemented
+    best = [local.max().item(), local.argmax().item()] if local.numel() else [-1e30, 0]
+    return torch.tensor(max(layout.group.exchange(best))[1])
+""",
+}
+
+#: Ops that a careless checker would misjudge.
+MIXED = """
+lonely, shy, crash, noisy, constant, scribble, twice, odd, unknown = (
+    custom(name, dense)
+    for name, dense in dict(
+        lonely=torch.neg, shy=torch.neg, crash=torch.amax, noisy=torch.rand_like,
+        constant=torch.rand_like, scribble=torch.clone, twice=lambda x: 2 * x, odd=torch.neg,
+        unknown=torch.neg,
+    ).items()
+)
+
+class Odd(shardplug.ChunkShardingSpec):
+    def __init__(self, owners):
+        super().__init__(0, owners)
+
+class Unknown(Odd):
+    pass
+
+class Guessable(shardplug.ChunkShardingSpec):
+    pass
+
+a = rules.elementwise(lonely)
+b = sharded_op(shy)(lambda x: NotImplemented)
+c = sharded_op(crash)(lambda x: x.local_tensor().amax() * 0 + x.amax())
+d = sharded_op(noisy)(lambda x: from_layout(torch.rand_like(x.local_tensor()), layout_of(x)))
+e = sharded_op(constant)(lambda x: torch.zeros_like(x))
+f = sharded_op(scribble)(lambda x: (x.data.zero_(), NotImplemented)[1])
+g = sharded_op(twice, spec=Guessable)(lambda x: 2 * x)
+h = sharded_op(odd, spec=Odd)(lambda x: +x)
+i = sharded_op(unknown, spec=Unknown)(lambda x: +x)
+j = sharded_op(torch.cos, priority=-500)(lambda input: input.sin())  # `ops` would come first
+k = sharded_op(torch.sin)(lambda input: input.cos() * input.tan())
+
+@sharded_op(torch.rand_like)
+def rand_like(types, args, kwargs, process_group):
+    like = torch.empty_like(*args, **kwargs)
+    return 1 - rules.random_like(like, torch.Tensor.uniform_)
+
+@hookimpl
+def shardplug_samples():
+    for op in (shy, crash, noisy, constant, scribble, twice, odd, unknown):
+        yield partial(op, torch.randn(3))
+
+@hookimpl
+def shardplug_sample_specs(shape, ranks):
+    yield Odd(ranks)
+"""

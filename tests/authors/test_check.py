@@ -1,0 +1,148 @@
+"""`shardplug check`, on plugins that are wrong in known ways."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from tests.authors.plugins import MIXED, PRELUDE, WRONG
+from tests.plugins.fakes import Site
+
+from shardplug import Layout
+from shardplug.testing import RankError, RankPool
+from shardplug.testing._check import cases
+
+# One process serves all the commands, as torch's samples take seconds to import.
+DRIVER = """
+import contextlib, io, json, sys
+from shardplug.cli import main
+results = {}
+for command in sys.argv[1:]:
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            status = main(["check", *command.split()])
+        except SystemExit as error:
+            status = error.code
+    results[command] = status, out.getvalue(), err.getvalue()
+print(json.dumps(results))
+"""
+QUICK = "--ranks 2 --depth 2 --json"
+COMMANDS = [
+    *(f"{name} {QUICK}" for name in [*WRONG, "mixed"]),
+    *("mixed lonely", "mixed lonely --strict", "mixed nothing", "mixd", "shm"),
+    *("broken --json", "strays", "rejected --json"),
+]
+SIN = "op = rules.elementwise(torch.sin)\n@hookimpl\ndef shardplug_samples():\n    yield "
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    site = Site(tmp_path_factory.mktemp("site"))
+    sources = {**WRONG, "mixed": MIXED, "broken": "1 / 0"}
+    sources |= {"strays": SIN + "partial(torch.cos, 1)", "rejected": SIN + "partial(torch.sin, 1)"}
+    for name, source in sources.items():
+        site.install(name, PRELUDE + source)
+    return site
+
+
+@pytest.fixture(scope="module")
+def ran(site):
+    done = subprocess.run(
+        [sys.executable, "-c", DRIVER, *COMMANDS],
+        env={**os.environ, "PYTHONPATH": str(site.path)},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("name", "flaw", "most"),
+    [
+        ("means", "result differs", 3),
+        ("bias", "result differs", 3),
+        ("gradient", "the gradient of inputs[0] differs", 2),
+        ("index", "result differs", 2),
+    ],
+)
+def test_a_wrong_plugin_fails_with_a_small_case(ran, site, monkeypatch, name, flaw, most):
+    status, out, _ = ran[f"{name} {QUICK}"]
+    report = json.loads(out)
+    assert (status, report["passed"], report["failed"]) == (1, 0, 1)
+    (row,) = report["ops"]
+    assert row["error"].startswith(flaw)
+    tensors = "".join(re.findall(r"torch\.tensor\(.*", row["code"]))
+    assert 0 < len(re.findall(r"\d+\.\d*", tensors)) <= most, row["code"]
+
+    def pasted():
+        names = {}
+        exec(row["code"], names)
+        next(test for key, test in names.items() if key.startswith("test_"))()
+
+    monkeypatch.syspath_prepend(site.path)
+    others = ",".join({*WRONG, "mixed", "broken", "strays", "rejected"} - {name})
+    pool = RankPool(2, env={"SHARDPLUG_DISABLE": others})
+    with pool, pytest.raises(RankError, match=re.escape(flaw)):
+        pool.run(pasted)
+
+
+@pytest.mark.parametrize(
+    ("op", "status", "text"),
+    [
+        ("lonely", "unchecked", "no samples"),
+        ("shy", "unchecked", "served none"),
+        ("unknown", "unchecked", "no Unknown was made"),
+        ("crash", "failed", "amax(): Expected reduction dim"),
+        ("noisy", "failed", "generators in different states"),
+        ("constant", "failed", "its random values have mean 0 "),
+        ("scribble", "failed", "changed something before it returned NotImplemented"),
+        ("odd", "failed", "result differs"),
+        ("cos", "failed", "the plugin 'ops' may come before it"),
+        ("rand_like", "passed", "not dense's values"),
+        ("twice", "passed", "Guessable"),
+        ("sin", "passed", "'gradients': True"),
+    ],
+)
+def test_each_op_is_judged_by_what_it_served(ran, op, status, text):
+    rows = json.loads(ran[f"mixed {QUICK}"][1])["ops"]
+    (row,) = (row for row in rows if row["op"].endswith(f".{op}"))
+    assert row["status"] == status, row
+    assert text in repr(row).replace("\\'", "'")
+    assert (row["cases"] > 0) or status != "passed"
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "text"),
+    [
+        (f"mixed {QUICK}", 1, "[12/12, 6 failed] torch.sin"),
+        ("mixed lonely", 0, "mixed: 0 passed, 0 failed, 1 unchecked, on 1, 2, 3, 4 ranks"),
+        ("mixed lonely --strict", 1, "unchecked"),
+        ("mixed nothing", 2, "no op of 'mixed' matches 'nothing'"),
+        ("mixd", 2, "Did you mean 'mixed'?"),
+        ("shm", 0, "no ops to check"),
+        ("broken --json", 1, '"error": "the plugin \'broken\' is not loaded: ZeroDivisionError'),
+        ("strays", 1, "torch.cos, which is not one of its ops"),
+        ("rejected --json", 1, "the plugin's sample"),
+    ],
+)
+def test_exit_statuses(ran, command, status, text):
+    found, out, err = ran[command]
+    assert found == status
+    assert text in out + err
+
+
+def test_the_least_depth_cuts_every_dim_in_the_awkward_ways():
+    shapes, seen = [(9, 8, 10), (11,)], set()
+    for size in (2, 3, 4):
+        for case in cases.general(shapes, size, depth=1):
+            for at, (spec, shape) in enumerate(zip(case, shapes, strict=True)):
+                if spec and (layout := Layout.of(spec, shape, cases._Ranks(size))).split:
+                    sizes, owners = layout.split.sizes, layout.split.owners
+                    kinds = (0 in sizes, len(set(sizes) - {0}) > 1, len(owners) > len(set(owners)))
+                    seen |= {(at, layout.dim, kind) for kind, holds in enumerate(kinds) if holds}
+    assert len(seen) == 4 * 3
