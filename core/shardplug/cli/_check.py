@@ -53,7 +53,11 @@ def _check(options: argparse.Namespace) -> int:
 
     inventory = load_plugins()
     row = require_plugin(options.plugin, options.parser)
-    report = {"plugin": options.plugin, "ranks": sorted(set(options.ranks)), "depth": None}
+    report: dict[str, Any] = {
+        "plugin": options.plugin,
+        "ranks": sorted(set(options.ranks)),
+        "depth": None,
+    }
     if row["state"] != "loaded":
         reason = row["error"] or "SHARDPLUG_DISABLE turns it off"
         return _give_up(report, f"the plugin {options.plugin!r} is not loaded: {reason}", options)

@@ -46,8 +46,8 @@ def sample_cases(
 
     alike = [tuple(table.get(key) for table in tables) for key in keys]
     alone = [
-        tuple(spec if other is table else None for other in tables)
-        for table in tables
+        tuple(spec if other == at else None for other in range(len(tables)))
+        for at, table in enumerate(tables)
         for spec in table.values()
     ]
     crossed = [tuple(pick(table, kind) for table in tables) for kind, _ in keys * 4]

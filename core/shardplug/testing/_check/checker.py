@@ -95,7 +95,7 @@ class Checker:
 
     def check(self, op: Op) -> Result:
         spec = op.mark.spec
-        result = Result(op.name, spec and spec.__name__, op.mark.where)
+        result = Result(op.name, spec.__name__ if spec else None, op.mark.where)
         torch.manual_seed(0)
         with warnings.catch_warnings(action="ignore"):
             try:
