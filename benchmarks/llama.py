@@ -1,4 +1,4 @@
-"""One Llama, split in each contender's way: attention, the MLP and the head, but not the embedding."""
+"""One Llama, split in each contender's way: attention, the MLP and the head."""
 
 import copy
 from collections.abc import Callable

@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import Any
 
@@ -25,8 +25,6 @@ is_lazy_zeros: Callable[[Tensor], bool] = TensorBase._is_zerotensor
 # `Function.apply` ends in `FunctionEntry.apply`, and its context is a `FunctionNode`.
 FunctionEntry: Any = function._SingleLevelFunction
 FunctionNode: Any = function.BackwardCFunction
-
-COMPILER = "torch._dynamo"
 
 _CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
@@ -80,16 +78,19 @@ def checkpoint_checks() -> dict[str, Callable[[Tensor], Any]]:
     return checkpoint._allowed_determinism_checks_to_fns
 
 
-def exclude_from_compiler(package: str, classes: Iterable[type], entries: Iterable[Any]) -> None:
+def exclude_from_compiler(package: str, classes: list[Any], codes: list[types.CodeType]) -> None:
     """Unlike `torch.compiler.disable`, this adds nothing to the cost of an eager call."""
-    from torch._dynamo import config, eval_frame, trace_rules
-    from torch._dynamo.types import FrameAction, FrameExecStrategy
 
-    config.nontraceable_tensor_subclasses.update(classes)
-    trace_rules.add(package)
-    skip_all = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-    for entry in entries:
-        eval_frame.set_code_exec_strategy(entry.__code__, skip_all)
+    def exclude(dynamo: Any) -> None:
+        dynamo.config.nontraceable_tensor_subclasses.update(classes)
+        dynamo.trace_rules.add(package)
+        skip = dynamo.types.FrameAction.SKIP
+        for code in codes:
+            dynamo.eval_frame.set_code_exec_strategy(
+                code, dynamo.types.FrameExecStrategy(skip, skip)
+            )
+
+    _when_imported("torch._dynamo", exclude)
 
 
 def is_node_of(node: Any, function_class: Any) -> bool:
