@@ -159,6 +159,10 @@ def test_agreeing(transport):
     message = "out of range" if group.rank else "f, on rank 1: .*out of range"
     with pytest.raises(IndexError, match=message), group.agreeing("f"):
         ["only"][group.rank]
+    with pytest.raises(KeyError) as caught, group.agreeing("f"):
+        if group.rank:
+            raise KeyError("no 'a'")
+    assert caught.value.args == (["f, on rank 1: no 'a'", "no 'a'"][group.rank],)
     assert group.exchange(group.rank) == [0, 1]
 
 

@@ -122,7 +122,8 @@ class Group:
         except Exception as error:
             kinds = (kind.__name__ for kind in type(error).__mro__)
             kind = next((name for name in kinds if name in _SHARED_ERRORS), "")
-            self._reports({"error": [kind, str(error)]})
+            quoted = kind == "KeyError" and len(error.args) == 1  # its str is a repr
+            self._reports({"error": [kind, str(error.args[0] if quoted else error)]})
             raise
         reports = self._reports({"facts": {"the call": what, **facts}})
         for rank, report in enumerate(reports):
