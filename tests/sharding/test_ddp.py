@@ -65,6 +65,16 @@ def test_the_shards_of_a_rank_local_module_are_skipped(wrap):
     assert module.shift.grad == 1.5
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("answer", [True, False])
+def test_a_rank_local_module_may_average_its_plain_parameters_too(answer):
+    module = shard_module(LocalScale(), ShardingPlan({"scale": chunks(0)}))
+    module.averages_gradients = lambda ranks: ranks == {0, 1} and answer
+    wrapper = DistributedDataParallel(nn.Sequential(module, nn.PReLU()))
+    wrapper(torch.tensor([1.0 + dist.get_rank()])).sum().backward()
+    assert module.shift.grad == (1.5 if not answer else 1 + dist.get_rank())
+
+
 @pytest.mark.ranks(4)
 def test_replicas_of_a_sharded_model_train_as_the_dense_one_does():
     within, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])

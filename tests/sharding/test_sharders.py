@@ -210,3 +210,18 @@ def test_a_plan_of_only_rank_local_modules_leaves_the_generator_alone(others):
     assert torch.equal(model.head.bias, dense.head.bias)
     shard_module(model, ShardingPlan({}))
     assert model.fc.steps.tolist() == [[0], [1, 1]][dist.get_rank()]
+
+
+@pytest.mark.ranks(2)
+def test_a_sharder_with_no_group_borrows_that_of_the_call():
+    class Rows(shardplug.Sharder):
+        def shard(self, module):
+            ranks = shardplug.group_of(self.process_group).ranks
+            shardplug.shard_parameter(module, "weight", chunks(0, ranks))
+            return module
+
+    alone, _ = torch.distributed.new_subgroups(1)
+    sharder = Rows()
+    model = shard_module(nn.Sequential(nn.Linear(2, 4)), ShardingPlan({"0": sharder}), 0, alone)
+    assert model[0].weight.local_tensor().shape == (4, 2)
+    assert sharder.process_group is None

@@ -138,11 +138,17 @@ def _run_sharder(editor: Editor, path: str, sharder: Sharder) -> None:
     ties = {name: outside[id(x)] for name, x in before.items() if id(x) in outside}
     what = f"{type(sharder).__name__}.shard on {path!r}"
     editor.protect(old)
+    # With no group of its own, it would take the world for the group of this call.
+    if borrows := sharder.process_group is None:
+        vars(sharder)["process_group"] = editor.group.process_group
     try:
         new = sharder.shard(old)
     except Exception as error:
         error.add_note(f"This was {what}.")
         raise
+    finally:
+        if borrows:
+            vars(sharder)["process_group"] = None
     with editor.group.agreeing(what) as facts:
         if not isinstance(new, nn.Module):
             raise TypeError(f"{what} must return a module, but it returned {new!r}")

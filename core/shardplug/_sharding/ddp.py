@@ -31,12 +31,17 @@ def _guard(wrapper: nn.Module, name: str, module: nn.Module) -> None:
         return
     _wrappers.add(wrapper)
     ignored = wrapper.parameters_to_ignore
+    ranks = set(dist.get_process_group_ranks(wrapper.process_group))
+    local = rank_local_paths(module)
+    for prefix, each in paths.modules_of(module).items():
+        averages = getattr(each, "averages_gradients", None) if prefix in local else None
+        if averages and averages(ranks):
+            for path in (f"{prefix}.{name}".lstrip(".") for name in paths.tensors_of(each)):
+                ignored.update((path, f".{path}"))
     tensors = paths.tensors_of(module)
     sharded = {p: cut for p, x in tensors.items() if (cut := layout_of(x)) and p not in ignored}
     if not sharded:
         return
-    ranks = set(dist.get_process_group_ranks(wrapper.process_group))
-    local = rank_local_paths(module)
     with group_of(wrapper.process_group).agreeing("DistributedDataParallel") as facts:
         for path, layout in sharded.items():
             owners = set(layout.group.ranks)
