@@ -74,3 +74,15 @@ def test_a_truncated_normal_does_not_depend_on_the_layout():
     assert torch.equal(*values)
     assert values[0].abs().max() <= 1
     assert values[0].unique().numel() == 63
+
+
+@pytest.mark.ranks(2)
+def test_initialising_makes_no_second_copy_of_a_shard():
+    x = shardplug.empty(ChunkShardingSpec(0, [0, 1]), 16, 2**19, requires_grad=True)
+    torch.manual_seed(0)
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        assert nn.init.uniform_(x) is x
+    largest = max(event.self_cpu_memory_usage for event in profile.events())
+    assert 0 < largest < x.local_tensor().nbytes
+    torch.manual_seed(0)
+    assert torch.equal(full_tensor(x), torch.rand(x.shape))
