@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+TORCHREC := build/torchrec
 
-.PHONY: test check opinfo demo lint format setup
+.PHONY: bench-embedding test check opinfo demo lint format setup
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
@@ -19,6 +20,15 @@ opinfo: $(READY)
 demo: $(READY)
 	$(BIN)/shardplug run -n 2 examples/generate.py $(ARGS)
 
+bench-embedding: $(READY) $(TORCHREC)/.ready
+	PYTHONPATH=$(TORCHREC) $(BIN)/shardplug run -n 2 benchmarks/embedding.py $(ARGS)
+
+# In a folder of its own, and without its dependencies, which would bring another torch.
+$(TORCHREC)/.ready: benchmarks/torchrec.txt | $(READY)
+	rm -rf $(TORCHREC)
+	$(BIN)/pip install --disable-pip-version-check --quiet --no-deps --target $(TORCHREC) -r $<
+	touch $@
+
 lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -32,7 +42,7 @@ format: $(READY)
 setup: $(READY)
 
 # An editable install also compiles the C extension, so it runs again when that changes.
-$(READY): pyproject.toml constraints.txt hatch_build.py $(wildcard plugins/shm/*/csrc/*)
+$(READY): pyproject.toml constraints.txt hatch_build.py $(wildcard plugins/*/*/csrc/* plugins/*/setup.py)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --disable-pip-version-check --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --disable-pip-version-check --quiet -c constraints.txt -e ".[dev]" -e plugins/recsys
 	touch $@

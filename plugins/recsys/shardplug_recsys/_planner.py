@@ -1,0 +1,216 @@
+"""Chooses where tables go. It is integer arithmetic on sizes, so every rank finds the same plan."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+KINDS = ("table_wise", "row_wise", "column_wise", "replicated")
+
+#: One of `KINDS`, the rank that gets the whole table, or the number of rows for each rank.
+Placement = str | int | Sequence[int]
+
+# How far over an even share of the work, or of the memory, a whole table may take a rank.
+_SLACK_PERCENT = 15
+# A narrower run of columns wastes much of each read from memory.
+_NARROWEST_BYTES = 128
+_SMALL_BYTES = 2**20
+
+
+class Needs(NamedTuple):
+    """What the planner knows of a table."""
+
+    shape: tuple[int, int]
+    itemsize: int
+    state_per_value: int
+    state_per_row: int
+    work: int
+    """In proportion to the bytes that a sample reads."""
+    frozen: bool
+    placement: Placement | None
+
+    def nbytes(self, rows: int, columns: int) -> int:
+        return rows * (columns * (self.itemsize + self.state_per_value) + self.state_per_row)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How one table is placed."""
+
+    kind: str
+    shape: tuple[int, int]
+    sizes: tuple[int, ...]
+    """Each rank's number of rows, or of columns if it is column-wise."""
+    nbytes: tuple[int, ...] = ()
+
+    @property
+    def dim(self) -> int:
+        return int(self.kind == "column_wise")
+
+    @property
+    def placement(self) -> Placement:
+        """What gives this cut again."""
+        if self.kind == "table_wise":
+            return self.sizes.index(self.shape[0])
+        return self.sizes if self.kind == "row_wise" else self.kind
+
+    def parts(self) -> dict[int, tuple[range, range]]:
+        """The rows and columns of each rank that takes part in look-ups."""
+        rows, columns = map(range, self.shape)
+        if self.kind == "replicated":
+            return dict.fromkeys(range(len(self.sizes)), (rows, columns))
+        edges = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
+        runs = dict(enumerate(itertools.starmap(range, edges)))
+        if self.dim:  # even a rank with no column keeps row-wise Adagrad's sums
+            return {rank: (rows, run) for rank, run in runs.items()}
+        return {rank: (run, columns) for rank, run in runs.items() if run}
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    """Where each table of a collection goes. It prints as a table."""
+
+    cuts: Mapping[str, Cut]
+
+    @property
+    def placement(self) -> dict[str, Placement]:
+        """The `placement=` with which a sharder follows this plan."""
+        return {name: cut.placement for name, cut in self.cuts.items()}
+
+    @property
+    def bytes_per_rank(self) -> list[int]:
+        """What each rank holds, with the fused optimizer's state."""
+        return list(map(sum, zip(*(cut.nbytes for cut in self.cuts.values()), strict=True)))
+
+    def __str__(self) -> str:
+        totals = self.bytes_per_rank
+        lines = [["table", "shape", "placement", *(f"rank {r}" for r in range(len(totals)))]]
+        for name, cut in self.cuts.items():
+            held = (f"{n:,}" if n else "-" for n in cut.nbytes)
+            lines.append([name, "{:,} x {}".format(*cut.shape), cut.kind, *held])
+        lines.append(["(bytes)", "", "", *(f"{n:,}" for n in totals)])
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join(
+            "  ".join(f"{x:{'<' if i < 3 else '>'}{widths[i]}}" for i, x in enumerate(line))
+            for line in lines
+        )
+
+
+def plan_tables(tables: Mapping[str, Needs], used: Sequence[int], limit: int | None) -> TablePlan:
+    """The fastest plan that stays within `limit` on top of `used`, or else the closest one."""
+    total = sum(used) + sum(x.nbytes(*x.shape) for x in tables.values())
+    even = max(_with_slack(total, len(used)), max(used) + _SMALL_BYTES)
+    # First keep the memory even too, then use all of it, and last give up on speed.
+    for room in (even,) if limit is None else (min(even, limit), limit):
+        draft = _Draft(tables, used, room)
+        if limit is None or max(draft.used) <= limit:
+            return draft.plan
+    drafts = (_Draft(tables, used, 0, by_columns) for by_columns in (False, True))
+    return min(drafts, key=lambda draft: max(draft.used)).plan
+
+
+def _with_slack(total: int, ranks: int) -> int:
+    return total * (100 + _SLACK_PERCENT) // (100 * ranks)
+
+
+class _Draft:
+    """Places the tables one by one, the busiest first. With no room, it only levels the memory."""
+
+    def __init__(
+        self, tables: Mapping[str, Needs], used: Sequence[int], room: int, by_columns: bool = False
+    ) -> None:
+        self.used, self.room, self.by_columns = list(used), room, by_columns
+        self.ranks = range(len(used))
+        self.work = [0] * len(used)
+        self.share = _with_slack(sum(x.work for x in tables.values()), len(used))
+
+        def turn(name: str) -> tuple[int, ...]:
+            x = tables[name]
+            # What cannot give way goes first. If memory is short, narrow rows fill the last gaps.
+            freedom = {"table_wise": 1, "row_wise": 2, None: 2}.get(
+                x.placement if x.placement is None or isinstance(x.placement, str) else "", 0
+            )
+            size = x.nbytes(*x.shape)
+            if room:
+                return freedom, -x.work, -size
+            return freedom, -(x.nbytes(1, x.shape[1]) if freedom == 2 else size)
+
+        cuts = {name: self._place(tables[name]) for name in sorted(tables, key=turn)}
+        self.plan = TablePlan({name: cuts[name] for name in tables})
+
+    def _place(self, x: Needs) -> Cut:
+        cut = _costed(x, self._choose(x))
+        parts = len(self.ranks) if cut.kind == "replicated" else 1
+        for rank in self.ranks:
+            self.used[rank] += cut.nbytes[rank]
+            self.work[rank] += x.work * cut.sizes[rank] // (x.shape[cut.dim] * parts)
+        return cut
+
+    def _choose(self, x: Needs) -> Cut:
+        (rows, columns), wish, count = x.shape, x.placement, len(self.ranks)
+        by_columns = Cut("column_wise", x.shape, _even(columns, count))
+        replicated = Cut("replicated", x.shape, (rows,) * count)
+        if isinstance(wish, int):
+            return self._whole(x, wish)
+        if wish is not None and not isinstance(wish, str):
+            return Cut("row_wise", x.shape, tuple(wish))
+        if wish in ("column_wise", "replicated"):
+            return by_columns if wish == "column_wise" else replicated
+        if wish == "row_wise":
+            return self._by_rows(x)
+
+        size = x.nbytes(rows, columns)
+        roomy = [rank for rank in self.ranks if self.used[rank] + size <= self.room]
+        if roomy:
+            rank = min(roomy, key=lambda rank: (self.work[rank], self.used[rank]))
+        else:
+            rank = min(self.ranks, key=self.used.__getitem__)
+        if wish == "table_wise" or count == 1:
+            return self._whole(x, rank)
+        # Every replica of a trained table makes the whole update, so only frozen ones gain.
+        if x.frozen and size <= _SMALL_BYTES and len(roomy) == count:
+            return replicated
+        if roomy and self.work[rank] + x.work <= self.share:
+            return self._whole(x, rank)
+        # Columns share the work evenly however skewed the ids are, and each sum travels once.
+        wide = columns // count * x.itemsize >= _NARROWEST_BYTES and not x.state_per_row
+        if self.by_columns or (wide and self._fits(x, by_columns)):
+            return by_columns
+        return self._by_rows(x)
+
+    def _whole(self, x: Needs, owner: int) -> Cut:
+        return Cut("table_wise", x.shape, tuple(x.shape[0] * (r == owner) for r in self.ranks))
+
+    def _by_rows(self, x: Needs) -> Cut:
+        """Evenly if that fits, else so that the ranks end up as equally full as they can."""
+        rows, columns = x.shape
+        cut = Cut("row_wise", x.shape, _even(rows, len(self.ranks)))
+        if self._fits(x, cut):
+            return cut
+        row = x.nbytes(1, columns)
+
+        def up_to(level: int) -> list[int]:
+            return [max(0, (level - used) // row) for used in self.used]
+
+        low, high = 0, max(self.used) + rows * row
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if sum(up_to(middle)) >= rows else (middle, high)
+        sizes = up_to(low)
+        for rank, most in enumerate(up_to(high)):
+            sizes[rank] += most > sizes[rank] and sum(sizes) < rows
+        return replace(cut, sizes=tuple(sizes))
+
+    def _fits(self, x: Needs, cut: Cut) -> bool:
+        pairs = zip(self.used, _costed(x, cut).nbytes, strict=True)
+        return all(used + more <= self.room for used, more in pairs)
+
+
+def _even(length: int, count: int) -> tuple[int, ...]:
+    return tuple(length // count + (rank < length % count) for rank in range(count))
+
+
+def _costed(x: Needs, cut: Cut) -> Cut:
+    rows, columns = x.shape
+    nbytes = (x.nbytes(rows, n) if cut.dim else x.nbytes(n, columns) for n in cut.sizes)
+    return replace(cut, nbytes=tuple(nbytes))
