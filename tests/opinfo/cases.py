@@ -18,6 +18,8 @@ import shardplug
 from shardplug import rules
 from shardplug.errors import CollectiveError, UnsupportedOpError
 from shardplug.testing import assert_equals_dense, sample_specs
+from shardplug.testing._asserts import Difference
+from shardplug.testing._check.samples import doubled
 
 
 def run_entry(name, count, seed):
@@ -75,7 +77,7 @@ def _run(sample, cuts):
             raise
         # If only some ranks got here, this fails, and the pool starts afresh.
         dist.barrier(async_op=True).wait(datetime.timedelta(seconds=10))
-        case.wrong = isinstance(error, AssertionError) and "This was rank" in str(error)
+        case.wrong = isinstance(error, Difference)
         frames = [] if case.wrong else traceback.format_tb(error.__traceback__)[-3:]
         case.error = f"{type(error).__name__}: {error}\n{''.join(frames)}".rstrip()
     return case
@@ -93,17 +95,13 @@ def _compare(sample, specs, case, fallback):
         except AssertionError as error:
             # Shards are summed in another order, which shows where terms cancel. Rounding is
             # accepted as the cause only if the difference is small and vanishes in float64.
-            doubled = dataclasses.replace(sample, inputs=rules.map_tensors(_double, sample.inputs))
+            wider = dataclasses.replace(sample, inputs=rules.map_tensors(doubled, sample.inputs))
             try:
                 _assert_equal(sample, specs, case, rtol=1e-2, atol=1e-2)
-                _assert_equal(doubled, specs, case)
+                _assert_equal(wider, specs, case)
             except AssertionError:
                 raise error from None
             case.rounded = True
-
-
-def _double(x):
-    return x.detach().double().requires_grad_(x.requires_grad) if x.dtype is torch.float32 else x
 
 
 def _assert_equal(sample, specs, case, **tolerances):

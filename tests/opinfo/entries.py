@@ -6,22 +6,19 @@ Importing the database takes seconds and changes torch's global settings, so onl
 import contextlib
 import functools
 import random
-import warnings
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 
 from shardplug import rules
+from shardplug.testing._check import samples as shared
 
 RANDOM = "The result is random"
 NO_INPUT = "No input is a dense tensor with a dim to split"
 DENSE_FAILS = "Dense torch cannot run it on the CPU with an input that owns its memory"
 LEFT_OUT = {
-    **dict.fromkeys(
-        ["empty_like", "new_empty", "new_empty_strided"], "The result is uninitialised"
-    ),
+    **dict.fromkeys(shared.UNINITIALISED, "The result is uninitialised"),
     # These have samples that draw nothing, such as p=0, but those would prove little.
     **{
         f"nn.functional.{name}": RANDOM
@@ -65,12 +62,9 @@ class _Text(str):
 @functools.cache
 def database():
     """The float32 entries by name."""
-    with warnings.catch_warnings(action="ignore"):
-        from torch.testing._internal import common_methods_invocations as module
-
-    # This wrapper hides that a call draws random numbers, which is how such samples are found.
-    mock.patch.object(module, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k)).start()
-    return {op.full_name: op for op in module.op_db if torch.float32 in op.supported_dtypes("cpu")}
+    return {
+        op.full_name: op for op in shared.database() if torch.float32 in op.supported_dtypes("cpu")
+    }
 
 
 def names():
@@ -82,8 +76,7 @@ def choose(name, count, seed):
     if name in LEFT_OUT:
         return LEFT_OUT[name]
     op = database()[name]
-    torch.manual_seed(seed)
-    given = op.sample_inputs("cpu", torch.float32, op.supports_autograd, set_seed=False)
+    given = shared.entry_samples(op, torch.float32, seed)
     samples = [(number, s) for number, s in enumerate(given) if _is_dense(s)]
     if not any(_first(s).ndim for _, s in samples):
         return NO_INPUT
@@ -96,7 +89,7 @@ def choose(name, count, seed):
     def usable(pairs, variant, function, limit):
         found = []
         for number, given in pairs if function else ():
-            inputs = rules.map_tensors(_own_copy, ((given.input, *given.args), given.kwargs))
+            inputs = rules.map_tensors(shared.own_copy, shared.inputs_of(given))
             sample = Sample(number, variant, function, inputs, given.output_process_fn_grad)
             if reason := _why_not(sample):
                 reasons.add(reason)
@@ -117,7 +110,7 @@ def choose(name, count, seed):
 
 
 def _tensors(given):
-    return list(rules.tensors_in((given.input, given.args, given.kwargs)))
+    return list(rules.tensors_in(shared.inputs_of(given)))
 
 
 def _first(given):
@@ -128,15 +121,7 @@ def _is_dense(given):
     return _tensors(given) and _first(given).layout is torch.strided
 
 
-def _own_copy(x):
-    """Contiguous, as `shard_tensor` makes it, since `view` and `as_strided` depend on that."""
-    options = {"memory_format": torch.contiguous_format} if x.layout is torch.strided else {}
-    return x.detach().clone(**options).requires_grad_(x.requires_grad)
-
-
 def _why_not(sample):
-    state = torch.get_rng_state()
     with contextlib.suppress(Exception):
-        sample.call(*rules.map_tensors(torch.clone, sample.inputs))
-        return None if torch.equal(state, torch.get_rng_state()) else RANDOM
+        return RANDOM if shared.draws(sample.function, sample.inputs) else None
     return DENSE_FAILS
