@@ -7,11 +7,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from tests.authors.plugins import MIXED, PRELUDE, WRONG
 from tests.plugins.fakes import Site
 
-from shardplug import Layout
-from shardplug.testing import RankError, RankPool
+from shardplug import ChunkShardingSpec, Layout
+from shardplug.errors import FallbackWarning
+from shardplug.testing import RankError, RankPool, assert_equals_dense
 from shardplug.testing._check import cases
 
 # One process serves all the commands, as torch's samples take seconds to import.
@@ -146,3 +148,21 @@ def test_the_least_depth_cuts_every_dim_in_the_awkward_ways():
                     kinds = (0 in sizes, len(set(sizes) - {0}) > 1, len(owners) > len(set(owners)))
                     seen |= {(at, layout.dim, kind) for kind, holds in enumerate(kinds) if holds}
     assert len(seen) == 4 * 3
+
+
+@pytest.mark.ranks(2)
+def test_faults_that_check_found_in_the_bundled_ops():
+    rows = ChunkShardingSpec(0, [0, 1])
+    six = [torch.rand(2) + 1 for _ in range(6)]
+    assert_equals_dense(
+        lambda *xs: torch._foreach_addcdiv(xs[:2], xs[2:4], xs[4:], value=3),
+        *six,
+        specs=[[rows] * 6],
+    )
+    with pytest.warns(FallbackWarning):
+        assert_equals_dense(
+            lambda x, *rest: torch._amp_foreach_non_finite_check_and_unscale_([x], *rest),
+            *(torch.tensor([1, torch.inf]), torch.zeros(1), torch.ones(1)),
+            specs=[[None, rows, None]],
+            gradients=False,
+        )

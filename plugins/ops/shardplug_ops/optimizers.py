@@ -34,6 +34,12 @@ def _by_element(op: Op, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     if any(layout_of(x) or (x.requires_grad and torch.is_grad_enabled()) for x in loose):
         return NotImplemented
+    if op.__name__ == "_foreach_addcdiv" and any(x.requires_grad for x in rules.tensors_in(lists)):
+        # Torch's backward pass for it takes row i of the i-th tensor, which a shard may lack.
+        value = (*args[3:], *kwargs.values(), 1)[0]
+        if not isinstance(value, int | float):
+            return NotImplemented
+        return tuple(torch.addcdiv(*each, value=value) for each in zip(*lists, strict=True))
     layouts = [layout_of(x) for x in lists[0]]
     for tensors in lists:
         for x, layout in zip(tensors, layouts, strict=True):
@@ -72,8 +78,11 @@ def _maxima(op: Op, input: Any) -> tuple[Tensor, ...]:
 
 
 @family.serves("_amp_foreach_non_finite_check_and_unscale_")
-def _unscale(op: Op, input: Any, found_inf: Tensor, inv_scale: Tensor) -> None:
+def _unscale(op: Op, input: Any, found_inf: Tensor, inv_scale: Tensor) -> Any:
+    if layout_of(found_inf) or layout_of(inv_scale):
+        return NotImplemented
     layouts = list(map(layout_of, input))
     op(list(map(_part, input, layouts)), found_inf, inv_scale)
     # Every rank must skip the step if any of them overflowed.
     next(filter(None, layouts)).group.all_reduce(found_inf).clamp_(max=1)
+    return None

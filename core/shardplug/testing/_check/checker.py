@@ -144,7 +144,7 @@ class Checker:
             result.status = "passed"
         elif not tried:
             result.notes.append("it has no samples: give some with the hook shardplug_samples")
-        elif not planned:
+        elif op.mark.spec and not planned:
             result.notes.append(f"no {result.spec} was made: give some with shardplug_sample_specs")
         else:
             result.notes.append(
@@ -160,11 +160,13 @@ class Checker:
     def _cases(self, op: Op, sample: Sample, size: int, depth: int, turn: int) -> list[Case]:
         shapes = [tuple(x.shape) for x in sample.tensors]
         if op.mark.spec is None:
-            return cases.general(shapes, size, depth, turn)
-        try:
-            return cases.narrowed(shapes, size, depth, op.mark.spec, self._specs)
-        except Exception as error:
-            raise BadSampleError(f"shardplug_sample_specs, for {shapes}: {error!r}") from error
+            found = cases.general(shapes, size, depth, turn)
+        else:
+            try:
+                found = cases.narrowed(shapes, size, depth, op.mark.spec, self._specs)
+            except Exception as error:
+                raise BadSampleError(f"shardplug_sample_specs, for {shapes}: {error!r}") from error
+        return [case for case in found if not any(case[at] for at in sample.scalars)]
 
     def _run(
         self, op: Op, sample: Sample, layouts: list[Case], size: int

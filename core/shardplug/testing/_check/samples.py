@@ -36,6 +36,8 @@ class Sample:
     spelling: int
     inputs: Inputs
     draws: bool = False
+    scalars: tuple[int, ...] = ()
+    """The places of the tensors that torch reads as numbers, which no implementation sees."""
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -98,13 +100,37 @@ def prepared(op: Op, spelling: int, inputs: Inputs) -> Sample:
     wanted = [x for x in tensors if x.requires_grad]
     for x in tensors:
         x.requires_grad_(False)
-    sample = replace(sample, draws=draws(function, sample.inputs))
+    scalars = [at for at, x in enumerate(tensors) if not x.ndim and _hidden(op, sample, at)]
+    sample = replace(sample, draws=draws(function, sample.inputs), scalars=tuple(scalars))
+    args, kwargs = sample.holding(copies := [x.clone() for x in tensors])
+    function(*args, **kwargs)
+    if any(x.numel() != copy.numel() for x, copy in zip(tensors, copies, strict=True)):
+        raise ValueError("it resizes an argument, which a sharded tensor cannot follow")
     found = _differentiable(function, sample, wanted)
     if found is None:  # such as batch norm's running mean, which refuses to require one
         found = [x for x in wanted if _differentiable(function, sample, [x])]
     for x in found:
         x.requires_grad_()
     return sample
+
+
+def _hidden(op: Op, sample: Sample, at: int) -> bool:
+    """Whether a subclass in this place would not hear of the call."""
+    heard = []
+
+    class Listener(Tensor):
+        @classmethod
+        def __torch_function__(
+            cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            heard.append(func)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    tensors = [x.clone() for x in sample.tensors]
+    tensors[at] = tensors[at].as_subclass(Listener)
+    args, kwargs = sample.holding(tensors)
+    op.spellings[sample.spelling](*args, **kwargs)
+    return not any(func in op.spellings for func in heard)
 
 
 def _differentiable(function: Any, sample: Sample, wanted: list[Tensor]) -> list[Tensor] | None:
@@ -153,40 +179,40 @@ def _usable(op: Op, offers: list[tuple[Any, Inputs]]) -> Iterator[Sample]:
     """Those that dense torch takes. Every third is a method call."""
     count = 0
     for entry, inputs in offers:
-        spellings = [1, 0] if count % 3 == 1 and len(op.spellings) > 1 else [0]
-        for spelling, arguments in _readings(op, entry, inputs, spellings):
+        arguments = _reading(op, entry, inputs)
+        for spelling in [1, 0] if count % 3 == 1 else [0, 1]:
             try:
                 sample = prepared(op, spelling, arguments)
-            except Exception:
+            except Exception:  # also if there is no second spelling
                 continue
             count += 1
             yield sample
             break
 
 
-def _readings(op: Op, entry: Any, inputs: Inputs, spellings: list[int]) -> Iterator[Any]:
-    """The ways in which an entry's arguments might make a call of `op`."""
+def _reading(op: Op, entry: Any, inputs: Inputs) -> Inputs:
+    """An entry's arguments, as `op` would take them."""
     if op.name.startswith("torch._foreach_"):
         args = [[x, x.clone()] if isinstance(x, Tensor) else x for x in inputs[0]]
-        yield 0, (tuple(args), inputs[1])
-        return
-    yield from ((spelling, inputs) for spelling in spellings)
+        return tuple(args), inputs[1]
+    if entry.op in op.spellings:
+        return inputs
     # The entry may be a wrapper that takes other arguments, or a function that calls `op`.
     args, kwargs = map_tensors(torch.clone, inputs)
     with contextlib.suppress(Exception), _Recorder(op.spellings) as recorder:
         entry.op(*args, **kwargs)
-    yield from recorder.calls[:1]
+    return recorder.calls[0] if recorder.calls else inputs
 
 
 class _Recorder(TorchFunctionMode):
     def __init__(self, spellings: Sequence[Any]) -> None:
         self.spellings = spellings
-        self.calls: list[tuple[int, Inputs]] = []
+        self.calls: list[Inputs] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in self.spellings:
-            self.calls.append((self.spellings.index(func), map_tensors(own_copy, (args, kwargs))))
+            self.calls.append(map_tensors(own_copy, (args, kwargs)))
         elif inspect.isfunction(func) and func.__module__ == "torch.nn.functional":
             with self:
                 return _torch.python_body(func)(*args, **kwargs)
