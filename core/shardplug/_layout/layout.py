@@ -144,6 +144,8 @@ class Layout(Interned):
     @cached_property
     def fresh(self) -> "Layout":
         """The layout of a new tensor like this one: dims in the same order, and no holes."""
+        if self.strides == dense_strides(self.shape):
+            return self
         return self.with_strides(torch.empty_like(self.meta()).stride() if self.split else None)
 
     @cached_property

@@ -129,7 +129,9 @@ def in_function_form(spelling: Any, call: Call) -> Call:
 
     def replay(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = vars(call)["replay"](packed(args), kwargs)
-        return run and (lambda args, kwargs: run(packed(args), kwargs))
+        if run is None or hasattr(run, "reads_only_the_tensor"):
+            return run
+        return lambda args, kwargs: run(packed(args), kwargs)
 
     if hasattr(call, "replay"):
         vars(packing)["replay"] = replay

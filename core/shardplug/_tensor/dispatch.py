@@ -75,7 +75,9 @@ def _sharded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = N
     if route.replay is None:
         return _decide(route, func, types, args, kwargs, None)
     with as_local():
-        key = call_key((*args, ..., *kwargs, *kwargs.values()) if kwargs else args, route.numbers)
+        key = call_key((*args, *kwargs.values()) if kwargs else args, route.numbers)
+        if kwargs:
+            key = (key, *kwargs)
         if (run := route.runners.get(key)) is not None:
             try:
                 result = run(args, kwargs)
@@ -148,7 +150,7 @@ def _guarded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = N
 
 def _partial(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
-    if attribute := _route(func).attribute:
+    if attribute := (_routes.get(func) or _route(func)).attribute:
         return attribute(*args, **kwargs)
     if not _KNOWN.issuperset(types):
         return NotImplemented

@@ -78,7 +78,9 @@ def pending(term: Tensor, group: Group) -> Tensor:
     """A new tensor that nothing else refers to, as a term of a sum. Dispatch is off."""
     if not term.ndim:
         return moves.total(term, group)
-    term = moves.pend(term.contiguous(), group)
+    term = term.contiguous()
+    if term.requires_grad or _torch.transforming():
+        term = moves.pend(term, group)
     return tag(term, _Sum(term, group))
 
 

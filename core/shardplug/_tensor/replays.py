@@ -19,7 +19,8 @@ Runner = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 MAX_KEYS = 4096
 _dtype = _torch.TensorBase.dtype.__get__
 _AS_THEY_ARE = frozenset({int, str, type(None), type(...), torch.dtype, torch.memory_format})
-_SEQUENCES = frozenset({tuple, list, torch.Size})
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_STRIDED = torch.strided
 _NUMBERS = frozenset({int, float, bool, complex})
 
 
@@ -33,22 +34,22 @@ def call_key(values: Any, numbers: bool = True) -> tuple[Any, ...]:
         kind = type(value)
         if kind is ShardedTensor:
             key += value._layout, _dtype(value)
-        elif not numbers and kind in _NUMBERS:
-            key.append(kind)
-        elif kind in _AS_THEY_ARE:
+        elif kind in _AS_THEY_ARE and (numbers or kind is not int):
             key.append(value)
-        elif kind in _SEQUENCES:
-            key += kind, call_key(value, numbers)
+        elif kind in _NUMBERS:
+            # True equals 1, yet `std(x, True)` and `std(x, 1)` are different calls.
+            key += kind, numbers and value
+        elif kind in _PLAIN and value.layout is _STRIDED:
+            key += value.shape, value.stride(), value.dtype
         elif kind is slice:
             key += kind, call_key((value.start, value.stop, value.step))
+        elif isinstance(value, (list, tuple)):
+            key += kind, call_key(value, numbers)
+        elif isinstance(value, dict):
+            key += kind, call_key(value.items(), numbers)
         elif isinstance(value, Tensor):
-            strides = value.stride() if value.layout is torch.strided else value.layout
-            key += kind, value.shape, strides, value.dtype
-            if kind is not Tensor:
-                key.append(vars(value).get("_layout"))
-        elif isinstance(value, (list, tuple, dict)):
-            key += kind, call_key(value.items() if isinstance(value, dict) else value, numbers)
+            strides = value.stride() if value.layout is _STRIDED else value.layout
+            key += kind, vars(value).get("_layout"), value.shape, strides, value.dtype
         else:
-            # True equals 1, yet `std(x, True)` and `std(x, 1)` are different calls.
             key += kind, value if kind.__hash__ else object()
     return tuple(key)

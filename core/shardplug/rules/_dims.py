@@ -27,6 +27,8 @@ class Dims:
     """Labels that the op sums over. Splitting one gives a PartialTensor."""
     added: Sequence[Tensor | None] = ()
     """Inputs that are added after that sum, and so must be counted once."""
+    aligned: Sequence[Tensor] = ()
+    """Sharded inputs with no labels that are passed as they are: `layout_of` showed them to fit."""
     like: Tensor | None = None
     """The input whose order in memory the outputs take. With none, they are contiguous."""
     pad: bool = False

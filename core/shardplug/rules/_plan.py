@@ -21,6 +21,7 @@ class Operand:
     labels: Sequence[Label]
     layout: Layout | None
     written: bool
+    aligned: bool
 
     def under(self, label: Label, split: Split) -> Layout | None:
         """The layout that it needs when `label` is split, or None if it is needed whole."""
@@ -40,7 +41,7 @@ class Operand:
 
     def cost(self, label: Label, split: Split) -> int:
         """The bytes that all ranks send to bring it into that layout."""
-        if self.layout is None:
+        if self.layout is None or self.aligned:
             return 0
         if target := self.under(label, split):
             return transfer.moved(self.layout, target) * self.meta.itemsize

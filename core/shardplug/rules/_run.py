@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from shardplug import _torch, settings
 from shardplug._layout.layout import Layout, dense_strides
@@ -15,8 +15,8 @@ from shardplug._tensor import entries, moves
 from shardplug._tensor.calls import map_tensors, tensors_in, written
 from shardplug._tensor.partial import PartialTensor, pending
 from shardplug._tensor.replays import MAX_KEYS, Runner, call_key
-from shardplug._tensor.sharded import full_tensor, layout_of, tag
-from shardplug._torch import as_local
+from shardplug._tensor.sharded import ShardedTensor, full_tensor, layout_of, tag
+from shardplug._torch import as_local, shares_storage, transforming
 from shardplug.rules._dims import Dims
 from shardplug.rules._plan import Operand, choose
 
@@ -77,7 +77,13 @@ class Rule:
             return None
         changed = set(written(self.op, args, kwargs))
         operands = [
-            Operand(meta, tuple(dims.inputs.get(meta, ())), layout, meta in changed)
+            Operand(
+                meta,
+                tuple(dims.inputs.get(meta, ())),
+                layout,
+                meta in changed,
+                meta in set(dims.aligned),
+            )
             for meta, layout in layouts.items()
         ]
         return _Plan(self, dims, operands)
@@ -102,7 +108,7 @@ class _Plan:
 
     def _move(self, x: Operand, target: Layout | None) -> moves.Move | None:
         layout, group = x.layout, self.group
-        if target and layout and layout.bare is target:
+        if x.aligned or (target and layout and layout.bare is target):
             return _plain_alias if self.rule.foreign else None
         if target and layout:
             return partial(moves.exchange, source=layout, target=target)
@@ -110,8 +116,7 @@ class _Plan:
             return partial(moves.cut, layout=target)
         if self.split is None:
             return full_tensor
-        added = self.summed and any(x.meta is other for other in self.dims.added)
-        hand_over = moves.as_term if added else entries.enter
+        hand_over = moves.as_term if self._is_added(x) else entries.enter
         return lambda x: hand_over(full_tensor(x) if layout else x, group)
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
@@ -133,7 +138,7 @@ class _Plan:
             result = self.rule.local(*args, **kwargs)
         if self.writes:
             self._write_back(given, local)
-        elif self.ties and torch.is_grad_enabled():
+        elif self.ties and is_grad_enabled():
             result = map_tensors(lambda out: moves.tie(out, local), result)
         return self._finish_all(result, given, local)
 
@@ -142,25 +147,42 @@ class _Plan:
         return map_tensors(lambda out: self._finish(out, next(count), given, local), result)
 
     def runner(self, args: Args) -> Runner:
-        """`run`, without its search for the operands if all that move are positional."""
-        places = [at for at, value in enumerate(args) if isinstance(value, Tensor)]
-        flat = len(places) == len(self.moves)
-        if self.writes or not self.split or 0 in self.split.sizes or (any(self.moves) and not flat):
+        """`run`, or a shorter way to the same result if no data moves and no rank is idle."""
+        split, group, op = self.split, self.group, self.rule.local
+        if not split or 0 in split.sizes or self.writes or self.rule.foreign:
             return self.run
-        steps = [(at, step) for at, step in zip(places, self.moves, strict=False) if step]
-        op, finish = self.rule.local, self._finish
+        still = [
+            move is None or (target is None and x.layout is None and not self._is_added(x))
+            for x, target, move in zip(self.operands, self.targets, self.moves, strict=True)
+        ]
+        if not all(still):
+            return self.run
+        # Handing over a plain operand matters only to autograd.
+        has_plain, layouts = any(self.moves), self.layouts
+        # A term must not alias an operand, which is quick to check where all are positional.
+        places = [at for at, value in enumerate(args) if isinstance(value, Tensor)]
+        if not self.summed or len(places) != len(self.operands):
+            places = []
 
         def run(args: Args, kwargs: Kwargs) -> Any:
-            local = list(args)
-            for at, step in steps:
-                local[at] = step(args[at])
-            out = op(*local, **kwargs)
-            if type(out) is Tensor and (flat or not self.summed):
-                return finish(out, 0, (), [local[at] for at in places] if self.summed else ())
-            given, moved = (list(tensors_in((each, kwargs))) for each in (args, local))
-            return self._finish_all(out, given, moved)
+            if has_plain and (is_grad_enabled() or transforming()):
+                return self.run(args, kwargs)
+            out = op(*args, **kwargs)
+            if type(out) is Tensor:
+                if places and not any(shares_storage(out, args[at]) for at in places):
+                    return pending(out, group)
+                if layout := layouts.get((0, out.shape)):
+                    out = moves.arranged(out, layout) if layout.order else out.contiguous()
+                    out.__class__ = ShardedTensor
+                    out._layout = layout
+                    return out
+            given = list(tensors_in((args, kwargs)))
+            return self._finish_all(out, given, given)
 
         return run
+
+    def _is_added(self, x: Operand) -> bool:
+        return self.summed and any(x.meta is other for other in self.dims.added)
 
     def is_too_big(self) -> bool:
         """Whether it would gather more than the user allows."""
@@ -210,7 +232,7 @@ class _Plan:
         if self.split is None:
             return out
         if self.summed:
-            shared = self.rule.foreign or any(_torch.shares_storage(out, x) for x in local)
+            shared = self.rule.foreign or any(shares_storage(out, x) for x in local)
             return pending(out.clone() if shared else out, self.group)
         layout = self.layouts.get((index, out.shape))
         if layout is None:

@@ -39,6 +39,8 @@ class View:
         out._layout = layout
         return out
 
+    vars(_run)["reads_only_the_tensor"] = True
+
 
 def view(op: Callable[..., Any], plan: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """The rule for views. `plan` takes the op's arguments, and returns a function of the first.

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardplug import Layout, from_layout, layout_of, replicated, rules, to_local
-from shardplug_ops._family import Family, Op
+from shardplug import Layout, layout_of, rules
+from shardplug_ops._family import Family
+from shardplug_ops._shapes import moved_to, sharded_layout, split_of
 
 family = Family()
 family.rule(rules.composite, "F.multi_head_attention_forward")
@@ -32,9 +33,7 @@ def _describe(
 _attend = rules.lift(F.scaled_dot_product_attention, _describe)
 
 
-@family.serves("F.scaled_dot_product_attention")
 def _attention(
-    op: Op,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -48,36 +47,61 @@ def _attention(
     if enable_gqa and not query.shape[-3] == key.shape[-3] == value.shape[-3]:
         if any(query.shape[-3] % x.shape[-3] for x in (key, value)):
             raise RuntimeError("the number of key and value heads must divide that of query heads")
-        heads = _matching_heads(query, key, value, attn_mask)
-        if heads and not dropout_p:
-            q, k, v = to_local(query, heads[0]), to_local(key, heads[1]), to_local(value, heads[1])
-            mask = None if attn_mask is None else replicated(attn_mask, heads[0].group)
-            out = op(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=q.shape[-3] > 0)
-            return from_layout(out, heads[0])
+        heads = _heads_of_queries(query, key, value)
+        if heads and not dropout_p and not _cut_alike(query, key, value, heads):
+            # Moving the queries is cheaper than moving the cached keys and values.
+            query, value = moved_to(query, heads), moved_to(value, sharded_layout(key))
+            return F.scaled_dot_product_attention(
+                query, key, value, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=True
+            )
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     if dropout_p:
         return _with_dropout(query, key, value, attn_mask, dropout_p, is_causal, scale)
     return _attend(query, key, value, attn_mask, is_causal=is_causal, scale=scale)
 
 
-def _matching_heads(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
-) -> tuple[Layout, Layout] | None:
-    """Layouts that give each rank whole groups of heads, if the keys are split by heads."""
+@family.describes("F.scaled_dot_product_attention", otherwise=_attention)
+def _as_it_is(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> rules.Dims | None:
+    """The calls that the dense kernel can take on local tensors."""
+    if dropout_p:
+        return None
+    if not enable_gqa or query.shape[-3] == key.shape[-3] == value.shape[-3]:
+        return _describe(query, key, value, attn_mask, is_causal=is_causal)
+    heads = _heads_of_queries(query, key, value)
+    if not heads or not _cut_alike(query, key, value, heads) or 0 in split_of(key)[1].sizes:
+        return None
+    labels = [*[None] * (query.ndim - 3), "heads"]
+    inputs = {query: labels}
+    if attn_mask is not None and attn_mask.shape[-3:-2].numel() > 1:
+        inputs[attn_mask] = labels[query.ndim - attn_mask.ndim :]
+    return rules.Dims(inputs, labels, aligned=[key, value], like=query)
+
+
+def _heads_of_queries(query: Tensor, key: Tensor, value: Tensor) -> Layout | None:
+    """If the keys are split by heads, the layout that puts each query head with its keys."""
     keys = layout_of(key)
-    if not (keys and keys.split and keys.dim == len(keys.shape) - 3 and value.shape == keys.shape):
+    if not (keys and keys.split and keys.dim == key.ndim - 3 and value.shape == key.shape):
         return None
-    shape = query.shape
-    if shape[:-3] != keys.shape[:-3] or (mask is not None and mask.shape[-3:-2].numel() > 1):
-        return None
-    if 0 in keys.split.sizes and mask is not None and mask.requires_grad:
-        return None  # with no heads, the kernel would not connect the mask
-    split = keys.split.scaled(shape[-3] // keys.shape[-3])
-    assert split is not None
-    queries = layout_of(query)
-    if queries and queries.split is split and queries.dim == keys.dim:
-        return queries, keys
-    return Layout(shape, -3, split), keys
+    times, rest = divmod(query.shape[-3], key.shape[-3])
+    split = keys.split.scaled(times)
+    return Layout(query.shape, -3, split) if split and not rest and query.ndim == key.ndim else None
+
+
+def _cut_alike(query: Tensor, key: Tensor, value: Tensor, heads: Layout) -> bool:
+    queries, values = layout_of(query), layout_of(value)
+    return bool(
+        queries and values and (queries.bare, values.bare) == (heads, sharded_layout(key).bare)
+    )
 
 
 def _with_dropout(
