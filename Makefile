@@ -13,6 +13,8 @@ test: $(READY)
 # Every op of our own plugins against dense torch. It takes minutes, so `make test` leaves it out.
 check: $(READY)
 	$(BIN)/shardplug check ops $(ARGS)
+	$(BIN)/pip install -qU --no-deps --no-build-isolation --target $(VENV)/example plugins/example
+	PYTHONPATH=$(VENV)/example $(BIN)/shardplug check example --strict
 
 opinfo: $(READY)
 	$(BIN)/python -m tests.opinfo $(ARGS)

@@ -54,12 +54,13 @@ def argmax(input, dim=None, keepdim=False):
 
 #: Ops that a careless checker would misjudge.
 MIXED = """
-lonely, shy, crash, noisy, constant, scribble, twice, odd, unknown = (
+lonely, shy, crash, noisy, constant, scribble, twice, odd, unknown, stale, rough, masked = (
     custom(name, dense)
     for name, dense in dict(
         lonely=torch.neg, shy=torch.neg, crash=torch.amax, noisy=torch.rand_like,
         constant=torch.rand_like, scribble=torch.clone, twice=lambda x: 2 * x, odd=torch.neg,
-        unknown=torch.neg,
+        unknown=torch.neg, stale=torch.neg, rough=torch.neg,
+        masked=lambda x: x * torch.rand_like(x).detach(),
     ).items()
 )
 
@@ -84,6 +85,10 @@ h = sharded_op(odd, spec=Odd)(lambda x: +x)
 i = sharded_op(unknown, spec=Unknown)(lambda x: +x)
 j = sharded_op(torch.cos, priority=-500)(lambda input: input.sin())  # `ops` would come first
 k = sharded_op(torch.sin)(lambda input: input.cos() * input.tan())
+m = rules.elementwise(stale)
+m.replay = lambda args, kwargs: lambda args, kwargs: args[0]  # wrong from the second call on
+n = sharded_op(rough)(lambda x: 1e-3 - x if x.dtype is torch.float32 else NotImplemented)
+o = sharded_op(masked)(lambda x: x.detach() * torch.empty_like(x).uniform_().detach() + 0 * x)
 
 @sharded_op(torch.rand_like)
 def rand_like(types, args, kwargs, process_group):
@@ -92,7 +97,7 @@ def rand_like(types, args, kwargs, process_group):
 
 @hookimpl
 def shardplug_samples():
-    for op in (shy, crash, noisy, constant, scribble, twice, odd, unknown):
+    for op in (shy, crash, noisy, constant, scribble, twice, odd, unknown, stale, rough, masked):
         yield partial(op, torch.randn(3))
 
 @hookimpl

@@ -103,6 +103,9 @@ def test_a_wrong_plugin_fails_with_a_small_case(ran, site, monkeypatch, name, fl
         ("noisy", "failed", "generators in different states"),
         ("constant", "failed", "its random values have mean 0 "),
         ("scribble", "failed", "changed something before it returned NotImplemented"),
+        ("stale", "failed", "result differs"),
+        ("rough", "failed", "result differs"),
+        ("masked", "failed", "the gradient of"),
         ("odd", "failed", "result differs"),
         ("cos", "failed", "the plugin 'ops' may come before it"),
         ("rand_like", "passed", "not dense's values"),
@@ -121,7 +124,7 @@ def test_each_op_is_judged_by_what_it_served(ran, op, status, text):
 @pytest.mark.parametrize(
     ("command", "status", "text"),
     [
-        (f"mixed {QUICK}", 1, "[12/12, 6 failed] torch.sin"),
+        (f"mixed {QUICK}", 1, "[15/15, 9 failed] torch.sin"),
         ("mixed lonely", 0, "mixed: 0 passed, 0 failed, 1 unchecked, on 1, 2, 3, 4 ranks"),
         ("mixed lonely --strict", 1, "unchecked"),
         ("mixed nothing", 2, "no op of 'mixed' matches 'nothing'"),

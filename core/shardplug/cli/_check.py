@@ -7,7 +7,6 @@ import json
 import shutil
 import sys
 import time
-from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from shardplug.cli._listing import load_plugins, matches, require_plugin, show
@@ -149,7 +148,10 @@ class _Progress:
         self._total, self._shown, self._live = total, float("-inf"), sys.stderr.isatty()
 
     def show(self, done: "list[Result]", name: str) -> None:
-        failed = Counter(result.status for result in done)["failed"]
+        failed = sum(result.status == "failed" for result in done)
+        if self._total > _FEW and done and done[-1].status == "failed":  # the report is far off
+            self.clear()
+            print(f"failed: {done[-1].op}", file=sys.stderr)
         line = f"[{len(done) + 1}/{self._total}{f', {failed} failed' * bool(failed)}] {name}"
         if self._live:
             width = shutil.get_terminal_size().columns - 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -107,3 +108,14 @@ class DealtLinear(shardplug.Sharder):
 @shardplug.hookimpl
 def shardplug_sharders() -> list[type[shardplug.Sharder]]:
     return [DealtLinear]
+
+
+@shardplug.hookimpl
+def shardplug_samples() -> list[partial[Tensor]]:
+    """For `shardplug check`. Torch has samples of its own ops."""
+    return [partial(squared_relu, torch.randn(shape)) for shape in [(7,), (3, 5)]]
+
+
+@shardplug.hookimpl
+def shardplug_sample_specs(shape: tuple[int, ...], ranks: tuple[int, ...]) -> list[DealtRows]:
+    return [DealtRows(ranks, block) for block in (1, 2, 3)] if shape else []

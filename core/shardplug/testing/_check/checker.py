@@ -33,7 +33,7 @@ class Result:
     source: str
     status: Literal["passed", "failed", "unchecked"] = "unchecked"
     cases: int = 0
-    """The layouts of samples that it served, and got right."""
+    """The calls that it served, and got right."""
     gradients: bool = False
     notes: list[str] = field(default_factory=list)
     error: str | None = None
@@ -139,6 +139,7 @@ class Checker:
                     result.gradients |= any(x.requires_grad for x in sample.tensors)
                     if (useful := useful + 1) == wanted:
                         break
+        result.gradients &= not unlike_dense
         # One rank holds the whole tensor, so being right there alone proves nothing.
         if sizes - {1} or sizes == set(self._pools):
             result.status = "passed"
@@ -166,7 +167,9 @@ class Checker:
                 found = cases.narrowed(shapes, size, depth, op.mark.spec, self._specs)
             except Exception as error:
                 raise BadSampleError(f"shardplug_sample_specs, for {shapes}: {error!r}") from error
-        return [case for case in found if not any(case[at] for at in sample.scalars)]
+        found = [case for case in found if not any(case[at] for at in sample.scalars)]
+        # What was cached from a layout's first call must be right at its second.
+        return found + found[turn % 4 :: 4]
 
     def _run(
         self, op: Op, sample: Sample, layouts: list[Case], size: int

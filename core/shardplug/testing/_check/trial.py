@@ -1,6 +1,7 @@
 """Runs one sample on the ranks, and sees to it that the implementation under test serves it."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,10 @@ from shardplug.testing._sweep import Case
 _DRAWS = 200
 # Two runs of _DRAWS from one distribution differ by more than this about once in a million.
 _KOLMOGOROV_LIMIT = 0.27
+_OF_VALUES = re.compile(r"(result|inputs)[^.]* differs from dense")
+_GENERATORS = "it leaves the ranks' generators in different states"
+_CHANGED = "it changed something before it returned NotImplemented"
+_MOVES = "its random values depend on the layout. With another layout's in place of dense's"
 
 
 @dataclass
@@ -74,26 +79,36 @@ class _Trial:
         """Put the plugin before any that would override it or conflict with it."""
         if func not in self.op.spellings:
             return found
-        name = self.entry.plugin.name
+        name, watched = self.entry.plugin.name, self._watching(self.op.call)
         own = [
             Implementation(
                 entry.op.mark.spec,
                 name,
                 entry.op.mark.priority,
-                in_function_form(func, self._watched if entry.op is self.op else entry.op.call),
+                in_function_form(func, watched if entry.op is self.op else entry.op.call),
             )
             for entry in registry.table().entries_for(func)
             if entry.plugin is self.entry.plugin
         ]
         return (*own, *(other for other in found if name not in other.plugin.split(", ")))
 
-    def _watched(self, *call: Any) -> Any:
-        if self.absent:
-            return NotImplemented
-        before, self.served[-1] = self.served[-1], True  # first, since raising counts as serving
-        result = self.op.call(*call)
-        self.served[-1] = before or result is not NotImplemented
-        return result
+    def _watching(self, call: Any) -> Any:
+        def watched(*arguments: Any) -> Any:
+            if self.absent:
+                return NotImplemented
+            before, self.served[-1] = self.served[-1], True  # first, as raising counts as serving
+            result = call(*arguments)
+            self.served[-1] = before or result is not NotImplemented
+            return result
+
+        # From a call's second time on, dispatch may run a rule's replay of it instead.
+        def replay(*arguments: Any) -> Any:
+            runner = call.replay(*arguments)
+            return runner and self._watching(runner)
+
+        if getattr(call, "replay", None):
+            vars(watched).update(vars(call), replay=replay)
+        return watched
 
     def judge(self, cases: Sequence[Case]) -> Verdict:
         verdict, start = Verdict(), 0
@@ -108,30 +123,24 @@ class _Trial:
                 *earlier, served = self.served[1:] or self.served
                 verdict.passed += sum(earlier)
                 at, start = start + len(earlier), start + len(earlier) + 1
+                flaw = ""
                 if not isinstance(error, Difference):
                     if served and not isinstance(error, NotImplementedError):
                         raise
                     verdict.refused += served
                 elif not served:
                     if self.reference is None and self._right_without_it(cases[at]):
-                        flaw = (
-                            f"it changed something before it returned NotImplemented: {error.flaw}"
-                        )
-                        return replace(verdict, failed=at, flaw=flaw)
+                        flaw = f"{_CHANGED}: {error.flaw}"
                 elif self._is_rounding(cases[at]):
                     verdict.passed += 1
-                elif self.sample.draws and self.reference is None:
-                    self.reference, start = cases[at], 0
-                    verdict = Verdict(unlike_dense=True)
-                    if flaw := self._distribution_flaw(cases[at]):
-                        return replace(verdict, failed=at, flaw=flaw)
+                elif self.reference is not None:
+                    flaw = error.flaw if error.flaw == _GENERATORS else f"{_MOVES}: {error.flaw}"
+                elif self.sample.draws and _OF_VALUES.match(error.flaw):
+                    self.reference, start, verdict = cases[at], 0, Verdict(unlike_dense=True)
+                    flaw = self._distribution_flaw(cases[at])
                 else:
                     flaw = error.flaw
-                    if self.reference is not None:
-                        flaw = (
-                            f"its random values depend on the layout. With another as dense: {flaw}"
-                        )
-                    flaw = error.flaw if error.flaw == _GENERATORS else flaw
+                if flaw:
                     return replace(verdict, failed=at, flaw=flaw)
             else:
                 verdict.passed += sum(self.served[1:])
@@ -175,7 +184,8 @@ class _Trial:
         if not any(x.dtype in (torch.float32, torch.complex64) for x in self.sample.tensors):
             return False
         wider = replace(self.sample, inputs=map_tensors(doubled, self.sample.inputs))
-        return self._passes(self.sample, case, rtol=1e-2, atol=1e-2) and self._passes(wider, case)
+        close = self._passes(self.sample, case, rtol=1e-2, atol=1e-2)
+        return close and self._passes(wider, case) and self.served[-1]
 
     def _right_without_it(self, case: Case) -> bool:
         with self._left_out():
@@ -215,9 +225,6 @@ class _Trial:
             return ""
         moments = [f"mean {x.mean():.3g} and deviation {x.std():.3g}" for x in (ours, dense)]
         return f"its random values have {moments[0]}, but dense's have {moments[1]}"
-
-
-_GENERATORS = "it leaves the ranks' generators in different states"
 
 
 def _copies(tensors: Sequence[Tensor], case: Case) -> tuple[Tensor, ...]:
