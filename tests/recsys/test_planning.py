@@ -164,3 +164,12 @@ def test_tables_that_would_act_differently_when_sharded_are_refused():
             EmbeddingBagSharder().plan(tables, 2)
     with pytest.raises(TypeError, match="not a Linear"):
         EmbeddingBagSharder().plan(nn.Linear(1, 1), 2)
+
+
+@pytest.mark.ranks(2)
+def test_a_table_that_is_tied_to_another_layer_is_refused():
+    model = nn.Sequential(mixed(), nn.Linear(19, 11))
+    model[1].weight = model[0]["sum"].weight
+    with pytest.raises(ValueError, match=r"'sum\.weight' is tied to '1\.weight'"):
+        shard_module(model, shardplug.ShardingPlan({"0": "embedding-bags"}))
+    assert not any(isinstance(p, ShardedTensor) for p in model.parameters())

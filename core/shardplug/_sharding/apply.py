@@ -137,6 +137,12 @@ def _run_sharder(editor: Editor, path: str, sharder: Sharder) -> None:
     }
     ties = {name: outside[id(x)] for name, x in before.items() if id(x) in outside}
     what = f"{type(sharder).__name__}.shard on {path!r}"
+    if ties and sharder.rank_local:
+        name, other = next(iter(ties.items()))
+        raise ValueError(
+            f"cannot shard {path!r}: it gives each rank a batch of its own, but its {name!r} is "
+            f"tied to {other!r}, whose module does not expect that. Give each its own tensor"
+        )
     editor.protect(old)
     # With no group of its own, it would take the world for the group of this call.
     if borrows := sharder.process_group is None:
