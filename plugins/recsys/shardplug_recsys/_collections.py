@@ -1,6 +1,6 @@
 """The modules. Sharding does not replace them: it gives them a router."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -72,9 +72,13 @@ class Collection(nn.Module):
         """The table of that name."""
         return self._modules[name]  # type: ignore[return-value]
 
-    def _tables(self) -> dict[str, Table]:
+    def __iter__(self) -> Iterator[str]:
+        """The names of the tables."""
         used = set(self._features.values())
-        return {name: self[name] for name in self._modules if name in used}
+        return (name for name in self._modules if name in used)
+
+    def _tables(self) -> dict[str, Table]:
+        return {name: self[name] for name in self}
 
     def averages_gradients(self, ranks: set[int]) -> bool:
         """Tells DistributedDataParallel over these ranks to skip the replicated tables too."""

@@ -72,7 +72,7 @@ def add(table: Tensor, bags: Bags, grads: Tensor, scale: float) -> None:
         _native.add(table.numpy(), _arrays(bags), grads.float().numpy(), scale)
     else:
         rows, grad = _summed_by_row(bags, grads)
-        _add_rows(table, rows, grad.mul_(scale))
+        _add_rows(table, rows, grad, scale)
 
 
 def adagrad(
@@ -98,7 +98,7 @@ def adagrad(
     sums[rows] = totals.to(sums.dtype)
     roots = totals.sqrt_().add_(eps)
     step = grad.narrow(1, first, table.shape[1]).div_(roots[:, None] if by_row else roots)
-    _add_rows(table, rows, step.mul_(-lr))
+    _add_rows(table, rows, step, -lr)
 
 
 def _summed_by_row(bags: Bags, grads: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,8 +110,11 @@ def _summed_by_row(bags: Bags, grads: Tensor) -> tuple[Tensor, Tensor]:
     return rows, pool(grads, Bags(bag_of[order], F.pad(uses.cumsum(0), (1, 0)), weights))
 
 
-def _add_rows(table: Tensor, rows: Tensor, change: Tensor) -> None:
-    table.index_copy_(0, rows, change.add_(table.index_select(0, rows)).to(table.dtype))
+def _add_rows(table: Tensor, rows: Tensor, change: Tensor, scale: float) -> None:
+    if change.dtype is table.dtype:
+        table.index_add_(0, rows, change.mul_(scale))
+    else:  # round once, after adding
+        table[rows] = change.mul_(scale).add_(table[rows]).to(table.dtype)
 
 
 def _arrays(bags: Bags) -> tuple[Any, Any, Any]:
