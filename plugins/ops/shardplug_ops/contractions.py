@@ -58,6 +58,33 @@ def _matmul(input: Tensor, other: Tensor) -> Dims:
     return _plus(None, inputs, [*batch, *rows, *columns])
 
 
+def _grouped(
+    a: Tensor, b: Tensor, offs: Tensor, bias: None = None, out_dtype: Any = None
+) -> Tensor:
+    """The kernel takes only rows that are multiples of 16 bytes, which a shard's need not be."""
+    if all(size and size * b.itemsize % 16 == 0 for size in b.shape[1:]):
+        return torch._grouped_mm(
+            a, b if b.mT.is_contiguous() else b.contiguous(), offs, None, out_dtype
+        )
+    ends = offs.tolist()
+    *groups, rest = a.tensor_split(ends)
+    with torch.autocast(a.device.type, enabled=False):
+        products = [rows @ matrix for rows, matrix in zip(groups, b.unbind(), strict=True)]
+    return torch.cat([*products, rest.new_zeros(len(rest), b.shape[2])]).to(out_dtype or a.dtype)
+
+
+@family.describes("_grouped_mm", local=_grouped)
+def _grouped_mm(
+    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: Any = None
+) -> Dims | None:
+    """Runs of rows, each times a matrix of its own: a mixture of experts."""
+    if (a.ndim, b.ndim) != (2, 3) or offs is None or bias is not None:
+        return None
+    if offs.shape != b.shape[:1] or offs.dtype is not torch.int32:
+        raise RuntimeError(f"grouped_mm needs {len(b)} int32 offsets, one for each matrix")
+    return Dims({a: [None, "k"], b: [None, "k", "j"]}, [None, "j"], summed={"k"})
+
+
 def _added_product(one: str, other: str, output: str) -> Any:
     def describe(input: Tensor, *factors: Tensor, **named: Any) -> Dims | None:
         tensors = [*factors, *(named[name] for name in sorted(named) if name not in _SCALARS)]

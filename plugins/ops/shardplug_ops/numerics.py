@@ -13,7 +13,15 @@ from shardplug_ops._labels import apart_from
 from shardplug_ops._shapes import wrap_dim, wrap_dims
 
 family = Family()
-family.rule(rules.along, "F.glu", pad=True)
+
+
+@family.serves("F.glu")
+def _glu(op: Op, input: Tensor, dim: int = -1) -> Tensor:
+    """Nothing moves if each rank holds the same part of both halves."""
+    if not input.ndim or input.shape[dim] % 2:
+        raise RuntimeError(f"glu cannot halve dim {dim} of the shape {list(input.shape)}")
+    value, gate = input.tensor_split(2, dim)
+    return value * gate.sigmoid()
 
 
 @family.describes("diff")

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shardplug import ShardedTensor, full_tensor, op_name, rules
 from shardplug_ops._family import Family, Op
+from shardplug_ops._shapes import sharded_layout
 
 family = Family()
 family.rule(
@@ -63,6 +64,13 @@ def _bernoulli(op: Op, input: Tensor, p: Any = None, *, generator: Any = None) -
     else:
         drawn = _drawn(input, lambda block: block.bernoulli_(p, generator=generator))
     return input.copy_(drawn) if in_place else drawn.to(input.dtype)
+
+
+@family.serves("multinomial")
+def _multinomial(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    drawn = op(full_tensor(input.detach()), *args, **kwargs)
+    # A token that differed between ranks would go unnoticed, so all take the first rank's.
+    return sharded_layout(input).group.broadcast(drawn, 0)
 
 
 @family.serves("normal")
