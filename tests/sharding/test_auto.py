@@ -82,6 +82,19 @@ def test_a_tied_tensor_is_planned_and_counted_once(install):
     assert (list(plan.plan), plan.bytes_per_rank) == (["0.weight"], [32, 16])
 
 
+def test_a_planned_module_is_not_offered_again_for_its_buffers(install):
+    class Never(Rows):
+        name = "test-unwanted"
+
+        def propose(self, module, budget):
+            raise AssertionError
+
+    install(Rows, Never)
+    table = Table()
+    table.register_buffer("count", torch.zeros(1))
+    assert auto_plan(table, world_size=2).bytes_per_rank == [84, 84]
+
+
 def test_a_limit_that_cannot_be_met(install):
     install(Rows)
     assert auto_plan(Table(), world_size=2, memory_per_rank=100).bytes_per_rank == [80, 80]

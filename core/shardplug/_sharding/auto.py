@@ -100,7 +100,8 @@ class _Draft:
         }
         for path, module, sharder in offers:
             inside = {id(x) for x in paths.tensors_of(module).values()}
-            if inside.isdisjoint(self.open):
+            # Buffers stay open, and are no reason to ask again about a module that has its plan.
+            if not any(key in self.open for key in [*map(id, module.parameters())] or inside):
                 continue
             rest = sum(guess[key] for key in self.open if key not in inside)
             budget = Budget(self.ranks, [held + rest for held in self.held], limit, tight)

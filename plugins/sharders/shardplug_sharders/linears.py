@@ -101,7 +101,9 @@ def _chain(module: nn.Module) -> Iterator[Block]:
             elif isinstance(child, _MIXING) or next(child.children(), None) is not None:
                 first = None
         elif first and first[1].out_features == parts * child.in_features:
-            yield Block(child.in_features, by_outputs(f"{first[0]}.", parts) | by_inputs(f"{name}."))
+            yield Block(
+                child.in_features, by_outputs(f"{first[0]}.", parts) | by_inputs(f"{name}.")
+            )
             first = None
         else:
             first, parts = (name, child), 1
