@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 TORCHREC := build/torchrec
 
-.PHONY: bench-embedding test check opinfo demo lint format setup
+.PHONY: bench-embedding test check opinfo demo demo-plan pretrained lint format setup
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
@@ -20,7 +20,17 @@ opinfo: $(READY)
 	$(BIN)/python -m tests.opinfo $(ARGS)
 
 demo: $(READY)
+	$(BIN)/shardplug generate HuggingFaceTB/SmolLM2-135M-Instruct -n 2 \
+		--prompt "What is a tensor? Answer in two sentences." $(ARGS)
+
+# The same model with a plan written by hand, beside the dense model.
+demo-plan: $(READY)
 	$(BIN)/shardplug run -n 2 examples/generate.py $(ARGS)
+
+# Five pretrained models against dense. It downloads 2 GB, so `make test` leaves it out.
+pretrained: $(READY)
+	$(BIN)/shardplug run -n 2 -m tests.transformers.pretrained $(ARGS)
+	$(BIN)/shardplug run -n 3 -m tests.transformers.pretrained $(ARGS)
 
 bench-embedding: $(READY) $(TORCHREC)/.ready
 	PYTHONPATH=$(TORCHREC) $(BIN)/shardplug run -n 2 benchmarks/embedding.py $(ARGS)
@@ -44,7 +54,8 @@ format: $(READY)
 setup: $(READY)
 
 # An editable install also compiles the C extension, so it runs again when that changes.
-$(READY): pyproject.toml constraints.txt hatch_build.py $(wildcard plugins/*/*/csrc/* plugins/*/setup.py)
+$(READY): pyproject.toml constraints.txt hatch_build.py $(wildcard */*/*/csrc/* plugins/*/setup.py plugins/*/pyproject.toml)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --disable-pip-version-check --quiet -c constraints.txt -e ".[dev]" -e plugins/recsys
+	$(BIN)/pip install --disable-pip-version-check --quiet -c constraints.txt -e ".[dev]" -e plugins/recsys \
+		-e plugins/transformers
 	touch $@

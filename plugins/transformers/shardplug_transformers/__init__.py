@@ -1,0 +1,39 @@
+"""Shards unmodified Hugging Face models: `shard_module(model, auto_plan(model))`.
+
+Importing this package imports neither transformers nor torch.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import shardplug
+
+if TYPE_CHECKING:
+    from shardplug_transformers._load import from_pretrained
+
+__all__ = ["from_pretrained"]
+
+
+@shardplug.hookimpl
+def shardplug_sharders() -> list[type[shardplug.Sharder]]:
+    from shardplug_transformers._sharder import TransformersSharder
+
+    return [TransformersSharder]
+
+
+@shardplug.hookimpl
+def shardplug_commands(commands: Any) -> None:
+    from shardplug_transformers._cli import add_commands
+
+    add_commands(commands)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name != "from_pretrained":
+            raise AttributeError(f"module 'shardplug_transformers' has no attribute {name!r}")
+        from shardplug_transformers._load import from_pretrained
+
+        return from_pretrained

@@ -1,0 +1,61 @@
+"""Builds a model on the meta device from its config."""
+
+import re
+from typing import Any
+
+import torch
+import transformers
+from transformers import initialization
+
+from shardplug_transformers._files import config_file, first_line
+
+
+def read_config(name: str, revision: str | None = None, **changes: Any) -> Any:
+    path = config_file(name, revision)
+    try:
+        config, unknown = transformers.AutoConfig.from_pretrained(
+            path, trust_remote_code=False, return_unused_kwargs=True, **changes
+        )
+    except Exception as error:  # a config's own validation raises what it likes
+        raise ValueError(f"cannot use {path}: {first_line(error)}") from error
+    if wrong := sorted(changes.keys() & unknown.keys()):
+        raise TypeError(f"{type(config).__name__} has no setting {wrong[0]!r}")
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"{name!r} is quantized, and only unquantized weights can be split")
+    config.name_or_path = name
+    return config
+
+
+def as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    """None stands for the model's own."""
+    if dtype is None or dtype == "auto":
+        return None
+    found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not (isinstance(found, torch.dtype) and found.is_floating_point):
+        raise ValueError(f"dtype must be 'auto' or a floating-point type, not {dtype!r}")
+    return found
+
+
+def build(config: Any, model_class: Any, dtype: torch.dtype) -> Any:
+    """With no class given, the one that the config names."""
+    if model_class is None:
+        model_class = getattr(transformers, (config.architectures or [""])[0], None)
+    if model_class is None:
+        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        model_class = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+    make = getattr(model_class, "from_config", None) or getattr(model_class, "_from_config", None)
+    if make is None:
+        raise TypeError(f"model_class must be a model class of transformers, not {model_class!r}")
+    try:
+        with torch.device("meta"), initialization.meta_device_safe_creation_ops():
+            model = make(config, dtype=dtype)
+    except Exception as error:
+        raise ValueError(
+            f"cannot build {config.name_or_path!r} as {model_class.__name__}: {first_line(error)}"
+        ) from error
+    # Some models overflow unless certain weights stay in float32.
+    for pattern, wide in model._get_dtype_plan(dtype).items():
+        for path, x in model.state_dict(keep_vars=True).items():
+            if x.is_floating_point() and re.search(pattern.replace("*", ".*"), path):
+                x.data = x.data.to(wide)
+    return model.eval()

@@ -1,0 +1,124 @@
+"""The commands `plan` and `generate`: their options. The work is imported when one runs."""
+
+import argparse
+import json
+import logging
+import math
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from shardplug_transformers import _files
+
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def add_commands(commands: Any) -> None:
+    plan = commands.add_parser(
+        "plan", description="Show how a model would be split. No weights are loaded."
+    )
+    generate = commands.add_parser("generate", description="Stream text from a split model.")
+    for parser in (plan, generate):
+        parser.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
+        parser.add_argument(
+            "-n", dest="ranks", type=_count, required=True, metavar="N", help="the number of ranks"
+        )
+        parser.add_argument(
+            "--memory-per-rank",
+            "--memory",
+            type=_size,
+            metavar="SIZE",
+            help="the most that a rank may hold in weights, such as 24GB or 500MiB",
+        )
+        parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    plan.add_argument("--dtype", choices=_DTYPES, default="auto", help="default: the model's own")
+    plan.add_argument("--json", action="store_true", help="print JSON")
+    plan.set_defaults(command=_plan)
+
+    add = generate.add_argument
+    add("--prompt", required=True, metavar="TEXT", help="the message, or the text to continue")
+    add("--system", metavar="TEXT", help="a system message for the chat template")
+    add("--raw", action="store_true", help="do not use the chat template")
+    add("--max-new-tokens", type=_count, default=128, metavar="N", help="default: 128")
+    add("--temperature", type=_temperature, default=0.0, help="sample; default: 0, which is greedy")
+    add("--seed", type=_seed, help="for sampling")
+    add("--beams", type=_count, default=1, metavar="N", help="beam search, which prints at the end")
+    add("--dtype", choices=_DTYPES, help="default: float32 on the CPU, else the model's own")
+    add("--device", choices=("cpu", "cuda"), help="default: cuda if each rank can have a GPU")
+    generate.set_defaults(command=_generate)
+
+
+def quieten() -> None:
+    """The hub's client logs every retry, and the commands say what went wrong in one line."""
+    import huggingface_hub
+
+    huggingface_hub.logging.set_verbosity(logging.ERROR)
+
+
+def _fail(command: str, problem: object) -> int:
+    print(f"shardplug {command}: {' '.join(str(problem).split())}", file=sys.stderr)
+    return 1
+
+
+def _plan(options: argparse.Namespace) -> int:
+    quieten()
+    try:
+        _files.config_file(options.model, options.revision)  # fails before the slow imports
+        from shardplug_transformers._report import as_text, report
+
+        found = report(options)
+    except (OSError, ValueError) as error:
+        if options.json:
+            print(json.dumps({"error": str(error)}))
+        return _fail("plan", error)
+    print(json.dumps(found) if options.json else as_text(found))
+    return 0
+
+
+def _generate(options: argparse.Namespace) -> int:
+    from shardplug.cli import main
+
+    quieten()
+    try:
+        _files.config_file(options.model, options.revision)
+        _files.weight_files(options.model, options.revision)  # one download, with one bar
+    except (OSError, ValueError) as error:
+        return _fail("generate", error)
+    with tempfile.TemporaryDirectory(prefix="shardplug-generate-") as folder:
+        job = Path(folder, "job.json")
+        job.write_text(json.dumps({k: v for k, v in vars(options).items() if k != "command"}))
+        module = "shardplug_transformers._generate"
+        status = main(["run", "-n", str(options.ranks), "-m", module, str(job)])
+        problem = job.with_name("problem")
+        return _fail("generate", problem.read_text()) if problem.exists() else status
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, not {text!r}")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**63:
+        raise argparse.ArgumentTypeError(f"expected a whole number below 2**63, not {text!r}")
+    return int(text)
+
+
+def _temperature(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number, 0 or more, not {text!r}")
+
+
+def _size(text: str) -> int:
+    if found := re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?) ?(?:([kmgt])(i?))?b?", text.lower()):
+        power = " kmgt".index(found[2] or " ")
+        if size := int(float(found[1]) * (1024 if found[3] else 1000) ** power):
+            return size
+    raise argparse.ArgumentTypeError(f"expected a size such as 24GB or 500MiB, not {text!r}")

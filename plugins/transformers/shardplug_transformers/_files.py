@@ -1,0 +1,75 @@
+"""Finds a model's files, in a folder or on the hub. It does not import torch."""
+
+import json
+from pathlib import Path
+
+CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def find(name: str, file: str, revision: str | None = None) -> Path | None:
+    """One of a model's files, downloaded if need be, or None if the model has no such file."""
+    if Path(name).is_dir():
+        return path if (path := Path(name, file)).is_file() else None
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, file, revision=revision))
+    except errors.LocalEntryNotFoundError as error:
+        if file != CONFIG:
+            return None
+        raise FileNotFoundError(
+            f"cannot get {name!r}: it is no folder, is not in the cache, and the hub did not serve "
+            "it. Check the name and the network"
+        ) from error
+    except errors.EntryNotFoundError:
+        return None
+    except errors.GatedRepoError as error:
+        raise PermissionError(
+            f"the model {name!r} is gated: accept its terms on the hub, and run `hf auth login`"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise FileNotFoundError(
+            f"there is no folder or hub model named {name!r}. For a private one, run `hf auth login`"
+        ) from error
+    except Exception as error:  # the HTTP client's errors share no base with OSError
+        raise OSError(f"cannot get {file} of {name!r}: {first_line(error)}") from error
+
+
+def config_file(name: str, revision: str | None = None) -> Path:
+    if Path(name).is_file():
+        return Path(name)
+    if (path := find(name, CONFIG, revision)) is None:
+        raise FileNotFoundError(f"{name!r} has no {CONFIG}, so it is not a transformers model")
+    return path
+
+
+def weight_files(name: str, revision: str | None = None) -> dict[Path, set[str]]:
+    """Each safetensors file, with the tensors that an index says it holds."""
+    if Path(name).is_file():
+        raise NotADirectoryError(f"{name!r} is a file: give the folder that holds the model")
+    if single := find(name, SINGLE, revision):
+        return {single: set()}
+    if (index := find(name, INDEX, revision)) is None:
+        raise FileNotFoundError(
+            f"cannot find {SINGLE} or {INDEX} for {name!r}. Only safetensors files are read"
+        )
+    listed: dict[str, set[str]] = {}
+    try:
+        for key, file in json.loads(index.read_bytes())["weight_map"].items():
+            if Path(file).is_absolute() or ".." in Path(file).parts:
+                raise ValueError(f"{file!r} is outside its folder")
+            listed.setdefault(file, set()).add(key)
+        if not listed:
+            raise ValueError("it lists no tensor")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{index} is not an index of weights: {error!r}") from error
+    files = {}
+    for file, keys in sorted(listed.items()):
+        if (path := find(name, file, revision)) is None:
+            raise FileNotFoundError(f"cannot find {file}, which {index} lists")
+        files[path] = keys
+    return files

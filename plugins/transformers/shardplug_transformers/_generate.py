@@ -1,0 +1,143 @@
+"""What each rank of `shardplug generate` runs. Its argument is a file that holds the options."""
+
+import json
+import sys
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+import transformers
+
+import shardplug
+from shardplug_transformers import _build, _cli, _files
+from shardplug_transformers._load import from_pretrained
+from shardplug_transformers._report import size_text
+
+
+def main(job: Path) -> None:
+    options = Namespace(**json.loads(job.read_text()))
+    _cli.quieten()
+    transformers.logging.set_verbosity_error()
+    group = shardplug.group_of()
+    try:
+        with group.agreeing("generate"):
+            device = _device(options)
+            config = _build.read_config(options.model, options.revision)
+            model_class = _model_class(config)
+            tokenizer, prompt = _encode(options)
+            room = _room(config, prompt["input_ids"].shape[1])
+        if options.seed is not None:
+            torch.manual_seed(options.seed)
+        model = from_pretrained(
+            options.model,
+            model_class,
+            dtype=options.dtype or ("float32" if device == "cpu" else "auto"),
+            device=device,
+            memory_per_rank=options.memory_per_rank,
+            revision=options.revision,
+            progress=sys.stderr.isatty(),
+        )
+    except (OSError, ValueError, RuntimeError) as error:
+        # Every rank has this error. The command prints it once, without a traceback.
+        if group.rank == 0:
+            job.with_name("problem").write_text(str(error))
+        return
+    sizes = group.exchange(
+        sum(getattr(x, "local_tensor", x.detach)().nbytes for x in model.parameters())
+    )
+
+    streamer = None
+    if group.rank == 0 and options.beams == 1:
+        streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    start = time.perf_counter()
+    output = model.generate(
+        **{key: prompt[key].to(device) for key in ("input_ids", "attention_mask") if key in prompt},
+        max_new_tokens=min(options.max_new_tokens, room),
+        num_beams=options.beams,
+        do_sample=options.temperature > 0,
+        streamer=_Whole(streamer) if options.beams == 1 else None,
+        **({"temperature": options.temperature} if options.temperature else {}),
+    )
+    seconds = time.perf_counter() - start
+    skipped = 1 if config.is_encoder_decoder else prompt["input_ids"].shape[1]
+    new = shardplug.full_tensor(output)[0, skipped:]
+    if group.rank == 0:
+        if streamer is None:
+            print(tokenizer.decode(new, skip_special_tokens=True), flush=True)
+        held = " + ".join(map(size_text, sizes))
+        print(f"{len(new)} tokens, {len(new) / seconds:.1f} a second; {held}", file=sys.stderr)
+
+
+class _Whole(transformers.generation.BaseStreamer):
+    """Runs on every rank, since reading a sharded token takes them all. One of them prints."""
+
+    def __init__(self, printer: Any) -> None:
+        self.printer = printer
+
+    def put(self, value: torch.Tensor) -> None:
+        value = shardplug.full_tensor(value)
+        if self.printer:
+            self.printer.put(value)
+
+    def end(self) -> None:
+        if self.printer:
+            self.printer.end()
+
+
+def _device(options: Namespace) -> str:
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda needs a GPU, and torch finds none")
+    return options.device or ("cuda" if torch.cuda.device_count() >= options.ranks else "cpu")
+
+
+def _model_class(config: Any) -> Any:
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    if named is not None and named.can_generate():
+        return named
+    if named is not None and "For" in named.__name__:
+        raise ValueError(f"{config.name_or_path!r} is a {named.__name__}, which does not generate")
+    seq2seq = config.is_encoder_decoder
+    return transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+
+
+def _encode(options: Namespace) -> tuple[Any, Any]:
+    try:
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+            options.model, revision=options.revision, trust_remote_code=False
+        )
+    except Exception as error:
+        text = _files.first_line(error)
+        raise ValueError(f"cannot load the tokenizer of {options.model!r}: {text}") from error
+    if tokenizer.chat_template and not options.raw:
+        chat = [{"role": "system", "content": options.system}] if options.system else []
+        chat.append({"role": "user", "content": options.prompt})
+        try:
+            prompt = tokenizer.apply_chat_template(
+                chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+            )
+        except jinja2.TemplateError as error:
+            raise ValueError(f"the model's chat template refused the prompt: {error}") from error
+    elif options.system:
+        raise ValueError("--system needs a chat template, and none is in use")
+    else:
+        prompt = tokenizer(options.prompt, return_tensors="pt")
+    if not prompt["input_ids"].numel():
+        raise ValueError(
+            "the prompt has no tokens: it is empty, or the model has no tokenizer files"
+        )
+    return tokenizer, prompt
+
+
+def _room(config: Any, length: int) -> int:
+    """How many tokens may follow the prompt."""
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    if length >= limit:
+        raise ValueError(f"the prompt has {length} tokens, and the model takes fewer than {limit}")
+    return limit - (1 if config.is_encoder_decoder else length)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,83 @@
+"""Matches the tensors in the files with a model's, by transformers' own renamings and merges."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import conversion_mapping, core_model_loading
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from shardplug_transformers._stored import Stored, read_header
+
+_Sources = list[tuple[str, str, Stored]]
+
+
+def stored_tensors(files: dict[Path, set[str]]) -> dict[str, Stored]:
+    found: dict[str, Stored] = {}
+    for path, listed in files.items():
+        header = read_header(path)
+        if absent := listed - header.keys():
+            raise ValueError(f"{path} lacks {min(absent)!r}, which the index says it holds")
+        found |= {key: x for key, x in header.items() if key in listed or key not in found}
+    return found
+
+
+def match(model: Any, stored: dict[str, Stored]) -> tuple[dict[str, Stored], list[str]]:
+    """What to load for each key of the state dict, and the stored keys that have no place."""
+    state, prefix = model.state_dict(), model.base_model_prefix
+    rules = conversion_mapping.get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    found, unused, merges = {}, [], dict[str, _Sources]()
+    for key in sorted(stored, key=core_model_loading.dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, prefix, state)
+        if name not in state and key in state:
+            name, pattern = key, None
+        if name not in state:
+            unused.append(key)
+        elif pattern is None:
+            found[name] = stored[key]
+        else:
+            merges.setdefault(name, []).append((key, pattern, stored[key]))
+    for name, sources in merges.items():
+        found |= _converted(model, name, by_pattern[sources[0][1]], sources)
+    for name, x in found.items():
+        if name in state and x.shape != state[name].shape:
+            raise ValueError(
+                f"{x.where} gives {name!r} the shape {list(x.shape)}, but the config asks for "
+                f"{list(state[name].shape)}"
+            )
+    return found, unused
+
+
+def _converted(model: Any, name: str, rule: Any, sources: _Sources) -> dict[str, Stored]:
+    def convert(form: Callable[[Stored], Any]) -> dict[str, Any]:
+        converter = copy.deepcopy(rule)
+        for key, pattern, x in sources:
+            converter.add_tensor(name, key, pattern, functools.partial(form, x))
+        results = converter.convert(name, model=model, config=model.config)
+        return {key: x[0] if isinstance(x, list) else x for key, x in results.items()}
+
+    first = sources[0][2]
+    try:
+        return convert(lambda x: x)
+    except (TypeError, AttributeError):
+        pass  # it does more than join, cut or transpose, so these tensors must be read whole
+    try:
+        outline = convert(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"))
+    except (RuntimeError, ValueError) as error:
+        raise ValueError(f"cannot make {name!r} from {first.where}: {error}") from error
+
+    def fill(key: str, out: Tensor, at: Sequence[int]) -> None:
+        box = tuple(slice(start, start + size) for start, size in zip(at, out.shape, strict=True))
+        out.copy_(convert(Stored.read)[key][box])
+
+    return {
+        key: Stored(x.shape, x.dtype, first.where, functools.partial(fill, key))
+        for key, x in outline.items()
+    }

@@ -1,0 +1,79 @@
+"""What `shardplug plan` prints."""
+
+import argparse
+from typing import Any
+
+import torch
+import transformers
+
+import shardplug
+from shardplug_transformers import _build
+
+
+def report(options: argparse.Namespace) -> dict[str, Any]:
+    transformers.logging.set_verbosity_error()
+    config = _build.read_config(options.model, options.revision)
+    dtype = _build.as_dtype(options.dtype) or config.dtype or torch.float32
+    model = _build.build(config, None, dtype)
+    limit, count = options.memory_per_rank, options.ranks
+    plan = shardplug.auto_plan(model, world_size=count, memory_per_rank=limit)
+    return {
+        "model": options.model,
+        "class": type(model).__name__,
+        "dtype": str(dtype).removeprefix("torch."),
+        "ranks": count,
+        "bytes": sum(x.nbytes for x in (*model.parameters(), *model.buffers())),
+        "bytes_per_rank": plan.bytes_per_rank,
+        "parameters": [_entry(path, x, plan, count) for path, x in model.named_parameters()],
+    }
+
+
+def _entry(path: str, x: torch.Tensor, plan: shardplug.ShardingPlan, count: int) -> dict[str, Any]:
+    entry = {"name": path, "shape": list(x.shape), "dim": None, "note": plan.notes.get(path)}
+    if not isinstance(spec := plan.plan.get(path), shardplug.ShardingSpec):
+        if path not in plan.notes:
+            return entry | {"note": "placed by another plugin's sharder", "bytes_per_rank": None}
+        return entry | {"bytes_per_rank": [x.nbytes] * count}
+    shards = spec.build_metadata(x.shape, shardplug.TensorProperties(x.dtype)).shards_metadata
+    dim = next((d for d, size in enumerate(x.shape) if shards[0].shard_sizes[d] != size), 0)
+    runs = [(s.shard_offsets[dim], s.shard_sizes[dim], s.placement.rank()) for s in shards]
+    sizes, held = [0] * count, [0] * count
+    for shard in shards:
+        sizes[shard.placement.rank()] += shard.shard_sizes[dim]
+        held[shard.placement.rank()] += torch.Size(shard.shard_sizes).numel() * x.itemsize
+    return entry | {
+        "dim": dim,
+        "sizes": sizes,
+        "shards": [{"offset": at, "size": size, "rank": rank} for at, size, rank in runs],
+        "bytes_per_rank": held,
+    }
+
+
+def as_text(found: dict[str, Any]) -> str:
+    rows = [("PARAMETER", "SHAPE", "SPLIT")]
+    for entry in found["parameters"]:
+        if entry["dim"] is None:
+            split = "replicated: " * bool(entry["bytes_per_rank"]) + entry["note"]
+        else:
+            sizes = entry["sizes"]
+            even = len(set(sizes)) == 1
+            split = f"dim {entry['dim']}: " + (
+                f"{sizes[0]} on each rank" if even else " + ".join(map(str, sizes))
+            )
+            if len(entry["shards"]) > sum(map(bool, sizes)):
+                split += f", in {len(entry['shards'])} runs"
+        rows.append((entry["name"], " x ".join(map(str, entry["shape"])), split))
+    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
+    lines = [f"{name:{first}}  {shape:{second}}  {split}" for name, shape, split in rows]
+    total = found["bytes"]
+    lines += ["", f"{found['class']} in {found['dtype']}: {size_text(total)}"]
+    lines += [
+        f"rank {rank}: {size_text(size)} ({size / total:.1%})"
+        for rank, size in enumerate(found["bytes_per_rank"])
+    ]
+    return "\n".join(lines)
+
+
+def size_text(size: int) -> str:
+    power = min(max((len(str(size)) - 1) // 3, 1), 4)
+    return f"{size / 1000**power:.4g} {' kMGT'[power]}B"

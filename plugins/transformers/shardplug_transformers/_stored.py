@@ -1,0 +1,155 @@
+"""Tensors in safetensors files, of which any box can be read without the rest."""
+
+import itertools
+import json
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+_BUFFER_BYTES = 2**21
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that has not been read. It can be joined, cut and transposed, and stay so."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    where: str
+    fill: Callable[[Tensor, Sequence[int]], None]
+    """Fills a tensor with the box of its shape that starts at the given offsets."""
+
+    def read(self, shape: Sequence[int] | None = None) -> Tensor:
+        out = torch.empty(self.shape if shape is None else shape, dtype=self.dtype, device="cpu")
+        self.fill(out, [0] * out.ndim)
+        return out
+
+    def contiguous(self) -> "Stored":
+        return self
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        known = {torch.cat: _cat, torch.stack: _stack, torch.chunk: _chunk, torch.transpose: _swap}
+        return known[func](*args, **(kwargs or {})) if func in known else NotImplemented  # type: ignore[operator]
+
+
+def read_header(path: Path) -> dict[str, Stored]:
+    try:
+        # The library checks the whole layout, but it does not give out the offsets.
+        with safetensors.safe_open(path, "pt"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except (safetensors.SafetensorError, OSError) as error:
+        raise OSError(f"cannot read {path}, which may be cut short or damaged: {error}") from error
+    tensors = {}
+    for key, entry in header.items():
+        if key == "__metadata__":
+            continue
+        if (dtype := _DTYPES.get(entry["dtype"])) is None:
+            raise ValueError(f"cannot read {key!r} in {path}: its type is {entry['dtype']}")
+        shape, start = torch.Size(entry["shape"]), 8 + length + entry["data_offsets"][0]
+        fill = partial(_read_box, path, start, shape, dtype)
+        tensors[key] = Stored(shape, dtype, f"{key!r} in {path}", fill)
+    return tensors
+
+
+def _read_box(
+    path: Path, start: int, shape: torch.Size, dtype: torch.dtype, out: Tensor, at: Sequence[int]
+) -> None:
+    """Plain reads through a small buffer. A mapping would count every page touched as memory."""
+    if not out.numel():
+        return
+    if not shape:
+        shape, out, at = torch.Size([1]), out.view(1), [0]
+    steps = [shape[dim + 1 :].numel() * dtype.itemsize for dim in range(len(shape))]
+    # From this dim on, the box is one run of bytes.
+    last = max((dim for dim, size in enumerate(shape) if out.shape[dim] != size), default=0)
+    rows = max(1, _BUFFER_BYTES // (out[0].numel() * dtype.itemsize))
+    start += sum(map(math.prod, zip(at, steps, strict=True)))
+    with path.open("rb", buffering=0) as file:
+        for index, part in enumerate(out.split(rows)):
+            buffer = torch.empty(part.numel() * dtype.itemsize, dtype=torch.uint8, device="cpu")
+            view, run = buffer.numpy().data, part.shape[last] * steps[last]
+            strides = (range(0, part.shape[d] * steps[d], steps[d]) for d in range(last))
+            for number, offsets in enumerate(itertools.product(*strides)):
+                position = start + index * rows * steps[0] + sum(offsets)
+                if os.preadv(file.fileno(), [view[number * run :][:run]], position) != run:
+                    raise OSError(f"cannot read {path}: it ends before byte {position + run}")
+            part.copy_(buffer.view(dtype).view(part.shape))
+
+
+def _put(values: Sequence[int], dim: int, value: int) -> list[int]:
+    changed = list(values)
+    changed[dim] = value
+    return changed
+
+
+def _cat(parts: Sequence[Stored], dim: int = 0) -> Stored:
+    for part in parts:
+        if _put(part.shape, dim, 0) != _put(parts[0].shape, dim, 0):
+            raise ValueError(f"the shapes of {parts[0].where} and {part.where} do not fit together")
+    starts = [0, *itertools.accumulate(part.shape[dim] for part in parts)]
+
+    def fill(out: Tensor, at: Sequence[int]) -> None:
+        for part, start, stop in zip(parts, starts, starts[1:], strict=False):
+            low, high = max(start, at[dim]), min(stop, at[dim] + out.shape[dim])
+            if low < high:
+                part.fill(out.narrow(dim, low - at[dim], high - low), _put(at, dim, low - start))
+
+    return replace(parts[0], shape=torch.Size(_put(parts[0].shape, dim, starts[-1])), fill=fill)
+
+
+def _stack(parts: Sequence[Stored], dim: int = 0) -> Stored:
+    dim %= len(parts[0].shape) + 1
+
+    def lifted(x: Stored) -> Stored:
+        def fill(out: Tensor, at: Sequence[int]) -> None:
+            x.fill(out.squeeze(dim), [*at[:dim], *at[dim + 1 :]])
+
+        return replace(x, shape=torch.Size([*x.shape[:dim], 1, *x.shape[dim:]]), fill=fill)
+
+    return _cat([lifted(part) for part in parts], dim)
+
+
+def _chunk(x: Stored, chunks: int, dim: int = 0) -> list[Stored]:
+    length = x.shape[dim]
+    step = -(-length // chunks)
+
+    def piece(start: int) -> Stored:
+        def fill(out: Tensor, at: Sequence[int]) -> None:
+            x.fill(out, _put(at, dim, at[dim] + start))
+
+        shape = _put(x.shape, dim, min(step, length - start))
+        return replace(x, shape=torch.Size(shape), fill=fill)
+
+    return [piece(start) for start in range(0, length, step)]
+
+
+def _swap(x: Stored, dim0: int, dim1: int) -> Stored:
+    def swapped(values: Sequence[int]) -> list[int]:
+        return _put(_put(values, dim0, values[dim1]), dim1, values[dim0])
+
+    def fill(out: Tensor, at: Sequence[int]) -> None:
+        x.fill(out.transpose(dim0, dim1), swapped(at))
+
+    return replace(x, shape=torch.Size(swapped(x.shape)), fill=fill)

@@ -1,0 +1,117 @@
+"""from_pretrained, on folders that the tests write."""
+
+import json
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from tests.sharding.helpers import assert_close, assert_same_state
+from tests.transformers import zoo
+
+import shardplug_transformers
+
+pytestmark = pytest.mark.ranks(2)
+
+
+def on_one_rank(action):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        action()
+    dist.barrier()
+
+
+def saved(name, folder, shard_size="1GB", **options):
+    dense = zoo.build(name, **options)
+    dense.save_pretrained(folder, max_shard_size=shard_size, is_main_process=dist.get_rank() == 0)
+    dist.barrier()
+    return dense
+
+
+def load(*args, **options):
+    return shardplug_transformers.from_pretrained(*args, progress=False, **options)
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "bert", "vit", "mixtral"])
+def test_it_equals_the_saved_model(name, tmp_path):
+    dense = saved(name, tmp_path, "20KB" if name in ("llama", "mixtral") else "1GB")
+    model = load(tmp_path)
+    assert type(model) is type(dense)
+    assert len(list(model.parameters())) == len(list(dense.parameters()))  # ties hold
+    assert zoo.share_of(model) <= 0.6
+    assert_same_state(model, dense)
+    zoo.assert_trains_alike(model, dense)
+
+
+@pytest.mark.parametrize("name", ["phi3", "mixtral"])
+def test_a_rank_reads_only_what_it_keeps(name, tmp_path, monkeypatch):
+    saved(name, tmp_path)
+    sizes, read = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *args: sizes.append(read(*args)) or sizes[-1])
+    monkeypatch.setattr("shardplug_transformers._stored._BUFFER_BYTES", 300)
+    model = load(tmp_path)
+    assert sum(sizes) == sum(
+        getattr(x, "local_tensor", x.detach)().nbytes for x in model.parameters()
+    )
+    assert_same_state(model, type(model).from_pretrained(tmp_path))
+
+
+def test_a_conversion_that_needs_whole_tensors(tmp_path, monkeypatch):
+    from transformers.core_model_loading import Concatenate
+
+    dense, convert = saved("mixtral", tmp_path), Concatenate.convert
+
+    def with_arithmetic(*args, **kwargs):
+        return {key: x * 1 for key, x in convert(*args, **kwargs).items()}
+
+    monkeypatch.setattr(Concatenate, "convert", with_arithmetic)
+    assert_same_state(load(tmp_path), dense)
+
+
+def test_another_dtype_class_and_head(tmp_path):
+    import transformers
+
+    dense = saved("bert", tmp_path)
+    with pytest.warns(UserWarning, match="lacks 'bert.pooler.dense.weight' and 3 more"):
+        model = load(
+            tmp_path, transformers.AutoModelForSequenceClassification, dtype="float64", num_labels=3
+        )
+    assert model.classifier.weight.shape == (3, 24)
+    assert model.classifier.weight.std() > 0.05
+    ids = torch.tensor([[4, 5, 6]])
+    assert_close(model.bert(ids)[0], dense.double().bert(ids)[0])
+    with pytest.raises(TypeError, match="has no setting 'num_lables'"):
+        load(tmp_path, num_lables=3)
+
+
+def test_different_weights_in_the_file_are_not_tied(tmp_path):
+    dense = saved("llama", tmp_path, tie_word_embeddings=False)
+    on_one_rank(lambda: edit(tmp_path / "config.json", tie_word_embeddings=True))
+    assert_same_state(load(tmp_path), dense)
+
+
+def test_a_bad_file_is_named(tmp_path):
+    saved("llama", tmp_path, "20KB")
+    first, second, *_ = sorted(tmp_path.glob("*.safetensors"))
+    config, content = tmp_path / "config.json", second.read_bytes()
+    for damage, kind, message in (
+        (lambda: edit(config, num_hidden_layers=3), ValueError, "index.json lacks 'model.layers.2"),
+        (lambda: edit(config, intermediate_size=9), ValueError, r"\.safetensors gives .* asks for"),
+        (lambda: second.write_bytes(first.read_bytes()), ValueError, f"{second.name} lacks"),
+        (lambda: second.write_bytes(content[:-1]), OSError, f"{second.name}, which may be cut"),
+        (second.unlink, FileNotFoundError, f"cannot find {second.name}"),
+        (lambda: config.write_text("{"), ValueError, "cannot use .*config.json"),
+    ):
+        on_one_rank(damage)
+        with pytest.raises(kind, match=message):
+            load(tmp_path)
+
+
+def test_a_file_that_one_rank_lacks_raises_on_all(tmp_path):
+    saved("llama", tmp_path)
+    with pytest.raises((OSError, RuntimeError), match="no folder or hub model named .*absent"):
+        load(tmp_path / "absent" if dist.get_rank() else tmp_path)
