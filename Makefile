@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 TORCHREC := build/torchrec
 
-.PHONY: bench-embedding test check opinfo demo demo-plan pretrained lint format setup
+.PHONY: bench bench-embedding test check opinfo demo demo-plan pretrained lint format setup
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
@@ -18,6 +18,11 @@ check: $(READY)
 
 opinfo: $(READY)
 	$(BIN)/python -m tests.opinfo $(ARGS)
+
+# Add ARGS="--out docs" to refresh the manual's figures.
+bench: $(READY) $(TORCHREC)/.ready
+	$(BIN)/pip install --disable-pip-version-check --quiet -c constraints.txt matplotlib
+	PYTHONPATH=$(TORCHREC) $(BIN)/python benchmarks/all.py $(ARGS)
 
 demo: $(READY)
 	$(BIN)/shardplug generate HuggingFaceTB/SmolLM2-135M-Instruct -n 2 \

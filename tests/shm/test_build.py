@@ -44,7 +44,7 @@ def test_with_a_compiler_the_wheel_is_abi3(source, tmp_path):
     platform = sysconfig.get_platform().replace("-", "_")
     assert wheel.name.endswith(f"-cp311-abi3-{platform}.whl")
     files, metadata = contents(wheel)
-    assert files == ["shardplug_shm/_native.abi3.so"]
+    assert sorted(files) == ["shardplug/_tensor/_native.abi3.so", "shardplug_shm/_native.abi3.so"]
     assert "Root-Is-Purelib: false" in metadata
     shutil.unpack_archive(wheel, tmp_path, "zip")
     code = "import _native, sys; assert _native.SUMS and 'torch' not in sys.modules"
@@ -55,7 +55,7 @@ def test_without_a_compiler_the_wheel_is_pure_and_says_why(tmp_path):
     wheel = build(ROOT, "wheel", tmp_path, CC="no-such-cc")  # the checkout may hold an extension
     assert wheel.name.endswith("-py3-none-any.whl")
     files, metadata = contents(wheel)
-    assert files == ["shardplug_shm/not_built.txt"]
+    assert sorted(files) == ["shardplug/_tensor/not_built.txt", "shardplug_shm/not_built.txt"]
     assert "Root-Is-Purelib: true" in metadata
     shutil.unpack_archive(wheel, tmp_path, "zip")
     code = "import shardplug_shm; print(shardplug_shm.shardplug_status())"

@@ -129,7 +129,7 @@ def in_function_form(spelling: Any, call: Call) -> Call:
 
     def replay(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = vars(call)["replay"](packed(args), kwargs)
-        if run is None or hasattr(run, "reads_only_the_tensor"):
+        if not callable(run) or getattr(run, "fixed", None) is not None:
             return run
         return lambda args, kwargs: run(packed(args), kwargs)
 

@@ -10,17 +10,14 @@ from shardplug import _torch
 from shardplug._collectives.group import Group
 from shardplug._plugins.registry import registry
 from shardplug._plugins.spellings import op_name
-from shardplug._tensor import attributes, guards, patches
+from shardplug._tensor import attributes, guards, patches, replays
 from shardplug._tensor.calls import digest, map_tensors, tensors_in, written, written_places
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.partial import PartialTensor, keep_pending
-from shardplug._tensor.replays import MAX_KEYS, Runner, call_key
+from shardplug._tensor.replays import Args, Kwargs, Runner
 from shardplug._tensor.sharded import ShardedTensor, full_tensor, mixed_groups
 from shardplug._torch import as_local
 from shardplug.errors import UnsupportedOpError
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 _KNOWN = frozenset({Tensor, ShardedTensor, GuardedTensor, PartialTensor})
 _FLAT = _KNOWN | {torch.nn.Parameter, int, float, torch.dtype}
@@ -54,9 +51,18 @@ class _Route:
         self.is_torch = _torch.is_torchs_own(func)
         first = self.implementations[0] if self.implementations else None
         call = first.call if first and first.spec is None else None
-        self.replay = getattr(call, "replay", None)
+        self.replay: Any = getattr(call, "replay", None)
         self.numbers = not getattr(call, "ignores_numbers", False)
         self.runners: dict[Any, Runner | None] = {}
+
+    def learn(self, args: Args, kwargs: Kwargs) -> None:
+        """Ask the first implementation for a shorter way to serve calls like this."""
+        with as_local():
+            key = replays.call_key(args, kwargs, self.numbers)
+        if key not in self.runners and (run := self.replay(args, kwargs)) is not NotImplemented:
+            if len(self.runners) >= replays.MAX_KEYS:
+                self.runners.clear()
+            self.runners[key] = run
 
 
 _routes: dict[Any, _Route] = {}
@@ -72,25 +78,20 @@ def _sharded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = N
     route = _routes.get(func) or _route(func)
     if kwargs is None:
         kwargs = {}
-    if route.replay is None:
-        return _decide(route, func, types, args, kwargs, None)
-    with as_local():
-        key = call_key((*args, *kwargs.values()) if kwargs else args, route.numbers)
-        if kwargs:
-            key = (key, *kwargs)
-        if (run := route.runners.get(key)) is not None:
-            try:
-                result = run(args, kwargs)
-            except Exception as error:
-                _record(error, _group_in((args, kwargs), None))
-                raise
+    if route.runners:
+        try:
+            result = replays.replay(route.runners, args, kwargs, route.numbers)
+        except Exception as error:
+            _record(error, _group_in((args, kwargs), None))
+            raise
+        if result is not NotImplemented:
             if guards.watching and (route.writes or kwargs.get("inplace")):
                 guards.note_writes(written(func, args, kwargs))
             return result
-    return _decide(route, func, types, args, kwargs, key)
+    return _decide(route, func, types, args, kwargs)
 
 
-def _decide(route: _Route, func: Any, types: Args, args: Args, kwargs: Kwargs, key: Any) -> Any:
+def _decide(route: _Route, func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
     given = kwargs
     if route.attribute and not route.implementations:
         return route.attribute(*args, **kwargs)
@@ -114,10 +115,8 @@ def _decide(route: _Route, func: Any, types: Args, args: Args, kwargs: Kwargs, k
     try:
         if group.checking:
             _check_plain_inputs(func, args, kwargs, group)
-        elif key and key not in route.runners and kwargs is given and GuardedTensor not in types:
-            if len(route.runners) >= MAX_KEYS:
-                route.runners.clear()
-            route.runners[key] = route.replay and route.replay(args, kwargs)
+        elif route.replay and kwargs is given and GuardedTensor not in types:
+            route.learn(args, kwargs)
         for implementation in route.implementations:
             if implementation.spec is None or _has_spec(implementation.spec, args, kwargs):
                 result = implementation.call(types, args, kwargs, group.process_group)

@@ -12,12 +12,12 @@ from shardplug._plugins.marker import sharded_op
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor import moves
 from shardplug._tensor.calls import map_tensors, tensors_in, written
-from shardplug._tensor.replays import Runner
+from shardplug._tensor.replays import Args, Direct, Kwargs, Runner
 from shardplug._tensor.sharded import ShardedTensor, layout_of, tag
 from shardplug._torch import as_local
 from shardplug.rules._arguments import named_arguments, parameter_names
 from shardplug.rules._dims import Dims, Label, broadcast
-from shardplug.rules._run import Args, Describe, Kwargs, Rule
+from shardplug.rules._run import Describe, Rule
 
 Op = Callable[..., Any]
 
@@ -61,7 +61,7 @@ def elementwise(op: Op, **options: Any) -> Op:
 
     rule = Rule(op, describe)
 
-    def replay(args: Args, kwargs: Kwargs) -> Runner | None:
+    def replay(args: Args, kwargs: Kwargs) -> Any:
         return _in_place_of_a_plan(rule, args, kwargs) or rule.replay(args, kwargs)
 
     def by_element(types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
@@ -86,18 +86,13 @@ def _in_place_of_a_plan(rule: Rule, args: Args, kwargs: Kwargs) -> Runner | None
     # Kernels keep the order of their operands' memory, so only other orders can need a copy.
     contiguous = all(x and x.is_contiguous for x in layouts)
 
-    def finish(out: Tensor) -> Tensor:
+    def tagged(out: Tensor) -> Tensor:
         return out if isinstance(out, ShardedTensor) else tag(moves.arranged(out, layout), layout)
 
-    def run(args: Args, kwargs: Kwargs) -> Any:
-        out = op(*args, **kwargs)
-        if type(out) is not Tensor or not contiguous:
-            return finish(out) if isinstance(out, Tensor) else map_tensors(finish, out)
-        out.__class__ = ShardedTensor
-        out._layout = layout  # type: ignore[attr-defined]
-        return out
+    def finish(out: Any, args: Args, kwargs: Kwargs) -> Any:
+        return out if type(out) is ShardedTensor else map_tensors(tagged, out)
 
-    return run
+    return Direct(op, None, layout if contiguous else None, False, finish)
 
 
 def batched(op: Op, core: int | Sequence[int], *, pad: bool = False, **options: Any) -> Op:

@@ -14,14 +14,12 @@ from shardplug._plugins.spellings import op_name
 from shardplug._tensor import entries, moves
 from shardplug._tensor.calls import map_tensors, tensors_in, written
 from shardplug._tensor.partial import PartialTensor, pending
-from shardplug._tensor.replays import MAX_KEYS, Runner, call_key
-from shardplug._tensor.sharded import ShardedTensor, full_tensor, layout_of, tag
-from shardplug._torch import as_local, shares_storage, transforming
+from shardplug._tensor.replays import MAX_KEYS, Args, Direct, Kwargs, call_key
+from shardplug._tensor.sharded import full_tensor, layout_of, tag
+from shardplug._torch import as_local, shares_storage
 from shardplug.rules._dims import Dims
 from shardplug.rules._plan import Operand, choose
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 Describe = Callable[..., Dims | None]
 
 
@@ -43,7 +41,7 @@ class Rule:
                 return NotImplemented
             return plan.run(args, kwargs)
 
-    def replay(self, args: Args, kwargs: Kwargs) -> Runner | None:
+    def replay(self, args: Args, kwargs: Kwargs) -> Any:
         with as_local():
             plan = self._planned(args, kwargs)
         if plan is None or plan.split is None:
@@ -51,7 +49,7 @@ class Rule:
         return plan.runner(args)
 
     def _planned(self, args: Args, kwargs: Kwargs) -> "_Plan | None":
-        key = call_key((*args, kwargs) if kwargs else args)
+        key = call_key(args, kwargs, True)
         if key not in self._plans:
             if len(self._plans) >= MAX_KEYS:
                 self._plans.clear()
@@ -146,9 +144,9 @@ class _Plan:
         count = itertools.count()
         return map_tensors(lambda out: self._finish(out, next(count), given, local), result)
 
-    def runner(self, args: Args) -> Runner:
+    def runner(self, args: Args) -> Any:
         """`run`, or a shorter way to the same result if no data moves and no rank is idle."""
-        split, group, op = self.split, self.group, self.rule.local
+        split, op = self.split, self.rule.local
         if not split or 0 in split.sizes or self.writes or self.rule.foreign:
             return self.run
         still = [
@@ -157,29 +155,21 @@ class _Plan:
         ]
         if not all(still):
             return self.run
-        # Handing over a plain operand matters only to autograd.
-        has_plain, layouts = any(self.moves), self.layouts
-        # A term must not alias an operand, which is quick to check where all are positional.
+        if not self.summed and not self.layouts:
+            return NotImplemented  # the first run shows the result's layout
+        layout = next(iter(self.layouts.values()), None)
         places = [at for at, value in enumerate(args) if isinstance(value, Tensor)]
-        if not self.summed or len(places) != len(self.operands):
-            places = []
+        flat = len(places) == len(self.operands)
 
-        def run(args: Args, kwargs: Kwargs) -> Any:
-            if has_plain and (is_grad_enabled() or transforming()):
-                return self.run(args, kwargs)
-            out = op(*args, **kwargs)
+        def finish(out: Any, args: Args, kwargs: Kwargs) -> Any:
+            given = [args[at] for at in places] if flat else list(tensors_in((args, kwargs)))
             if type(out) is Tensor:
-                if places and not any(shares_storage(out, args[at]) for at in places):
-                    return pending(out, group)
-                if layout := layouts.get((0, out.shape)):
-                    out = moves.arranged(out, layout) if layout.order else out.contiguous()
-                    out.__class__ = ShardedTensor
-                    out._layout = layout
-                    return out
-            given = list(tensors_in((args, kwargs)))
+                return self._finish(out, 0, given, given)
             return self._finish_all(out, given, given)
 
-        return run
+        # Handing over a plain operand matters only to autograd.
+        tracked = self.run if any(self.moves) else None
+        return Direct(op, None, None if layout and layout.order else layout, True, finish, tracked)
 
     def _is_added(self, x: Operand) -> bool:
         return self.summed and any(x.meta is other for other in self.dims.added)

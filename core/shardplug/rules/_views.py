@@ -7,10 +7,9 @@ from shardplug._layout.layout import Layout
 from shardplug._plugins.marker import sharded_op
 from shardplug._tensor.calls import tensors_in
 from shardplug._tensor.guards import GuardedTensor, guard_views
-from shardplug._tensor.replays import Runner
+from shardplug._tensor.replays import Args, Direct, Kwargs, Runner
 from shardplug._tensor.sharded import ShardedTensor, tag
 from shardplug._torch import as_local
-from shardplug.rules._run import Args, Kwargs
 
 
 class View:
@@ -22,24 +21,21 @@ class View:
     def __init__(
         self, layout: Layout | Sequence[Layout], func: Callable[..., Any], *args: Any
     ) -> None:
-        self._layout, self._func, self._args = layout, func, args
+
+        def finish(out: Any, args: Args, kwargs: Kwargs) -> Any:
+            if not isinstance(layout, Layout):
+                return tuple(map(tag, out, layout))
+            out._layout = layout  # the op was in place, or had nothing to do
+            return out
+
+        self._run = Direct(
+            func, args, layout if isinstance(layout, Layout) else None, False, finish
+        )
 
     def __call__(self, x: ShardedTensor) -> Any:
         with as_local():
             out = self._run((x,), {})
         return guard_views(out, x) if isinstance(x, GuardedTensor) else out
-
-    def _run(self, args: Args, kwargs: Kwargs) -> Any:
-        x, layout = args[0], self._layout
-        out = self._func(x, *self._args)
-        if type(layout) is not Layout:
-            return tuple(map(tag, out, layout))  # type: ignore[arg-type]
-        if out is not x:
-            out.__class__ = ShardedTensor
-        out._layout = layout
-        return out
-
-    vars(_run)["reads_only_the_tensor"] = True
 
 
 def view(op: Callable[..., Any], plan: Callable[..., Any], **options: Any) -> Callable[..., Any]:

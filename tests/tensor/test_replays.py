@@ -1,0 +1,72 @@
+"""A repeated call takes a shorter way, in C or in Python, and must give what the first did."""
+
+import gc
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import shardplug
+from shardplug import ChunkShardingSpec, full_tensor
+from shardplug._tensor import replays
+from shardplug.rules import _run
+from shardplug.testing import assert_equals_dense
+
+ROWS = ChunkShardingSpec(0, [0, 1])
+
+
+def use(way, monkeypatch):
+    if way == "Python":
+        monkeypatch.setattr(replays, "call_key", replays._call_key)
+        monkeypatch.setattr(replays, "replay", replays._replay)
+        monkeypatch.setattr(_run, "call_key", replays._call_key)
+    elif replays.replay is replays._replay:
+        pytest.skip("the C extension is not built")
+
+
+def calls(x, w):
+    """Pairs of calls that a key which was too loose would take for one."""
+    return [
+        *(x * 2, x * 3.5, x.int() * 2, x.int() * 2.0, x.add(x, alpha=2), x.add(x, alpha=3)),
+        *(x[1:], x[:1], x[::2], x[1], x[None, 1], x.transpose(0, 1), x.transpose(0, 0)),
+        *(x.reshape(2, 8), x.reshape(8, 2), x.narrow(0, torch.tensor(1), 2)),
+        *(x.narrow(0, torch.tensor(2), 2), x.sort(1).values, x.sort(dim=0).values),
+        *(torch.std(x, True), torch.std(x, 1), x.flip(0), x.flip(0, 1), torch.cat([x, x.t()], 1)),
+        *(F.linear(x, w), F.linear(w, x), F.linear(x.t(), w), x * w[0], x * w[0, :, None]),
+    ]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("way", ["C", "Python"])
+def test_repeated_calls_equal_dense(way, monkeypatch):
+    use(way, monkeypatch)
+
+    def thrice(x, w):
+        with torch.no_grad():
+            untracked = calls(x + 1, w) + calls(x + 2, w) + calls(x + 3, w)
+        return [y.detach() for y in untracked] + calls(x, w)
+
+    assert_equals_dense(thrice, torch.randn(4, 4), torch.randn(3, 4), limit=8)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("way", ["C", "Python"])
+def test_a_replay_that_raises_leaks_nothing_and_leaves_dispatch_on(way, monkeypatch):
+    use(way, monkeypatch)
+    x, plain = shardplug.ones(ROWS, 2, 2, dtype=torch.int64), torch.ones(2, dtype=torch.int64)
+    watched = x, plain, shardplug.layout_of(x), torch.int64
+
+    def work():
+        assert full_tensor((x // 1 * plain)[:, 1:]).tolist() == [[1], [1]]
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            x // 0
+
+    for _ in range(3):
+        work()
+    gc.collect()
+    before = list(map(sys.getrefcount, watched))
+    for _ in range(20):
+        work()
+    gc.collect()
+    assert list(map(sys.getrefcount, watched)) == before
