@@ -173,3 +173,9 @@ def test_a_table_that_is_tied_to_another_layer_is_refused():
     with pytest.raises(ValueError, match=r"'sum\.weight' is tied to '1\.weight'"):
         shard_module(model, shardplug.ShardingPlan({"0": "embedding-bags"}))
     assert not any(isinstance(p, ShardedTensor) for p in model.parameters())
+    model[1] = EmbeddingBagCollection({"again": model[0]["sum"]})
+    with pytest.raises(ValueError, match=r"tied to '1\.again\.weight'"):
+        shard_module(model, shardplug.ShardingPlan({"*": "embedding-bags"}))
+    model[1] = model[0]
+    shard_module(model, shardplug.ShardingPlan({"*": "embedding-bags"}))
+    assert model[1].plan is not None

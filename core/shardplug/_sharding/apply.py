@@ -137,12 +137,8 @@ def _run_sharder(editor: Editor, path: str, sharder: Sharder) -> None:
     }
     ties = {name: outside[id(x)] for name, x in before.items() if id(x) in outside}
     what = f"{type(sharder).__name__}.shard on {path!r}"
-    if ties and sharder.rank_local:
-        name, other = next(iter(ties.items()))
-        raise ValueError(
-            f"cannot shard {path!r}: it gives each rank a batch of its own, but its {name!r} is "
-            f"tied to {other!r}, whose module does not expect that. Give each its own tensor"
-        )
+    if sharder.rank_local:
+        _refuse_ties(editor, path, old)
     editor.protect(old)
     # With no group of its own, it would take the world for the group of this call.
     if borrows := sharder.process_group is None:
@@ -171,6 +167,18 @@ def _run_sharder(editor: Editor, path: str, sharder: Sharder) -> None:
                 "must keep that tensor, or have one of the same name and shape"
             )
         editor.rebind(tied, after[name])
+
+
+def _refuse_ties(editor: Editor, path: str, module: nn.Module) -> None:
+    """Also through a child that hangs elsewhere too: whatever calls it there is not rank-local."""
+    names = {id(x): name for name, x in paths.tensors_of(module).items()}
+    homes = [home for home, each in paths.modules_of(editor.root).items() if each is module]
+    for other, x in paths.tensors_of(editor.root).items():
+        if id(x) in names and not any(paths.is_inside(other, home) for home in homes):
+            raise ValueError(
+                f"cannot shard {path!r}: it gives each rank a batch of its own, but its "
+                f"{names[id(x)]!r} is tied to {other!r}. Give each a tensor of its own"
+            )
 
 
 def _broadcast(editor: Editor, tensors: list[Tensor]) -> None:
