@@ -26,6 +26,9 @@ is_lazy_zeros: Callable[[Tensor], bool] = TensorBase._is_zerotensor
 FunctionEntry: Any = function._SingleLevelFunction
 FunctionNode: Any = function.BackwardCFunction
 
+# Attributes whose setters ask only the class of the tensor that has them.
+ASSIGNED = ("data", "grad")
+
 _CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -73,6 +76,17 @@ def transform_entries() -> list[tuple[types.ModuleType, str]]:
     return [(vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")]
 
 
+def wrap_seeds(convert: Callable[[Any], Any]) -> None:
+    """Convert the gradients that are given to `backward` and `autograd.grad`."""
+    check = torch.autograd._make_grads
+
+    @functools.wraps(check)
+    def converting(outputs: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
+        return check(outputs, tuple(map(convert, grads)), *args, **kwargs)
+
+    torch.autograd._make_grads = converting
+
+
 def checkpoint_checks() -> dict[str, Callable[[Tensor], Any]]:
     """What activation checkpointing compares between a saved tensor and its recomputation."""
     return checkpoint._allowed_determinism_checks_to_fns
@@ -84,6 +98,8 @@ def exclude_from_compiler(package: str, classes: list[Any], codes: list[types.Co
     def exclude(dynamo: Any) -> None:
         dynamo.config.nontraceable_tensor_subclasses.update(classes)
         dynamo.trace_rules.add(package)
+        # It traces these attributes only if it finds torch's own descriptors.
+        dynamo.variables.tensor.all_tensor_attrs.update({n: getattr(Tensor, n) for n in ASSIGNED})
         skip = dynamo.types.FrameAction.SKIP
         for code in codes:
             dynamo.eval_frame.set_code_exec_strategy(

@@ -51,6 +51,11 @@ def handler_for(func: Any) -> Handler | None:
     return None
 
 
+def answer_alike(wrapper: Any, func: Any) -> None:
+    """Give a wrapper, which has taken `func`'s place in torch, the same answer."""
+    _SPECIAL[wrapper] = _SPECIAL[func]
+
+
 def locally(func: Handler) -> Handler:
     """`func`, seeing local tensors."""
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shardplug import _torch
+from shardplug._tensor import intakes
 from shardplug._tensor.attributes import locally
 from shardplug._tensor.autograd import fitted, tagged
 from shardplug._tensor.calls import tensors_in
@@ -21,6 +22,7 @@ from shardplug._tensor.sharded import ShardedTensor, layout_of, owning_group
 _Entry, _Node = _torch.FunctionEntry, _torch.FunctionNode
 _save_for_backward = _Node.save_for_backward
 _saved_tensors = _Node.saved_tensors
+_register_hook = _Node.register_hook
 
 
 def _layouts(values: Any) -> list[Any]:
@@ -87,6 +89,18 @@ def _returned(grad: Any, layout: Any) -> Any:
     return tagged(fitted(grad, layout), layout)
 
 
+def _hook(node: Any, hook: Any) -> Any:
+    """Module hooks are hooks on such a node, and may return gradients in any layout too."""
+
+    def fitting(grads: tuple[Any, ...], given: tuple[Any, ...]) -> Any:
+        new = hook(grads, given)
+        if not isinstance(new, tuple) or len(new) != len(grads) or not _torch.dispatching():
+            return new
+        return tuple(map(_returned, new, map(layout_of, grads)))
+
+    return _register_hook(node, fitting)
+
+
 def _save(node: Any, *tensors: Any) -> None:
     if _torch.dispatching() and any(layouts := _layouts(tensors)):
         node.shardplug_saved = layouts
@@ -119,6 +133,7 @@ def install() -> None:
     for name in ("apply", "apply_boxed"):
         if hasattr(_Node, name):
             setattr(_Node, name, _wrap_backward(getattr(_Node, name)))
+    _Node.register_hook = _hook
     _Node.save_for_backward = _save
     _Node.saved_tensors = property(_saved)
     for module, name in _torch.transform_entries():
@@ -126,3 +141,4 @@ def install() -> None:
     # Checkpointing reads a shape inside an op and again outside it, and must see the same one.
     checks = _torch.checkpoint_checks()
     checks["default"] = locally(checks["default"])
+    intakes.install()
