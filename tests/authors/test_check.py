@@ -169,3 +169,4 @@ def test_faults_that_check_found_in_the_bundled_ops():
             specs=[[None, rows, None]],
             gradients=False,
         )
+    assert_equals_dense(torch.bernoulli, torch.tensor([0.0, 1, 1]), specs=[[rows]])

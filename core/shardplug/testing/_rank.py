@@ -112,8 +112,8 @@ def _set_environment(env: dict[str, str]) -> None:
 
 def _describe(error: BaseException) -> str:
     """A summary line, then the traceback without the frames that only carried the call here."""
-    trace = traceback.TracebackException.from_exception(error)
-    while len(trace.stack) > 1 and Path(trace.stack[0].filename).parent == Path(__file__).parent:
+    trace, kit = traceback.TracebackException.from_exception(error), Path(__file__).parent
+    while len(trace.stack) > 1 and kit in Path(trace.stack[0].filename).parents:
         del trace.stack[0]
     summary = f"{type(error).__name__}: {error}".splitlines()[0]
     return f"{summary}\n\n{''.join(trace.format())}"

@@ -63,7 +63,8 @@ def _bernoulli(op: Op, input: Tensor, p: Any = None, *, generator: Any = None) -
         drawn = _drawn(input, lambda block: block.uniform_(generator=generator), dtype) < p
     else:
         drawn = _drawn(input, lambda block: block.bernoulli_(p, generator=generator))
-    return input.copy_(drawn) if in_place else drawn.to(input.dtype)
+    # As in dense torch, the result requires a gradient if the input does, and passes on zeros.
+    return (input if in_place else input.clone()).copy_(drawn)
 
 
 @family.serves("multinomial")

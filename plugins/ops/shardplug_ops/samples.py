@@ -36,13 +36,17 @@ def _conversions() -> Iterator[partial[Any]]:
     yield partial(torch.select_copy, x, 0, 3)
     yield partial(torch.split_copy, x, 2)
     yield partial(torch.nn.init.constant_, x, 2.0)
-    for index, value in [(3, 1.5), (slice(1, 4), randn(3)), (torch.tensor([4, 0]), randn(2, 3))]:
+    writes: Any = [(3, 1.5), (slice(1, 4), randn(3)), (torch.tensor([4, 0]), randn(2, 3))]
+    for index, value in writes:
         yield partial(Tensor.__setitem__, x, index, value)
     yield partial(Tensor.__setitem__, x, counts > 1, 0.0)
 
 
 def _arithmetic() -> Iterator[partial[Any]]:
     yield partial(Tensor.float_power_, torch.rand(5, 3).double(), 2.5)
+    if grouped := getattr(torch, "_grouped_mm", None):
+        ends = torch.tensor([1, 1, 5], dtype=torch.int32)
+        yield partial(grouped, randn(5, 8), randn(3, 8, 12), offs=ends)
     for op in (Tensor.__rfloordiv__, Tensor.__rlshift__, Tensor.__rrshift__):
         yield partial(op, randint(1, 4, (5, 3)), 50)
 
@@ -69,7 +73,7 @@ def _random() -> Iterator[partial[Any]]:
 
 
 def _optimizers() -> Iterator[partial[Any]]:
-    def lists(count: int) -> list[list[Tensor]]:
+    def lists(count: int) -> Any:
         return [[torch.rand(5, 3), torch.rand(4)] for _ in range(count)]
 
     steps = [torch.tensor(1.0), torch.tensor(1.0)]

@@ -168,8 +168,8 @@ class Checker:
             except Exception as error:
                 raise BadSampleError(f"shardplug_sample_specs, for {shapes}: {error!r}") from error
         found = [case for case in found if not any(case[at] for at in sample.scalars)]
-        # What was cached from a layout's first call must be right at its second.
-        return found + found[turn % 4 :: 4]
+        # What was cached from a layout's first call must be right at its later ones.
+        return found + found[turn % 2 :: 6] * 2
 
     def _run(
         self, op: Op, sample: Sample, layouts: list[Case], size: int

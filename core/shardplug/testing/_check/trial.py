@@ -104,7 +104,7 @@ class _Trial:
         # From a call's second time on, dispatch may run a rule's replay of it instead.
         def replay(*arguments: Any) -> Any:
             runner = call.replay(*arguments)
-            return runner and self._watching(runner)
+            return self._watching(runner) if callable(runner) else runner
 
         if getattr(call, "replay", None):
             vars(watched).update(vars(call), replay=replay)
