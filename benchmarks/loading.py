@@ -40,9 +40,8 @@ def main():
     if group.rank == 0:
         print(f"{args.model} in {model.dtype}; the target is a ratio of at most {TARGET}")
         for rank, (share, peak) in enumerate(results):
-            print(
-                f"rank {rank}: holds {share / 1e6:.1f} MB, peak {peak / 1e6:.1f} MB, {peak / share:.2f}x"
-            )
+            sizes = f"holds {share / 1e6:.1f} MB, peak {peak / 1e6:.1f} MB"
+            print(f"rank {rank}: {sizes}, {peak / share:.2f}x")
         sys.exit(any(peak > TARGET * share for share, peak in results))
 
 

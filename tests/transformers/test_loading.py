@@ -113,5 +113,5 @@ def test_a_bad_file_is_named(tmp_path):
 
 def test_a_file_that_one_rank_lacks_raises_on_all(tmp_path):
     saved("llama", tmp_path)
-    with pytest.raises((OSError, RuntimeError), match="no folder or hub model named .*absent"):
+    with pytest.raises((OSError, RuntimeError), match=r"no folder or hub model named .*absent"):
         load(tmp_path / "absent" if dist.get_rank() else tmp_path)

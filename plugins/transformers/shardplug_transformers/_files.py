@@ -33,7 +33,7 @@ def find(name: str, file: str, revision: str | None = None) -> Path | None:
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise FileNotFoundError(
-            f"there is no folder or hub model named {name!r}. For a private one, run `hf auth login`"
+            f"there is no folder or hub model named {name!r}. For a private one, log in to the hub"
         ) from error
     except Exception as error:  # the HTTP client's errors share no base with OSError
         raise OSError(f"cannot get {file} of {name!r}: {first_line(error)}") from error

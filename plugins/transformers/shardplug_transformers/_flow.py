@@ -108,8 +108,11 @@ class Flow:
             labels = self._product(args[at], args[at + 1])
             labels = labels if labels is None else _with_dims(labels, outputs[0].ndim)
             return [self._elementwise(args[:at], outputs[0], labels)]
-        if name in ("embedding", "convolution"):
-            return self._look_up(args[0], outputs[0]) if name == "embedding" else self._conv(args)
+        if name == "embedding":
+            return self._look_up(args[0], outputs[0])
+        if name == "convolution":
+            self._conv(args)
+            return None
         if op.is_view or name == "_unsafe_view" or name in _MOVES:
             return self._move(op, name, args, kwargs, outputs)
         if name == "copy":

@@ -71,8 +71,8 @@ def main(job: Path) -> None:
         print(f"{len(new)} tokens, {len(new) / seconds:.1f} a second; {held}", file=sys.stderr)
 
 
-class _Whole(transformers.generation.BaseStreamer):
-    """Runs on every rank, since reading a sharded token takes them all. One of them prints."""
+class _Whole:
+    """A streamer for every rank, since reading a sharded token takes them all. One prints."""
 
     def __init__(self, printer: Any) -> None:
         self.printer = printer

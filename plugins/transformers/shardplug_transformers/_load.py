@@ -1,5 +1,6 @@
 """`from_pretrained`: each rank reads only its own slices of the weights."""
 
+import gc
 import os
 import re
 import warnings
@@ -59,26 +60,40 @@ def from_pretrained(
         if isinstance(spec, ShardingSpec) and id(tensors[key]) in loads
     }
     _initialise(model, [x for x in tensors.values() if id(x) not in loads], device)
-    pending = {id(x): x for x in tensors.values() if id(x) in loads}
-    shapes = {
-        key: layouts[key].local_shape if key in layouts else x.shape for key, x in pending.items()
-    }
-    total = sum(shapes[key].numel() * x.itemsize for key, x in pending.items())
+    gc.collect()  # the copy that was traced is a cycle, and the weights can use its memory
     quiet = not (progress and transformers.logging.is_progress_bar_enabled()) or group.rank > 0
-    bar = tqdm(desc="Loading", total=total, unit="B", unit_scale=True, disable=quiet)
-    values = {}
-    with group.agreeing("from_pretrained"), bar:
-        for key, x in pending.items():
-            local = torch.empty(shapes[key], dtype=x.dtype, device=device)
-            if layout := layouts.get(key):
-                for box, piece in layout.pieces(local).items():
-                    loads[key].fill(piece, box.offsets)
-            else:
-                loads[key].fill(local, [0] * local.ndim)
-            values[key] = shardplug.from_layout(local, layout) if layout else local
-            bar.update(local.nbytes)
+    with group.agreeing("from_pretrained"):
+        pending = {id(x): x for x in tensors.values() if id(x) in loads}
+        values = _read(pending, loads, layouts, device, quiet)
     _assign(model, values)
     return shardplug.shard_module(model, plan, process_group=group)
+
+
+def _read(
+    tensors: dict[int, Tensor],
+    sources: dict[int, Stored],
+    layouts: dict[int, Layout],
+    device: torch.device,
+    quiet: bool,
+) -> dict[int, Tensor]:
+    """This rank's part of each tensor. The keys are ids."""
+    shapes = {key: layout.local_shape for key, layout in layouts.items()}
+    # All at once, so that the buffers of the reads leave no holes between them.
+    values = {
+        key: torch.empty(shapes.get(key, x.shape), dtype=x.dtype, device=device)
+        for key, x in tensors.items()
+    }
+    total = sum(x.nbytes for x in values.values())
+    with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, disable=quiet) as bar:
+        for key, local in values.items():
+            if layout := layouts.get(key):
+                for box, piece in layout.pieces(local).items():
+                    sources[key].fill(piece, box.offsets)
+                values[key] = shardplug.from_layout(local, layout)
+            else:
+                sources[key].fill(local, [0] * local.ndim)
+            bar.update(local.nbytes)
+    return values
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -98,13 +113,13 @@ def _assign(model: nn.Module, values: dict[int, Tensor]) -> None:
 
 
 def _initialise(model: Any, tensors: list[Tensor], device: torch.device) -> None:
-    """Fill what no file holds, such as rotary tables, while the rest is still on the meta device."""
+    """Fill what no file holds, such as rotary tables, while the rest is on the meta device."""
     _assign(model, {id(x): torch.zeros_like(x, device=device) for x in tensors})
     model.initialize_weights()
 
 
 def _untie_what_differs(model: Any, sources: dict[str, Stored]) -> None:
-    """Files that hold two different tensors overrule a config that ties them, as in transformers."""
+    """Two different tensors in the files overrule a config that ties them, as in transformers."""
     first: dict[int, Stored] = {}
     for path, x in list(model.named_parameters(remove_duplicate=False)):
         if (
@@ -122,7 +137,7 @@ def _untie_what_differs(model: Any, sources: dict[str, Stored]) -> None:
 def _check_complete(
     model: Any, sources: dict[str, Stored], unused: list[str], files: list[Path]
 ) -> None:
-    """Only a head that the saved model did not have may be missing, and no layer may be left over."""
+    """Only a head that the saved model did not have may be missing."""
     state = model.state_dict(keep_vars=True)
     loaded = {id(state[key]) for key in sources if key in state}
     optional = model._keys_to_ignore_on_load_missing or ()

@@ -88,14 +88,17 @@ def _read_box(
     start += sum(map(math.prod, zip(at, steps, strict=True)))
     with path.open("rb", buffering=0) as file:
         for index, part in enumerate(out.split(rows)):
-            buffer = torch.empty(part.numel() * dtype.itemsize, dtype=torch.uint8, device="cpu")
-            view, run = buffer.numpy().data, part.shape[last] * steps[last]
+            direct = part.is_cpu and part.dtype is dtype and part.is_contiguous()
+            buffer = part if direct else torch.empty(part.shape, dtype=dtype, device="cpu")
+            view = buffer.view(-1).view(torch.uint8).numpy().data
+            run = part.shape[last] * steps[last]
             strides = (range(0, part.shape[d] * steps[d], steps[d]) for d in range(last))
             for number, offsets in enumerate(itertools.product(*strides)):
                 position = start + index * rows * steps[0] + sum(offsets)
                 if os.preadv(file.fileno(), [view[number * run :][:run]], position) != run:
                     raise OSError(f"cannot read {path}: it ends before byte {position + run}")
-            part.copy_(buffer.view(dtype).view(part.shape))
+            if not direct:
+                part.copy_(buffer)
 
 
 def _put(values: Sequence[int], dim: int, value: int) -> list[int]:
