@@ -79,3 +79,17 @@ def test_from_local_copies_its_term_and_reshard_scatters_the_sum():
     assert term[0] < 3
     (x * x).sum().backward()
     assert term.grad.tolist() == [6, 6, 6]
+
+
+@pytest.mark.ranks(2)
+def test_an_element_is_whole_where_torch_reads_it_as_a_number():
+    assert torch.full((2,), threes()[0, 0]).tolist() == [3, 3]
+    assert torch.zeros(1).add(1, alpha=threes().flatten().unbind()[1]) == 3
+    assert torch.arange(threes()[:1, :1].squeeze()).tolist() == [0, 1, 2]
+    assert f"{threes()[1][1]}" == "3.0"
+
+
+@pytest.mark.ranks(2)
+def test_a_memory_format_is_kept():
+    p = shardplug.ones(ROWS, 3, 2, 2, 2, 2).sum(0).contiguous(memory_format=torch.channels_last)
+    assert (p.stride(), p.mean()) == ((8, 1, 4, 2), 3)

@@ -124,7 +124,7 @@ def _commutes(func: Any, x: PartialTensor, rest: tuple[Any, ...], kwargs: dict[s
     if func in _LINEAR:
         values = (*rest, *kwargs.values())
         flat = (item for v in values for item in (v if isinstance(v, tuple | list) else (v,)))
-        return not any(isinstance(item, Tensor | torch.dtype) for item in flat)
+        return not any(map(_is_more_than_a_shape, flat))
     if len(rest) != 1 or kwargs.keys() - {"alpha"}:
         return False
     (other,) = rest
@@ -137,10 +137,19 @@ def _commutes(func: Any, x: PartialTensor, rest: tuple[Any, ...], kwargs: dict[s
     return False
 
 
+def _is_more_than_a_shape(item: Any) -> bool:
+    if type(item) is slice:
+        return any(map(_is_more_than_a_shape, (item.start, item.stop, item.step)))
+    return isinstance(item, (Tensor, torch.dtype, torch.memory_format))
+
+
 def _derived(result: Tensor, x: PartialTensor) -> Tensor:
     if result is x:
         return x
-    if _torch.shares_storage(result, x):
-        return tag(result, x._sum)
-    result = result.contiguous()
-    return tag(result, _Sum(result, x._sum.group))
+    state = x._sum
+    if not _torch.shares_storage(result, x):
+        result = result.contiguous()
+        state = _Sum(result, state.group)
+    if not result.ndim:
+        state.take()  # torch reads a 0-dim tensor as a number, such as `alpha=`, without asking
+    return tag(result, state)
