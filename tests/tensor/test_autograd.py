@@ -143,3 +143,48 @@ def test_an_input_that_is_written_between_two_uses():
         return first + F.linear(h.exp_(), w)
 
     assert_equals_dense(twice, torch.randn(3, 4), torch.randn(5, 4))
+
+
+@pytest.mark.ranks(2)
+def test_work_in_another_group_does_not_part_the_ranks_graphs():
+    x, w = torch.ones(4, requires_grad=True), shardplug.ones(ROWS, 2, 4)
+    alone = torch.distributed.new_group([0])
+    first = F.linear(x, w)
+    if torch.distributed.get_rank() == 0:
+        own = shardplug.ones(ChunkShardingSpec(0, [0]), 2, 4, process_group=alone)
+        for _ in range(100):
+            F.linear(torch.ones(4, requires_grad=True), own)
+    loss = (first + F.linear(x, w * 2)).sum()
+    with assert_collectives(all_reduce=1):
+        loss.backward()
+    assert x.grad.tolist() == [6] * 4
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+def written_later(x):
+    with torch.no_grad():
+        results = x.max(), x.var(0), x.norm()
+    return [result.mul_(x.sum()) for result in results]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: [y.detach_() for y in (x.clone(), x.double(), torch.cat([x, x]), x.amax(0))],
+        lambda x: Doubled.apply(x.clone()) + Doubled.apply(x.t().clone()).t(),
+        written_later,
+    ],
+)
+def test_a_new_tensor_is_allowed_what_a_view_is_not(function):
+    assert_equals_dense(function, torch.randn(3, 4), limit=8)

@@ -26,7 +26,7 @@ _LOCAL = {
     *(_T.is_conj, torch.is_conj, _T.is_neg, torch.is_neg, _T.is_inference, torch.is_inference),
     *(_T.is_pinned, _T.is_shared, _T.share_memory_, _T.record_stream, _T.is_set_to, _T.__dir__),
     *(_T.data_ptr, _T.untyped_storage, _T.storage, _T.storage_offset, _T.__dlpack_device__),
-    *(_T.retain_grad, _T.register_post_accumulate_grad_hook, _T.detach_, torch.detach_),
+    *(_T.retain_grad, _T.register_post_accumulate_grad_hook),
     _T.requires_grad_,
     *_torch.LOCAL_FACTS,
 }
@@ -84,6 +84,14 @@ def _alias(get: Handler) -> Handler:
     return handler
 
 
+def _detach_in_place(input: Tensor) -> Tensor:
+    with as_local():
+        # Many results are views of a local tensor, where the dense ones are not views.
+        if type(input._base) is Tensor:
+            _torch.swap_contents(input, input.detach())
+        return input.detach_()
+
+
 def _set_data(x: Tensor, value: Tensor) -> None:
     if isinstance(x, PartialTensor):
         x._sum.take()
@@ -119,7 +127,8 @@ def _repr(x: Tensor, *, tensor_contents: object = None) -> str:
 
 
 def _format(x: Tensor, spec: str) -> str:
-    return format(full_tensor(x), spec) if spec else _repr(x)
+    known = isinstance(x, PartialTensor) and not x.is_pending
+    return format(full_tensor(x), spec) if spec or known else _repr(x)
 
 
 def _deepcopy(x: Tensor, memo: dict[int, Any]) -> Tensor:
@@ -152,6 +161,8 @@ def _no_attribute(x: Tensor) -> NoReturn:
 _SPECIAL: dict[Any, Handler] = {
     _T.detach: _alias(_T.detach),
     torch.detach: _alias(_T.detach),
+    _T.detach_: _detach_in_place,
+    torch.detach_: _detach_in_place,
     _T.data.__get__: _alias(_T.data.__get__),
     _T.data.__set__: _set_data,
     _T._base.__get__: _base,

@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,8 +23,9 @@ class _Entry(NamedTuple):
     used: int
 
 
-_entries: dict[tuple[int, Group], _Entry] = {}
-_clock = itertools.count()
+# Each group counts its own uses, since its ranks may do different work in their other groups.
+_caches: "weakref.WeakKeyDictionary[Group, tuple[dict[int, _Entry], Iterator[int]]]"
+_caches = weakref.WeakKeyDictionary()
 
 
 def enter(x: Tensor, group: Group) -> Tensor:
@@ -31,25 +33,26 @@ def enter(x: Tensor, group: Group) -> Tensor:
     moves.refuse_transforms()
     if not (x.requires_grad and torch.is_grad_enabled()):
         return x
-    key, now = (id(x), group), next(_clock)
-    for old, entry in list(_entries.items()):
+    entries, clock = _caches.get(group) or _caches.setdefault(group, ({}, itertools.count()))
+    key, now = id(x), next(clock)
+    for old, entry in list(entries.items()):
         if now - entry.used <= _MAX_AGE:
             break
-        _entries.pop(old, None)
+        entries.pop(old, None)
 
     def drop(_: object) -> None:
-        _entries.pop(key, None)
+        entries.pop(key, None)
 
     def back(grad: Tensor) -> Tensor:
         drop(grad)
         return moves.total(grad, group)
 
-    found = _entries.pop(key, None)
+    found = entries.pop(key, None)
     if found and found.source() is x and found.grad_fn is x.grad_fn and _same_data(found.alias, x):
         alias = found.alias
     else:
         alias = moves.Step.apply(x, Tensor.detach, back)
-    _entries[key] = _Entry(weakref.ref(x, drop), x.grad_fn, alias, now)
+    entries[key] = _Entry(weakref.ref(x, drop), x.grad_fn, alias, now)
     return alias
 
 

@@ -58,4 +58,6 @@ def finished(x: Tensor, dims: list[int], keepdim: bool, dtype: torch.dtype | Non
     """A result that was computed with `keepdim`, as the caller asked for it."""
     x = x if keepdim else x.squeeze(dims)
     x = x if x.ndim else full_tensor(x)  # so that one rank alone can print it
+    if not (keepdim and x.ndim):
+        x = x.clone()  # autograd allows a view less than it does the dense result
     return x if dtype in (None, x.dtype) else x.to(dtype)

@@ -50,9 +50,15 @@ def _cast(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @family.serves("clone")
 def _clone(op: Op, input: ShardedTensor, *, memory_format: Any = None) -> Tensor:
-    return from_layout(
-        input.local_tensor().clone(), _in_format(sharded_layout(input), memory_format)
-    )
+    layout = _in_format(sharded_layout(input), memory_format)
+
+    def copy(local: Tensor) -> Tensor:
+        if layout.is_contiguous:
+            return local.clone(memory_format=torch.contiguous_format)
+        return local.new_empty_strided(layout.local_shape, layout.local_strides).copy_(local)
+
+    # `from_layout` would give a view, which autograd allows less than it does a clone.
+    return rules.View(layout, copy)(input)
 
 
 @planned(family, "contiguous")
