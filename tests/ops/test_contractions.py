@@ -88,3 +88,13 @@ def test_shapes_that_do_not_fit_raise_on_every_rank():
         with pytest.raises(RuntimeError, match=r"match|fit"):
             call()
     assert x.sum().isfinite()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_ops_made_of_others_keep_their_own_autocast(dtype):
+    @torch.autocast("cpu")
+    def both(x):
+        return x.trace(), torch.linalg.vecdot(x, x)
+
+    assert_equals_dense(both, torch.rand(3, 4, dtype=dtype), limit=4, rtol=0.05, atol=0.05)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -28,6 +29,8 @@ VIEWS = {
     "narrow": lambda x: x.narrow(1, -3, 2),
     "diagonal": lambda x: x.diagonal(1, 1, 2),
     "diagonal of a matrix": lambda x: x[0].diagonal(-1),
+    "einsum that permutes": lambda x: torch.einsum("i...k->k...i", x),
+    "einsum of a diagonal": lambda x: torch.einsum("iji->ij", [x[..., :3]]),
     "dtype": lambda x: x.detach().view(torch.int32),
 }
 OTHERS = {
@@ -36,6 +39,7 @@ OTHERS = {
     "split": lambda x: x.split([1, 0, 5], dim=2) + torch.split(x, 2) + x.chunk(3, 1),
     "unbind": lambda x: x.unbind(1) + tuple(x),
     "tensor_split": lambda x: x.tensor_split([3, 1, 9], -1) + torch.hsplit(x, 2),
+    "numpy index": lambda x: x[np.array(1), np.int64(2)],
     "unfold": lambda x: x.unfold(2, 3, 2),
     "complex": lambda x: torch.view_as_real(torch.view_as_complex(x.view(3, 4, 3, 2)).conj() * 1j),
     "meshgrid": lambda x: torch.meshgrid(x[0, 0], x[:, 0, 0], indexing="xy"),

@@ -130,7 +130,8 @@ def _tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Dims | None:
 
 @family.serves("linalg.vecdot")
 def _vecdot(op: Op, input: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
-    return (input.conj() * y).sum(dim)
+    dtype = op(input.new_ones(1), y.new_ones(1)).dtype  # autocast may lower it
+    return (input.to(dtype).conj() * y.to(dtype)).sum(dim, dtype=dtype)
 
 
 @family.serves("linalg.multi_dot")
@@ -139,8 +140,35 @@ def _multi_dot(op: Op, tensors: Sequence[Tensor]) -> Tensor:
     return functools.reduce(torch.matmul, tensors)
 
 
-@family.describes("einsum")
+def _einsum_as_view(equation: Any, *operands: Any) -> Any:
+    """With one operand and nothing to sum, the result is a view: `einsum("ii->i", x).zero_()`."""
+    dims = _einsum_dims(equation, *operands)
+    if "," in equation or not _is_view(dims):
+        return NotImplemented
+    ((x, given),) = dims.inputs.items()
+    labels = list(given)
+    while twice := [label for label in labels if labels.count(label) > 1]:
+        first = labels.index(twice[0])
+        second = labels.index(twice[0], first + 1)
+        if x.shape[first] != x.shape[second]:
+            raise RuntimeError(f"einsum: {equation!r} repeats a letter for dims of different sizes")
+        x = x.diagonal(0, first, second)
+        labels = [*(k for dim, k in enumerate(labels) if dim not in (first, second)), twice[0]]
+    return x.permute([labels.index(label) for label in dims.output])
+
+
+def _is_view(dims: Dims) -> bool:
+    labels, *others = dims.inputs.values()
+    return not others and set(labels) == set(dims.output)
+
+
+@family.describes("einsum", otherwise=_einsum_as_view)
 def _einsum(equation: Any, *operands: Any) -> Dims | None:
+    dims = _einsum_dims(equation, *operands)
+    return None if _is_view(dims) else dims
+
+
+def _einsum_dims(equation: Any, *operands: Any) -> Dims:
     if len(operands) == 1 and isinstance(operands[0], Sequence):
         operands = tuple(operands[0])
     terms, arrow, result = equation.replace(" ", "").partition("->")

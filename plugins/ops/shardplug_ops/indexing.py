@@ -107,6 +107,8 @@ def _parse(x: Tensor, index: Any) -> tuple[Tensor, Indices] | None:
             parts = item.start, item.stop, item.step
             item = tuple([n if n is None or type(n) is int else operator.index(n) for n in parts])
         elif not (item is None or item is ... or type(item) is int):
+            if isinstance(item, np.ndarray) and not item.ndim:
+                item = item.item()
             if isinstance(item, list | tuple | range | np.ndarray):
                 if item is index and any(not np.isscalar(part) for part in item):
                     return None  # torch may read such a list as a tuple

@@ -84,7 +84,9 @@ def _sum_to_size(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 @family.serves("trace")
 def _trace(op: Op, input: Tensor) -> Any:
-    return input.diagonal().sum() if input.ndim == 2 else NotImplemented
+    if input.ndim != 2:
+        return NotImplemented
+    return input.diagonal().sum(dtype=result_dtype(op, input))
 
 
 @_across("prod")
