@@ -134,3 +134,23 @@ def test_checking_finds_plain_tensors_that_differ():
     assert (x + torch.ones(2)).sum() == 4
     with pytest.raises(MismatchError, match="from_local"):
         x + torch.full((2,), dist.get_rank())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore::shardplug.errors.FallbackWarning")
+def test_torchs_collectives_see_the_whole_value():
+    x = shardplug.ones(ROWS, 3)
+    dist.all_reduce(x)
+    dist.all_reduce(x, async_op=True).wait()
+    assert x.tolist() == [4, 4, 4]
+    with pytest.raises(UnsupportedOpError, match="Use recv"):
+        dist.irecv(x, 1 - dist.get_rank())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore::shardplug.errors.FallbackWarning")
+def test_a_list_op_takes_a_list_by_name():
+    def added(x, y):
+        return torch._foreach_add([x], other=[y])
+
+    assert_equals_dense(added, torch.randn(2, 2), torch.randn(2, 2), limit=12)

@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 import shardplug
@@ -26,7 +27,11 @@ def gather_and_run(func: Op, args: Any, kwargs: dict[str, Any], process_group: A
         return copies[id(x)].whole if id(x) in copies else x
 
     dense_args, dense_kwargs = rules.map_tensors(whole, (args, kwargs))
+    if func is dist.irecv:
+        raise UnsupportedOpError("irecv cannot write a sharded tensor later. Use recv")
     result = func(*dense_args, **dense_kwargs)
+    if isinstance(result, dist.Work) and func is not dist.isend:
+        result.wait()  # what a collective writes later would not reach the shards
     for copy in copies.values():
         copy.check(func)
     for copy in copies.values():

@@ -30,7 +30,10 @@ def _by_element(op: Op, *args: Any, **kwargs: Any) -> Any:
         arg for arg in args if isinstance(arg, list | tuple) and arg and isinstance(arg[0], Tensor)
     ]
     loose = list(rules.tensors_in(([arg for arg in args if isinstance(arg, Tensor)], kwargs)))
+    named = [value for value in kwargs.values() if isinstance(value, list | tuple)]
     if not lists or any(len(other) != len(lists[0]) for other in lists):
+        return NotImplemented
+    if next(rules.tensors_in(named), None) is not None:
         return NotImplemented
     if any(layout_of(x) or (x.requires_grad and torch.is_grad_enabled()) for x in loose):
         return NotImplemented
