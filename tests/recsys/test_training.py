@@ -297,3 +297,10 @@ def test_replicas_of_a_collection_on_subgroups():
     (sum(map(dense, batches)) / 4).backward()
     for ours, theirs in zip(model.tables.parameters(), dense.tables.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad)
+
+
+@pytest.mark.ranks(1)
+def test_the_widths_that_have_loops_of_their_own():
+    tables = {f"w{n}": nn.EmbeddingBag(40, n, mode="sum") for n in (16, 32, 64, 128)}
+    dense = EmbeddingBagCollection(tables)
+    train_step(sharded(dense, "sgd", 0.1), dense, stock_optimizer(dense, "sgd"), [30])

@@ -120,7 +120,9 @@ class _Lookup:
                 for by_rank in (asked, awaited)
             )
             data = self._empty(sum(sizes))
-            for (route, bags, _), block in _blocks(data, asked):
+            # Table by table, so that rows which several ranks ask for are still in the cache.
+            blocks = sorted(_blocks(data, asked), key=lambda pair: pair[0].route.feature)
+            for (route, bags, _), block in blocks:
                 block.copy_(_kernels.pool(self.parts[route.table], bags))
             data = self.group.all_to_all(data, sizes, incoming)
 
@@ -239,13 +241,13 @@ def _blocks(
     data: Tensor, by_rank: list[list[_Order]], for_grads: bool = False
 ) -> Iterator[tuple[_Order, Tensor]]:
     """Each order, with its (bags, columns) block of a flat buffer."""
-    at = 0
+    at = int(data.storage_offset())
     for orders in by_rank:
         for order in orders:
             columns = order.route.grad_columns if for_grads else order.route.columns
-            size = order.bags.batch * len(columns)
-            yield order, data[at : at + size].view(order.bags.batch, len(columns))
-            at += size
+            batch, width = order.bags.batch, len(columns)
+            yield order, data.as_strided((batch, width), (width, 1), at)
+            at += batch * width
 
 
 def _window(x: Tensor, first: int, count: int, columns: range) -> Tensor:

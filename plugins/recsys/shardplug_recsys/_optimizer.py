@@ -67,6 +67,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         due, self._due = self._due or _Pending(), None
         states = self._states()
         jobs = [(part, states[name], gradients) for name, (part, gradients) in due.items()]
+        jobs.reverse()  # the rows that were read last may still be in the cache
         threads = min(torch.get_num_threads(), len(jobs))
         ids = sum(len(x.bags.ids) for *_, gradients in jobs for x in gradients)
         if threads > 1 and ids >= _IDS_FOR_THREADS and _kernels.compiled_for(jobs[0][0]):

@@ -20,9 +20,8 @@
 INLINE float *row_of(Matrix matrix, int64_t row) { return matrix.data + row * matrix.width; }
 
 INLINE void prefetch(const float *row, int64_t width) {
-    uintptr_t end = (uintptr_t)(row + width);
-    for (uintptr_t at = (uintptr_t)row & -(uintptr_t)LINE; at < end; at += LINE)
-        __builtin_prefetch((const void *)at);
+    for (int64_t j = 0; j < width; j += LINE / sizeof(float)) __builtin_prefetch(row + j);
+    if (width * sizeof(float) % LINE) __builtin_prefetch(row + width - 1); /* it may straddle */
 }
 
 INLINE void add_scaled(float *restrict to, const float *restrict from, float scale, int64_t width) {
@@ -56,13 +55,24 @@ int64_t select_ids(Bags bags, Bags out, int64_t start, int64_t stop, int64_t ski
     return kept;
 }
 
-VECTORISED void add(Matrix table, Bags bags, Matrix grads, float scale) {
+INLINE void add_rows(Matrix table, Bags bags, Matrix grads, float scale, int64_t width) {
+    table.width = grads.width = width;
     for (int64_t b = 0, i = 0; b < bags.count; b++) {
         for (int64_t end = bags.offsets[b + 1]; i < end; i++) {
-            if (i + AHEAD < bags.size) prefetch(row_of(table, bags.ids[i + AHEAD]), table.width);
+            if (i + AHEAD < bags.size) prefetch(row_of(table, bags.ids[i + AHEAD]), width);
             float weight = bags.weights ? scale * bags.weights[i] : scale;
-            add_scaled(row_of(table, bags.ids[i]), row_of(grads, b), weight, table.width);
+            add_scaled(row_of(table, bags.ids[i]), row_of(grads, b), weight, width);
         }
+    }
+}
+
+VECTORISED void add(Matrix table, Bags bags, Matrix grads, float scale) {
+    switch (table.width) { /* as constants, the usual widths get unrolled loops */
+    case 16: add_rows(table, bags, grads, scale, 16); break;
+    case 32: add_rows(table, bags, grads, scale, 32); break;
+    case 64: add_rows(table, bags, grads, scale, 64); break;
+    case 128: add_rows(table, bags, grads, scale, 128); break;
+    default: add_rows(table, bags, grads, scale, table.width);
     }
 }
 
