@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 from torch._library import custom_ops
 from torch.autograd import forward_ad, function
-from torch.utils import checkpoint
+from torch.utils import _python_dispatch, checkpoint
 
 # Inside this context a ShardedTensor is just its local tensor.
 as_local: Any = torch._C.DisableTorchFunctionSubclass
 dispatching: Callable[[], bool] = torch._C._is_torch_function_enabled
 profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+# A dispatch mode, such as selective checkpointing's, sees each op's result and may keep it.
+watched: Callable[[], int] = torch._C._len_torch_dispatch_stack
+unwatched: Any = _python_dispatch._disable_current_modes
 shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 TensorBase: Any = torch._C.TensorBase
 # Some gradients, such as that of `sgn`, are zeros that have no memory.
@@ -69,11 +72,15 @@ def transforming() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def transform_entries() -> list[tuple[types.ModuleType, str]]:
-    """Where `torch.func` wraps its arguments, without asking their class."""
+def wrap_transform_entries(wrap: Callable[[Any], Any]) -> None:
+    """Wrap the functions by which `torch.func` takes an argument, without asking its class."""
     from torch._functorch import eager_transforms, vmap
 
-    return [(vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")]
+    for module, name in ((vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")):
+        original = getattr(module, name)
+        setattr(module, name, wrap(original))
+        # The compiler traces only plain tensors, so it goes straight to torch's function.
+        getattr(module, name)._torchdynamo_inline = original
 
 
 def wrap_seeds(convert: Callable[[Any], Any]) -> None:

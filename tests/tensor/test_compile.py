@@ -48,6 +48,31 @@ def test_a_compiled_model_trains_as_the_dense_one():
     torch.testing.assert_close(full_tensor(softmax(x)), full_tensor(x).softmax(0))
 
 
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+def test_plain_code_through_the_wrapped_methods_still_compiles_whole():
+    def plain(x, y):
+        x.register_hook(lambda grad: grad * 2)
+        transformed = torch.vmap(torch.sin)(y) + torch.func.grad(torch.sum)(y)
+        return Square.apply(x) + x.data + transformed
+
+    shardplug.group_of()
+    x, y = torch.randn(3, requires_grad=True), torch.randn(3)
+    out = torch.compile(plain, backend="eager", fullgraph=True)(x, y)
+    torch.testing.assert_close(out, x * x + x + y.sin() + 1)
+
+
 def test_the_compiler_is_told_when_it_is_imported_and_not_before():
     program = """
 import sys, shardplug, torch

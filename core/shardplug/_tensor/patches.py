@@ -136,8 +136,7 @@ def install() -> None:
     _Node.register_hook = _hook
     _Node.save_for_backward = _save
     _Node.saved_tensors = property(_saved)
-    for module, name in _torch.transform_entries():
-        setattr(module, name, _refusing(getattr(module, name)))
+    _torch.wrap_transform_entries(_refusing)
     # Checkpointing reads a shape inside an op and again outside it, and must see the same one.
     checks = _torch.checkpoint_checks()
     checks["default"] = locally(checks["default"])
