@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 TORCHREC := build/torchrec
 
-.PHONY: bench bench-embedding test check opinfo demo demo-plan pretrained lint format setup
+.PHONY: bench test check opinfo demo demo-plan pretrained lint format setup
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
@@ -36,9 +36,6 @@ demo-plan: $(READY)
 pretrained: $(READY)
 	$(BIN)/shardplug run -n 2 -m tests.transformers.pretrained $(ARGS)
 	$(BIN)/shardplug run -n 3 -m tests.transformers.pretrained $(ARGS)
-
-bench-embedding: $(READY) $(TORCHREC)/.ready
-	PYTHONPATH=$(TORCHREC) $(BIN)/shardplug run -n 2 benchmarks/embedding.py $(ARGS)
 
 # In a folder of its own, and without its dependencies, which would bring another torch.
 $(TORCHREC)/.ready: benchmarks/torchrec.txt | $(READY)

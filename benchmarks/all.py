@@ -24,6 +24,7 @@ RUNS = {
     "allreduce": (ON_RANKS, "allreduce.py"),
     "decode": (ON_RANKS, "decode.py"),
     "training": (ON_RANKS, "training.py"),
+    "embedding": (ON_RANKS, "embedding.py"),
     "bfloat16": (ON_RANKS, "decode.py --dtype bfloat16 --rounds 5"),
     "smollm2": (ON_RANKS, "decode.py --model HuggingFaceTB/SmolLM2-135M-Instruct --rounds 5"),
     "imports": ([sys.executable], "imports.py"),

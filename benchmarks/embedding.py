@@ -1,23 +1,19 @@
 """A training step of embedding tables with fused SGD: shardplug and TorchRec, in one run.
 
-    make bench-embedding
+    make bench ARGS=embedding
 
 A step is the look-up, backward and the update. The contenders take turns on the same batches, so
-that a busy machine slows all of them alike, and their outputs must agree at every step. It prints
-Markdown. It needs 13 GB of memory, or 9 GB with `--scale 1`.
+that a busy machine slows all of them alike, and their outputs must agree at every step. It needs
+13 GB of memory, or 9 GB with `--scale 1`.
 """
 
-import argparse
 import gc
 import logging
-import platform
-import re
-import statistics
 import sys
 import time
 import warnings
-from pathlib import Path
 
+import harness
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -29,7 +25,7 @@ try:
     import torchrec
     from torchrec.distributed import DistributedModelParallel, embeddingbag, sharding_plan, types
 except ImportError as error:
-    sys.exit(f"cannot import TorchRec ({error}). `make bench-embedding` installs it")
+    sys.exit(f"cannot import TorchRec ({error}). `make bench ARGS=embedding` installs it")
 
 NAMES = [f"table{i}" for i in range(8)]
 WIDTH, SAMPLES, BAG, LR = 64, 2048, 20, 0.1
@@ -138,74 +134,36 @@ def race(contenders, rounds, skewed=False):
     return {name: values[1:] for name, values in times.items()}  # the first round warms up
 
 
-def spread(values, unit=""):
-    return f"{statistics.median(values):.1f}{unit} ({min(values):.1f} to {max(values):.1f})"
-
-
-def speedup(times, name):
-    """Over the TorchRec sharding with the best median, round by round."""
-    best = min((v for k, v in times.items() if k.startswith("TorchRec")), key=statistics.median)
-    return spread([a / b for a, b in zip(best, times[name], strict=True)], "x")
-
-
-def processor():
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.machine()
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=9, help="timed turns for each contender")
+    parser = harness.options(__doc__, rounds=9)
     parser.add_argument("--rows", type=int, default=500_000, help="in each table")
     parser.add_argument("--scale", type=int, default=10, help="how many times the rows to try too")
     args = parser.parse_args()
-    if min(args.rounds, args.rows, args.scale) < 1:
-        parser.error("--rounds, --rows and --scale must be at least 1")
+    if min(args.rows, args.scale) < 1:
+        parser.error("--rows and --scale must be at least 1")
     warnings.simplefilter("ignore", FutureWarning)  # about the names that TorchRec uses
     logging.getLogger("torch.fx._symbolic_trace").disabled = True
     group, rows = shardplug.group_of(), args.rows
 
-    def say(*lines):
-        if group.rank == 0:
-            print(*lines, sep="\n", flush=True)
-
-    models = {f"shardplug, {kind}": ours(rows, kind) for kind in KINDS[1:]}
-    models = {"shardplug, as planned": (planned := ours(rows)), **models}
-    models["shardplug, on gloo"] = ours_on_gloo(rows)
+    models = {harness.OURS: (planned := ours(rows))}
+    models |= {f"shardplug, {kind}": ours(rows, kind) for kind in KINDS[1:]}
+    models["shardplug on gloo"] = ours_on_gloo(rows)
     models["shardplug, no compiled kernels"] = ours_in_plain_torch(rows)
     models |= {f"TorchRec, {kind}": theirs(rows, kind) for kind in KINDS}
     torch.manual_seed(group.rank)
     contenders = {name: (model, rows, BAG) for name, model in models.items()}
-    uniform, skewed = (race(contenders, args.rounds, skew) for skew in (False, True))
-    kinds = " and ".join(sorted({cut.kind for cut in planned[0].plan.cuts.values()}))
-    say(
-        f"{len(NAMES)} tables of {rows:,} x {WIDTH}, {SAMPLES:,} samples a step, {BAG} ids a bag; "
-        f"the planner chose {kinds}.",
-        f"{group.size} ranks of {torch.get_num_threads()} thread each on {processor()}, over "
-        f"{group.transport.name}; torch {torch.__version__}, TorchRec {torchrec.__version__}.",
-        f"Medians of {args.rounds} rounds, and their range. All outputs agreed.\n",
-        "| | Uniform ids, ms | Speed-up | Skewed ids, ms | Speed-up |",
-        "|---|---|---|---|---|",
-    )
-    for name in models:
-        cells = [
-            cell
-            for times in (uniform, skewed)
-            for cell in (spread(times[name]), "" if "TorchRec" in name else speedup(times, name))
-        ]
-        say(f"| {name} | {' | '.join(cells)} |")
-    if args.scale == 1:
-        return
-
-    del models, contenders
-    gc.collect()
-    large = ours(rows * args.scale)
-    cases = [(planned, rows, BAG), (large, rows * args.scale, BAG)]
-    cases += [(planned, rows, BAG // 4), (planned, rows, BAG * 4)]
-    times = race({f"{case[1]:,} | {case[2]}": case for case in cases}, args.rounds)
-    say("", "| Rows a table | Ids a bag | shardplug, ms |", "|---|---|---|")
-    say(*(f"| {name} | {spread(values)} |" for name, values in times.items()))
+    results = [
+        harness.Result(f"Embedding step, {ids} ids", "ms", race(contenders, args.rounds, skewed))
+        for ids, skewed in (("uniform", False), ("skewed", True))
+    ]
+    if args.scale > 1:
+        del models, contenders
+        gc.collect()
+        cases = [(planned, rows, BAG), (ours(rows * args.scale), rows * args.scale, BAG)]
+        cases += [(planned, rows, BAG // 4), (planned, rows, BAG * 4)]
+        times = race({f"{c[1]:,} rows, {c[2]} ids a bag": c for c in cases}, args.rounds)
+        results.append(harness.Result("shardplug's embedding step by size", "ms", times))
+    harness.report(results, args.json)
 
 
 if __name__ == "__main__":
