@@ -1,7 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import shardplug
 from shardplug import ChunkShardingSpec, shard_tensor
@@ -188,3 +192,38 @@ def written_later(x):
 )
 def test_a_new_tensor_is_allowed_what_a_view_is_not(function):
     assert_equals_dense(function, torch.randn(3, 4), limit=8)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kept", ["mm", "mm mul clone sum allreduce_"])
+def test_selective_checkpointing_keeps_terms_and_not_their_sums(kept):
+    def policy(context, op, *args, **kwargs):
+        saved = op.__name__.partition(".")[0] in kept.split()
+        return CheckpointPolicy.MUST_SAVE if saved else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def sums(x, w):
+        return (x @ w.t()).sin() * (x @ w.t() * 2).cos() * w.sum().sin()
+
+    def selective(x, w):
+        contexts = create_selective_checkpoint_contexts(policy)
+        return checkpoint(sums, x, w, use_reentrant=False, context_fn=lambda: contexts)
+
+    specs = [[ChunkShardingSpec(1, [0, 1])] * 2]
+    assert_equals_dense(selective, *torch.randn(2, 3, 4).double(), specs=specs)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("through", ["seed", "hook", "hook's result", "module hook"])
+def test_accumulation_leaves_alone_the_gradients_that_the_user_holds(through):
+    x, held = shardplug.ones(ROWS, 3, requires_grad=True), [shardplug.ones(ROWS, 3)]
+    module = torch.nn.Tanh() if through == "module hook" else torch.nn.Identity()
+    if through == "hook":
+        x.register_hook(held.append)
+    elif through == "hook's result":
+        x.register_hook(lambda grad: held[0])
+    elif through == "module hook":
+        module.register_full_backward_hook(lambda *_: (held[0],))
+    for _ in range(3):
+        module(x).backward(held[0])
+    assert x.grad.tolist() == [3] * 3
+    assert torch.cat(held).eq(1).all()

@@ -138,7 +138,8 @@ def _deepcopy(x: Tensor, memo: dict[int, Any]) -> Tensor:
         raise RuntimeError("only graph leaves support deepcopy; use clone() or detach()")
     new = tag(to_local(x.detach(), x._layout).clone(), x._layout.fresh)
     memo[id(x)] = new.requires_grad_(x.requires_grad)
-    state = {key: value for key, value in vars(x).items() if key not in ("_layout", "_guard")}
+    ours = ("_layout", "_guard", "_lender")
+    state = {key: value for key, value in vars(x).items() if key not in ours}
     vars(new).update(copy.deepcopy(state, memo))
     # As in dense torch, a copy of a parameter starts with no gradient.
     if x.grad is not None and not isinstance(x, torch.nn.Parameter):

@@ -21,6 +21,21 @@ def tagged(grad: Any, layout: Layout | None) -> Any:
     return grad if grad is None or layout is None else retag(grad, layout)
 
 
+def lent(grad: Any, layout: Layout | None) -> Any:
+    """`tagged`, for code that may keep it. The engine takes over a gradient that nothing holds."""
+    alias = tagged(grad, layout)
+    if alias is not grad:
+        alias._lender = grad
+    return alias
+
+
+def returned(grad: Any, layout: Layout | None) -> Any:
+    """`fitted` and tagged, but with no new alias, which the engine would think its own."""
+    if layout and type(grad) is ShardedTensor and grad._layout.bare is layout.bare:
+        return grad
+    return tagged(fitted(grad, layout), layout)
+
+
 def fitted(grad: Any, layout: Layout | None) -> Any:
     """A gradient from user code, as the engine must see it."""
     if not isinstance(grad, Tensor):
@@ -60,7 +75,7 @@ def set_grad(x: Tensor, grad: Tensor | None) -> None:
 def register_hook(x: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
     layout = layout_of(x)
     with as_local():
-        return x.register_hook(lambda grad: fitted(hook(tagged(grad, layout)), layout))
+        return x.register_hook(lambda grad: returned(hook(lent(grad, layout)), layout))
 
 
 def tensor_backward(
@@ -106,7 +121,9 @@ def _roots(outputs: Any, seeds: Any) -> tuple[list[Any], list[Any]]:
             if layout.shape.numel() != 1 or output.is_complex():
                 raise RuntimeError("grad can be implicitly created only for real scalar outputs")
             seed = torch.ones(layout.shape, dtype=output.dtype, device=output.device)
-        local_seeds.append(fitted(seed, layout))
+        local = fitted(seed, layout)
+        # A leaf's `.grad` would take over an alias, and later sums would change the caller's seed.
+        local_seeds.append(local.clone() if layout_of(seed) else local)
         with torch.enable_grad():
             roots.append(output.local_tensor() if layout else output)
     return roots, local_seeds

@@ -70,11 +70,14 @@ def enter(x: Tensor, group: Group) -> Tensor:
 
 def total(x: Tensor, group: Group) -> Tensor:
     """The sum of the ranks' terms, as a new tensor."""
-    return _step(
-        x,
-        lambda x: group.all_reduce(x.clone(memory_format=torch.contiguous_format)),
-        lambda grad: enter(grad, group),
-    )
+
+    def run(term: Tensor) -> Tensor:
+        if _torch.watched():
+            with _torch.unwatched():  # or a recomputation might be given the sum as its term
+                return run(term)
+        return group.all_reduce(term.clone(memory_format=torch.contiguous_format))
+
+    return _step(x, run, lambda grad: enter(grad, group))
 
 
 def pend(x: Tensor, group: Group) -> Tensor:

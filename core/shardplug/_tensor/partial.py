@@ -30,7 +30,10 @@ class _Sum:
     def take(self) -> None:
         if not self.pending:
             return
-        if self.data.is_inference() and not torch.is_inference_mode_enabled():
+        if _torch.watched():
+            with _torch.unwatched():
+                self.take()
+        elif self.data.is_inference() and not torch.is_inference_mode_enabled():
             with torch.inference_mode():
                 self.group.all_reduce(self.data)
         else:
@@ -78,10 +81,18 @@ def pending(term: Tensor, group: Group) -> Tensor:
     """A new tensor that nothing else refers to, as a term of a sum. Dispatch is off."""
     if not term.ndim:
         return moves.total(term, group)
-    term = term.contiguous()
+    term = _unseen(term)
     if term.requires_grad or _torch.transforming():
         term = moves.pend(term, group)
     return tag(term, _Sum(term, group))
+
+
+def _unseen(term: Tensor) -> Tensor:
+    """A new tensor, in memory that is fit to take its sum in."""
+    if not _torch.watched():
+        return term.contiguous()
+    with _torch.unwatched():
+        return term.clone(memory_format=torch.contiguous_format)
 
 
 def tag(term: Tensor, state: _Sum) -> PartialTensor:
@@ -148,7 +159,7 @@ def _derived(result: Tensor, x: PartialTensor) -> Tensor:
         return x
     state = x._sum
     if not _torch.shares_storage(result, x):
-        result = result.contiguous()
+        result = _unseen(result)
         state = _Sum(result, state.group)
     if not result.ndim:
         state.take()  # torch reads a 0-dim tensor as a number, such as `alpha=`, without asking

@@ -14,7 +14,7 @@ from torch import Tensor
 from shardplug import _torch
 from shardplug._tensor import intakes
 from shardplug._tensor.attributes import locally
-from shardplug._tensor.autograd import fitted, tagged
+from shardplug._tensor.autograd import lent, returned, tagged
 from shardplug._tensor.calls import tensors_in
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor, layout_of, owning_group
@@ -48,7 +48,7 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if node is not None:
             node.shardplug_inputs = inputs
             # A pre-hook, so that module hooks, which are hooks on such a node, see the tags too.
-            node.register_prehook(lambda grads: tuple(map(tagged, grads, layouts)))
+            node.register_prehook(lambda grads: tuple(map(lent, grads, layouts)))
             node.shardplug_outputs = layouts
         elif torch.is_grad_enabled() and any(out.grad_fn for out in tensors_in(outputs)):
             raise NotImplementedError(
@@ -86,7 +86,7 @@ def _as_its_output(grad: Any, layout: Any) -> Any:
 def _returned(grad: Any, layout: Any) -> Any:
     if layout and isinstance(grad, Tensor) and grad.shape != layout.shape:
         grad = grad.sum_to_size(layout.shape)  # as the engine does for a dense gradient
-    return tagged(fitted(grad, layout), layout)
+    return returned(grad, layout)
 
 
 def _hook(node: Any, hook: Any) -> Any:
