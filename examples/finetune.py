@@ -44,7 +44,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--save", metavar="FOLDER", help="write a checkpoint here")
+    parser.add_argument(
+        "--save", metavar="FOLDER", help="write the model here, for `shardplug generate`"
+    )
     args = parser.parse_args()
     say = print if shardplug.group_of().rank == 0 else lambda *_: None
 
@@ -64,7 +66,9 @@ def main():
 
     say(f"after: {ask(model, tokenizer, question)}")
     if args.save:
-        shardplug.save(model.state_dict(), args.save)
+        model.save_pretrained(args.save)
+        if shardplug.group_of().rank == 0:
+            tokenizer.save_pretrained(args.save)
 
 
 if __name__ == "__main__":

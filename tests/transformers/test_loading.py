@@ -60,6 +60,15 @@ def test_a_rank_reads_only_what_it_keeps(name, tmp_path, monkeypatch):
     assert_same_state(model, type(model).from_pretrained(tmp_path))
 
 
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_save_pretrained_writes_whole_tensors(name, tmp_path):
+    dense = zoo.build(name)
+    zoo.sharded_copy(dense).save_pretrained(tmp_path)
+    again = type(dense).from_pretrained(tmp_path)
+    assert_same_state(again, dense)
+    assert len(list(again.parameters())) == len(list(dense.parameters()))
+
+
 def test_a_conversion_that_needs_whole_tensors(tmp_path, monkeypatch):
     from transformers.core_model_loading import Concatenate
 

@@ -48,13 +48,22 @@ def test_dropout_and_gradient_checkpointing():
 
 
 @pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("name", ["llama", "qwen2", "phi3", "gpt2", "gpt_neox"])
+@pytest.mark.parametrize("name", ["llama", "qwen2", "phi3", "gpt2", "gpt_neox", "mixtral"])
 def test_a_layer_takes_two_all_reduces_each_way(name):
     model = zoo.sharded_copy(zoo.build(name).base_model)
     hidden = torch.randn(2, 5, 24, requires_grad=True)
     with assert_collectives(all_reduce=2 * 2):
         output = model(inputs_embeds=hidden).last_hidden_state
     with assert_collectives(all_reduce=2 * 2):
+        output.sum().backward()
+
+
+@pytest.mark.ranks(2)
+def test_one_kv_head_adds_two_collectives_backward():
+    model = zoo.sharded_copy(zoo.build("gemma", num_hidden_layers=1).base_model)
+    with assert_collectives(all_reduce=2):
+        output = model(inputs_embeds=torch.randn(2, 5, 24, requires_grad=True)).last_hidden_state
+    with assert_collectives(all_reduce=2, all_gather=2):
         output.sum().backward()
 
 

@@ -24,8 +24,10 @@ class TransformersSharder(shardplug.Sharder):
 
     def propose(self, module: nn.Module, budget: Budget) -> ShardingPlan:
         from shardplug_transformers._balance import plan_for
+        from shardplug_transformers._saving import gather_when_saving
         from shardplug_transformers._survey import survey
 
+        gather_when_saving()
         with _small_work():
             if self._last is None or self._last[0] is not module:
                 self._last = module, survey(module)
