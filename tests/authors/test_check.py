@@ -170,3 +170,4 @@ def test_faults_that_check_found_in_the_bundled_ops():
             gradients=False,
         )
     assert_equals_dense(torch.bernoulli, torch.tensor([0.0, 1, 1]), specs=[[rows]])
+    assert_equals_dense(lambda x: torch.normal(x, 0.0), torch.randn(3), specs=[[rows]])

@@ -41,6 +41,7 @@ def serve(connection: Connection) -> None:
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     world = dist.group.WORLD
     assert world is not None
+    registry.table()  # now, so that importing plugins does not count against a call's time limit
     connection.send(Outcome(time.monotonic()))
     with contextlib.suppress(EOFError):
         while True:

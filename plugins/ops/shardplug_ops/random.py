@@ -78,9 +78,10 @@ def _multinomial(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def _normal(op: Op, mean: Any, std: Any = 1.0, *, generator: Any = None) -> Tensor:
     if not bool(torch.all(std >= 0) if isinstance(std, Tensor) else std >= 0):
         raise RuntimeError("normal expects all elements of std to be >= 0")
-    # As in dense torch, no gradient passes through a sample.
-    noise = _drawn((mean + std).detach(), lambda block: block.normal_(generator=generator))
-    return (mean + std * noise).detach()
+    # As in dense torch, the result is in the graph, and passes on zero gradients.
+    out = mean + std
+    noise = _drawn(out.detach(), lambda block: block.normal_(generator=generator))
+    return out.copy_((mean + std * noise).detach())
 
 
 @family.serves("dropout[_] feature_dropout[_] alpha_dropout[_] feature_alpha_dropout[_]")
