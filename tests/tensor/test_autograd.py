@@ -195,7 +195,7 @@ def test_a_new_tensor_is_allowed_what_a_view_is_not(function):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("kept", ["mm", "mm mul clone sum allreduce_"])
+@pytest.mark.parametrize("kept", ["mm", "mm mul clone sum new_empty_strided allreduce_"])
 def test_selective_checkpointing_keeps_terms_and_not_their_sums(kept):
     def policy(context, op, *args, **kwargs):
         saved = op.__name__.partition(".")[0] in kept.split()
@@ -208,7 +208,7 @@ def test_selective_checkpointing_keeps_terms_and_not_their_sums(kept):
         contexts = create_selective_checkpoint_contexts(policy)
         return checkpoint(sums, x, w, use_reentrant=False, context_fn=lambda: contexts)
 
-    specs = [[ChunkShardingSpec(1, [0, 1])] * 2]
+    specs = [[ChunkShardingSpec(1, [0, 1])] * 2, [None, ChunkShardingSpec(1, [0])]]
     assert_equals_dense(selective, *torch.randn(2, 3, 4).double(), specs=specs)
 
 

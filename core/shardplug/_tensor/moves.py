@@ -60,6 +60,9 @@ def refuse_transforms() -> None:
 
 def _step(x: Tensor, run: Move, back: Move) -> Tensor:
     refuse_transforms()
+    if _torch.watched():
+        with _torch.unwatched():  # a move writes its buffers, which a mode must not keep
+            return _step(x, run, back)
     return Step.apply(x, run, back) if x.requires_grad and torch.is_grad_enabled() else run(x)
 
 
@@ -70,14 +73,11 @@ def enter(x: Tensor, group: Group) -> Tensor:
 
 def total(x: Tensor, group: Group) -> Tensor:
     """The sum of the ranks' terms, as a new tensor."""
-
-    def run(term: Tensor) -> Tensor:
-        if _torch.watched():
-            with _torch.unwatched():  # or a recomputation might be given the sum as its term
-                return run(term)
-        return group.all_reduce(term.clone(memory_format=torch.contiguous_format))
-
-    return _step(x, run, lambda grad: enter(grad, group))
+    return _step(
+        x,
+        lambda x: group.all_reduce(x.clone(memory_format=torch.contiguous_format)),
+        lambda grad: enter(grad, group),
+    )
 
 
 def pend(x: Tensor, group: Group) -> Tensor:
