@@ -154,3 +154,13 @@ def test_a_list_op_takes_a_list_by_name():
         return torch._foreach_add([x], other=[y])
 
     assert_equals_dense(added, torch.randn(2, 2), torch.randn(2, 2), limit=12)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_goes_to_the_fallback():
+    # A TransformerEncoder in eval mode makes one, if its first layer is plain.
+    rows = torch.nested.nested_tensor([torch.ones(1, 2), torch.ones(2, 2)])
+    with pytest.warns(FallbackWarning):
+        out = torch.nn.functional.linear(rows, shardplug.ones(ROWS, 3, 2))
+    assert [part.tolist() for part in out.unbind()] == [[[2] * 3], [[2] * 3] * 2]

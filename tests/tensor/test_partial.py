@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 import shardplug
 from shardplug import ChunkShardingSpec, PartialTensor, full_tensor
@@ -93,3 +94,22 @@ def test_an_element_is_whole_where_torch_reads_it_as_a_number():
 def test_a_memory_format_is_kept():
     p = shardplug.ones(ROWS, 3, 2, 2, 2, 2).sum(0).contiguous(memory_format=torch.channels_last)
     assert (p.stride(), p.mean()) == ((8, 1, 4, 2), 3)
+
+
+@pytest.mark.ranks(2)
+def test_shards_that_torch_does_not_announce_are_whole_beside_a_sum():
+    torch.manual_seed(0)
+    attention, plain = torch.nn.MultiheadAttention(4, 2), torch.randn(2, 4)
+
+    def calls(x, mask):
+        def distance(one, other):
+            return ((one - other) * x).sum()
+
+        loss = F.triplet_margin_with_distance_loss
+        return (
+            loss(x.sum(0), plain, -plain, distance_function=distance, margin=100),
+            attention(x.sum(0), plain, plain, attn_mask=mask)[0],
+            x.sum(0)[: (mask.detach() > 99).long()[1, 1] + 1],
+        )
+
+    assert_equals_dense(calls, torch.randn(3, 2, 4), torch.randn(2, 2), specs=[[ROWS, ROWS]])

@@ -160,9 +160,15 @@ def _partial(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = N
 def _take_sums(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
     """Call again with plain values in place of the partial ones."""
     sums = [x._sum for x in args if type(x) is PartialTensor]
-    if kwargs or not _FLAT.issuperset(map(type, args)):
-        sums = [x._sum for x in tensors_in((args, kwargs)) if type(x) is PartialTensor]
     mixed = ShardedTensor in types or GuardedTensor in types
+    if kwargs or not _FLAT.issuperset(map(type, args)):
+        sums = []
+        for x in tensors_in((args, kwargs)):
+            if type(x) is PartialTensor:
+                sums.append(x._sum)
+            elif isinstance(x, ShardedTensor):
+                mixed = True  # a Python function does not show all of its arguments' types
+        mixed = mixed or any(map(callable, (*args, *kwargs.values())))  # a callback may use shards
     group = _group_in((args, kwargs), None) if mixed else None
     for state in sums:
         group = group or state.group

@@ -60,6 +60,8 @@ def _key(value: Any, numbers: bool = True) -> Any:
         # True equals 1, yet `std(x, True)` and `std(x, 1)` are different calls.
         return kind, numbers and value
     if isinstance(value, Tensor):
+        if value.is_nested:  # it has no shape, and no rule takes it
+            return kind
         strides = value.stride() if value.layout is torch.strided else value.layout
         return kind, value.shape, strides, value.dtype
     if kind is slice:

@@ -67,7 +67,7 @@ class Rule:
             layouts[meta] = vars(meta)["_stands_for"] = layout
             return meta
 
-        if any(x.layout is not torch.strided for x in tensors_in((args, kwargs))):
+        if any(x.layout is not torch.strided or x.is_nested for x in tensors_in((args, kwargs))):
             return None
         args, kwargs = map_tensors(stand_in, (args, kwargs))
         dims = self.describe(*args, **kwargs)
