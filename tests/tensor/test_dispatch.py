@@ -3,6 +3,7 @@ import pickle
 import warnings
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 
@@ -52,6 +53,7 @@ def test_arguments_keep_their_class():
     "leak",
     [
         pickle.dumps,
+        lambda x: safetensors.torch.save({"x": x}),
         copy.copy,
         torch.from_dlpack,
         lambda x: x.as_subclass(torch.Tensor),

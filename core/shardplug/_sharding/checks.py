@@ -17,7 +17,8 @@ from shardplug._plan import ShardingPlan, ShardingPlanner
 from shardplug._plugins.registry import registry
 from shardplug._sharder import Sharder
 from shardplug._sharding import ddp, local, paths
-from shardplug._tensor.sharded import ShardedTensor, owning_group, placed_device
+from shardplug._tensor.placing import placed_device
+from shardplug._tensor.sharded import ShardedTensor, owning_group
 
 
 @dataclass

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from shardplug._collectives.group import Group
 from shardplug._layout.layout import Layout
 from shardplug._sharding import paths
-from shardplug._tensor.sharded import placed_device
+from shardplug._tensor.placing import placed_device
 from shardplug.errors import MismatchError
 
 

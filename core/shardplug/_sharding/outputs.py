@@ -10,13 +10,8 @@ from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ShardingSpec
 from shardplug._sharding.nested import map_tensors
 from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.sharded import (
-    ShardedTensor,
-    from_layout,
-    full_tensor,
-    placed_device,
-    to_local,
-)
+from shardplug._tensor.placing import placed_device
+from shardplug._tensor.sharded import ShardedTensor, from_layout, full_tensor, to_local
 
 _ATTRIBUTE = "_shardplug_output"
 

@@ -25,7 +25,7 @@ _LOCAL = {
     *(_T.is_floating_point, torch.is_floating_point, _T.is_complex, torch.is_complex),
     *(_T.is_conj, torch.is_conj, _T.is_neg, torch.is_neg, _T.is_inference, torch.is_inference),
     *(_T.is_pinned, _T.is_shared, _T.share_memory_, _T.record_stream, _T.is_set_to, _T.__dir__),
-    *(_T.data_ptr, _T.untyped_storage, _T.storage, _T.storage_offset, _T.__dlpack_device__),
+    *(_T.untyped_storage, _T.storage, _T.storage_offset, _T.__dlpack_device__),
     *(_T.retain_grad, _T.register_post_accumulate_grad_hook),
     _T.requires_grad_,
     *_torch.LOCAL_FACTS,
@@ -149,7 +149,7 @@ def _deepcopy(x: Tensor, memo: dict[int, Any]) -> Tensor:
 
 def _refuse_export(x: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
     raise TypeError(
-        f"a {type(x).__name__} cannot be pickled or exported, since this process holds only part "
+        f"a {type(x).__name__} cannot be pickled or give out its memory, since this process holds only part "
         "of it. Use shardplug.save(state, path) for a checkpoint, full_tensor(x) for the whole, "
         "or x.local_tensor() for this rank's part"
     )
@@ -172,6 +172,8 @@ _SPECIAL: dict[Any, Handler] = {
     _T.__deepcopy__: _deepcopy,
     _T.__reduce_ex__: _refuse_export,
     _T.__dlpack__: _refuse_export,
+    # With the global shape beside it, a reader such as safetensors would run past the shard.
+    _T.data_ptr: _refuse_export,
     _T.__cuda_array_interface__.__get__: _no_attribute,
     _T.grad.__get__: autograd.get_grad,
     _T.grad.__set__: autograd.set_grad,

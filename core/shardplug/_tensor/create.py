@@ -13,14 +13,13 @@ from shardplug._layout.split import Split
 from shardplug._layout.tiling import bounding_shape
 from shardplug._runtime import group_of, plugin_facts
 from shardplug._tensor import moves
+from shardplug._tensor.placing import agreed_layout, placed_device
 from shardplug._tensor.random import random_like, sync_generator
 from shardplug._tensor.sharded import (
     ShardedTensor,
-    agreed_layout,
     from_layout,
     mixed_groups,
     owning_group,
-    placed_device,
     tag,
     to_local,
 )

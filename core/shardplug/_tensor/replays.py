@@ -7,7 +7,7 @@ implementations always run in full.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -69,7 +69,7 @@ def _key(value: Any, numbers: bool = True) -> Any:
     if isinstance(value, (list, tuple, dict)):
         items = value.items() if isinstance(value, dict) else value
         return kind, *[_key(item, numbers) for item in items]
-    return kind, value if kind.__hash__ else object()
+    return kind, value if isinstance(value, Hashable) else object()
 
 
 def _call_key(args: Args, kwargs: Kwargs, numbers: bool) -> Any:

@@ -16,6 +16,7 @@ from shardplug._layout.specs import ShardingSpec
 from shardplug._runtime import group_of
 from shardplug._tensor import entries, moves
 from shardplug._tensor.partial import PartialTensor
+from shardplug._tensor.placing import agreed_layout, check_rank, placed_device
 from shardplug._torch import as_local, dispatching
 
 _local_shape = _torch.TensorBase.shape.__get__
@@ -303,41 +304,3 @@ def mixed_groups(action: str, one: Group, other: Group) -> ValueError:
         f"cannot {action} across different process groups, of ranks {list(one.ranks)} and "
         f"{list(other.ranks)}; take full_tensor() of one operand first"
     )
-
-
-def agreed_layout(what: str, x: Tensor, spec: ShardingSpec, group: Group, **more: Any) -> Layout:
-    """The layout that `spec` gives `x`, once all ranks are known to have the same one."""
-    with group.agreeing(what) as facts:
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{what} needs a tensor, not {type(x).__name__}")
-        if x.layout is not torch.strided or x.is_quantized or x.is_nested:
-            raise ValueError(f"{what} needs a dense tensor, not a sparse, quantized or nested one")
-        if more.get("src_rank") is not None:
-            check_rank("src_rank", more["src_rank"], group)
-        layout = Layout.of(spec, x.shape, group, TensorProperties.create_from_tensor(x))
-        placed_device(layout, x.device)
-        facts.update(shape=list(x.shape), dtype=x.dtype, requires_grad=x.requires_grad, **more)
-        facts["the spec"] = f"{type(spec).__name__} with {list(layout.shards)}"
-    return layout
-
-
-def placed_device(layout: Layout, default: torch.device) -> torch.device:
-    """Where this rank keeps its part: as the spec says, and with no data still on meta."""
-    me = layout.group.ranks[layout.group.rank]
-    named = {s.placement.rank(): d for s in layout.shards if (d := s.placement.device())}
-    if not named or default.type == "meta":
-        return default
-    kind = next(iter(named.values())).type
-    device = named.get(me, default if default.type == kind else torch.device(kind))
-    if kind not in ("cpu", "meta"):
-        count = torch.get_device_module(kind).device_count()
-        if (device.index or 0) >= count:
-            raise ValueError(f"rank {me} is placed on {device}, but sees {count} such devices")
-    return device
-
-
-def check_rank(name: str, rank: object, group: Group) -> int:
-    """`rank`, if it numbers a rank of the group."""
-    if not isinstance(rank, int) or not 0 <= rank < group.size:
-        raise ValueError(f"{name} must be a rank in the group, 0 to {group.size - 1}, not {rank!r}")
-    return rank

@@ -12,11 +12,12 @@ from shardplug._plugins.marker import sharded_op
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor import moves
 from shardplug._tensor.calls import map_tensors, tensors_in, written
-from shardplug._tensor.replays import Args, Direct, Kwargs, Runner
+from shardplug._tensor.replays import Args, Direct, Kwargs
 from shardplug._tensor.sharded import ShardedTensor, layout_of, tag
 from shardplug._torch import as_local
 from shardplug.rules._arguments import named_arguments, parameter_names
 from shardplug.rules._dims import Dims, Label, broadcast
+from shardplug.rules._plan import is_foreign
 from shardplug.rules._run import Describe, Rule
 
 Op = Callable[..., Any]
@@ -74,11 +75,11 @@ def elementwise(op: Op, **options: Any) -> Op:
     return sharded_op(op, **options)(by_element)
 
 
-def _in_place_of_a_plan(rule: Rule, args: Args, kwargs: Kwargs) -> Runner | None:
+def _in_place_of_a_plan(rule: Rule, args: Args, kwargs: Kwargs) -> Direct | None:
     """Elementwise operands that are all cut alike need no plan, not even those of a grid."""
     op, layouts = rule.op, list(map(layout_of, tensors_in((args, kwargs))))
     first = layouts[0]
-    if rule.foreign or not first or any(not x or x.bare is not first.bare for x in layouts):
+    if is_foreign(op) or not first or any(not x or x.bare is not first.bare for x in layouts):
         return None
     if not first.shape and len(layouts) > 1:
         return None  # only the owner's local tensor is 0-dim, as masked_fill wants its value

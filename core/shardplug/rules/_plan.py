@@ -1,104 +1,207 @@
-"""Choosing the label to split a call on. It reads only global metadata, so all ranks agree."""
+"""Running a described call: move the operands, run the local op, tag the results."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, is_grad_enabled
 
-from shardplug._collectives.group import Group
-from shardplug._layout import transfer
-from shardplug._layout.layout import Layout
-from shardplug._layout.split import Split
-from shardplug.rules._dims import Dims, Label
-
-
-@dataclass(frozen=True)
-class Operand:
-    """One tensor argument."""
-
-    meta: Tensor
-    labels: Sequence[Label]
-    layout: Layout | None
-    written: bool
-    aligned: bool
-
-    def under(self, label: Label, split: Split) -> Layout | None:
-        """The layout that it needs when `label` is split, or None if it is needed whole."""
-        if label not in self.labels:
-            return None
-        return Layout(self.meta.shape, self.labels.index(label), split)
-
-    def splits(self) -> Iterator[tuple[Label, Split]]:
-        """The choices under which none of its data changes owner."""
-        layout = self.layout
-        if layout and layout.split and layout.dim is not None:
-            for label in self.labels[layout.dim : layout.dim + 1]:
-                yield label, layout.split
-            if len(layout.split.owners) == 1:
-                for label, size in zip(self.labels, layout.shape, strict=False):
-                    yield label, Split([(size, layout.split.owners[0])], layout.group)
-
-    def cost(self, label: Label, split: Split) -> int:
-        """The bytes that all ranks send to bring it into that layout."""
-        if self.layout is None or self.aligned:
-            return 0
-        if target := self.under(label, split):
-            return transfer.moved(self.layout, target) * self.meta.itemsize
-        return self.meta.nbytes * (split.group.size - 1)
+from shardplug import _torch, settings
+from shardplug._layout.layout import Layout, dense_strides
+from shardplug._tensor import entries, moves
+from shardplug._tensor.calls import map_tensors, tensors_in
+from shardplug._tensor.partial import pending
+from shardplug._tensor.replays import Args, Direct, Kwargs
+from shardplug._tensor.sharded import full_tensor, tag
+from shardplug._torch import shares_storage
+from shardplug.rules._choice import Operand, choose
+from shardplug.rules._dims import Dims
 
 
-def choose(
-    name: str, dims: Dims, operands: Sequence[Operand], group: Group
-) -> tuple[Label, Split] | None:
-    """The cheapest label and split, or None if the op must see its operands whole."""
-    sizes = _sizes(name, operands)
-    if any(x.written and x.layout is None for x in operands):
-        return None
-    free = [label for label in sizes if _is_free(label, dims, operands)]
-    present = [(x, choice) for x in operands for choice in x.splits() if choice[0] in free]
-
-    def moved(choice: tuple[Label, Split]) -> int:
-        return sum(x.cost(*choice) for x in operands)
-
-    # A split that moves no operand is the one the user chose, whatever its sum will cost later.
-    for x, choice in sorted(present, key=lambda pair: not pair[0].written):
-        if x.written or not moved(choice):
-            return choice
-
-    def cost(choice: tuple[Label, Split]) -> float:
-        label, split = choice
-        total = moved(choice)
-        if label in dims.summed:
-            elements = math.prod(sizes.get(out, 1) for out in dims.labels_of(0) or ())
-            total += 2 * (group.size - 1) * elements * operands[0].meta.itemsize
-        # Between equal moves, the one that shares out the work best.
-        return total + max(split.sizes) / max(split.length, 1)
-
-    held = {label for x in operands if x.layout for label in x.labels}
-    choices = [choice for _, choice in present]
-    choices += [(k, Split.even(sizes[k], group)) for k in free if k in held and sizes[k] > 1]
-    return min(choices, key=cost, default=None)
+def is_foreign(op: Callable[..., Any]) -> bool:
+    """Other people's code may keep its arguments for backward, where the tags would mislead it."""
+    return not _torch.is_torchs_own(op)
 
 
-def _sizes(name: str, operands: Sequence[Operand]) -> dict[Label, int]:
-    sizes: dict[Label, int] = {}
-    for x in operands:
-        mismatch = len(x.labels) > x.meta.ndim or any(
-            label is not None and sizes.setdefault(label, size) != size
-            for label, size in zip(x.labels, x.meta.shape, strict=False)
-        )
-        if mismatch:
-            shapes = " and ".join(str(list(x.meta.shape)) for x in operands)
-            raise RuntimeError(f"{name}: the shapes {shapes} do not fit together")
-    return sizes
+class Plan:
+    """What to do for one op on operands of given layouts. It holds no argument."""
+
+    def __init__(
+        self, name: str, op: Callable[..., Any], dims: Dims, operands: list[Operand]
+    ) -> None:
+        self.name, self.op, self.dims, self.operands = name, op, dims, operands
+        self.foreign = is_foreign(op)
+        self.group = next(x.layout.group for x in operands if x.layout)
+        choice = choose(name, dims, operands, self.group)
+        self.label = choice[0] if choice else None
+        self.split = choice[1] if choice else None
+        self.summed = choice is not None and self.label in dims.summed
+        self.targets = [choice and x.under(*choice) for x in operands]
+        self.moves = [self._move(*pair) for pair in zip(operands, self.targets, strict=True)]
+        self.writes = any(x.written for x in operands)
+        # On an empty shard a kernel may skip an input, whose gradient the other ranks then await.
+        self.ties = len(operands) > 1 and self.split is not None and 0 in self.split.sizes
+        self.layouts: dict[tuple[int, torch.Size], Layout] = {}
+
+    def _move(self, x: Operand, target: Layout | None) -> moves.Move | None:
+        layout, group = x.layout, self.group
+        if x.aligned or (target and layout and layout.bare is target):
+            return _plain_alias if self.foreign else None
+        if target and layout:
+            return partial(moves.exchange, source=layout, target=target)
+        if target:
+            return partial(moves.cut, layout=target)
+        if self.split is None:
+            return full_tensor
+        hand_over = moves.as_term if self._is_added(x) else entries.enter
+        return lambda x: hand_over(full_tensor(x) if layout else x, group)
+
+    def run(self, args: Args, kwargs: Kwargs) -> Any:
+        given: list[Tensor] = []
+        local: list[Tensor] = []
+
+        def move(x: Tensor) -> Tensor:
+            step = self.moves[len(given)]
+            given.append(x)
+            local.append(step(x) if step else x)
+            return local[-1]
+
+        args = _each(move, args)
+        if kwargs:
+            kwargs = dict(zip(kwargs, _each(move, kwargs.values()), strict=True))
+        if self.split and not self.split.local_size:
+            result = self._on_nothing(args, kwargs)
+        else:
+            result = self.op(*args, **kwargs)
+        if self.writes:
+            self._write_back(given, local)
+        elif self.ties and is_grad_enabled():
+            result = map_tensors(lambda out: moves.tie(out, local), result)
+        return self._finish_all(result, given, local)
+
+    def _finish_all(self, result: Any, given: Sequence[Tensor], local: Sequence[Tensor]) -> Any:
+        count = itertools.count()
+        return map_tensors(lambda out: self._finish(out, next(count), given, local), result)
+
+    def runner(self, args: Args) -> Any:
+        """`run`, or a shorter way to the same result if no data moves and no rank is idle."""
+        split, op = self.split, self.op
+        if not split or 0 in split.sizes or self.writes or self.foreign:
+            return self.run
+        still = [
+            move is None or (target is None and x.layout is None and not self._is_added(x))
+            for x, target, move in zip(self.operands, self.targets, self.moves, strict=True)
+        ]
+        if not all(still):
+            return self.run
+        if not self.summed and not self.layouts:
+            return NotImplemented  # the first run shows the result's layout
+        layout = next(iter(self.layouts.values()), None)
+        places = [at for at, value in enumerate(args) if isinstance(value, Tensor)]
+        flat = len(places) == len(self.operands)
+
+        def finish(out: Any, args: Args, kwargs: Kwargs) -> Any:
+            given = [args[at] for at in places] if flat else list(tensors_in((args, kwargs)))
+            if type(out) is Tensor:
+                return self._finish(out, 0, given, given)
+            return self._finish_all(out, given, given)
+
+        # Handing over a plain operand matters only to autograd.
+        tracked = self.run if any(self.moves) else None
+        return Direct(op, None, None if layout and layout.order else layout, True, finish, tracked)
+
+    def _is_added(self, x: Operand) -> bool:
+        return self.summed and any(x.meta is other for other in self.dims.added)
+
+    def is_too_big(self) -> bool:
+        """Whether it would gather more than the user allows."""
+        if self.split or self.writes:
+            return False
+        return sum(x.meta.nbytes for x in self.operands if x.layout) > settings.gather_limit()
+
+    def _on_nothing(self, args: Args, kwargs: Kwargs) -> Any:
+        """Run on a rank with no share. The real kernel runs, to save what the others save."""
+        if not self.dims.pad or self.writes:
+            try:
+                return self.op(*args, **kwargs)
+            except (RuntimeError, IndexError, ValueError, ZeroDivisionError, Warning):
+                if self.writes:
+                    raise
+        targets, count = iter(self.targets), itertools.count()
+
+        def padded(x: Tensor) -> Tensor:
+            target = next(targets)
+            if target is None or target.dim is None:
+                return x
+            shape = [1 if dim == target.dim else size for dim, size in enumerate(x.shape)]
+            return torch.cat([x, x.new_zeros(shape)], target.dim)
+
+        def emptied(out: Tensor) -> Tensor:
+            labels = self.dims.labels_of(next(count))
+            if labels is None or self.summed:
+                return out
+            return out.narrow(list(labels).index(self.label), 0, 0).clone()
+
+        args, kwargs = map_tensors(padded, (args, kwargs))
+        return map_tensors(emptied, self.op(*args, **kwargs))
+
+    def _write_back(self, given: list[Tensor], local: list[Tensor]) -> None:
+        for x, target, own, value in zip(self.operands, self.targets, given, local, strict=True):
+            if x.written and x.layout and x.layout.bare is not target:
+                back = moves.exchange(value, target, x.layout) if target else None
+                own.copy_(moves.cut(value, x.layout) if back is None else back)
+
+    def _finish(
+        self, out: Tensor, index: int, given: Sequence[Tensor], local: Sequence[Tensor]
+    ) -> Tensor:
+        if self.writes or type(out) is not Tensor:
+            for x, own, value in zip(self.operands, given, local, strict=True):
+                if out is value and (x.written or value is own) and not self.summed:
+                    return own
+        if self.split is None:
+            return out
+        if self.summed:
+            shared = self.foreign or any(shares_storage(out, x) for x in local)
+            return pending(out.clone() if shared else out, self.group)
+        layout = self.layouts.get((index, out.shape))
+        if layout is None:
+            labels = self.dims.labels_of(index)
+            if labels is None:
+                return out.detach()
+            layout = self.layouts[index, out.shape] = self._layout(out, list(labels))
+        return tag(moves.arranged(out, layout) if layout.order else out.contiguous(), layout)
+
+    def _layout(self, out: Tensor, labels: list[Any]) -> Layout:
+        assert self.split
+        dim, shape = labels.index(self.label), list(out.shape)
+        if shape[dim : dim + 1] != [self.split.local_size]:
+            raise RuntimeError(
+                f"the rule for {self.name} is wrong: dim {dim} of its result should "
+                f"have the size {self.split.local_size} on this rank, but the shape is {shape}"
+            )
+        shape[dim] = self.split.length
+        like, order = self.dims.like, None
+        if like is not None and like.ndim == len(shape) and not like.is_contiguous():
+            strides = torch.empty_like(like).stride()
+            order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+        return Layout(shape, dim, self.split, dense_strides(shape, order))
 
 
-def _is_free(label: Label, dims: Dims, operands: Sequence[Operand]) -> bool:
-    if any(x.labels.count(label) > 1 or (x.written and label not in x.labels) for x in operands):
-        return False
-    if label in dims.summed:
-        # A written operand cannot be left pending.
-        return not any(x.written for x in operands)
-    outputs = [dims.output] if dims.outputs is None else dims.outputs
-    return all(labels is None or list(labels).count(label) == 1 for labels in outputs)
+def _each(func: moves.Move, values: Any) -> Args:
+    """`map_tensors` over a call's top level, without its cost for the usual arguments."""
+    return tuple(
+        [
+            func(value)
+            if isinstance(value, Tensor)
+            else map_tensors(func, value)
+            if isinstance(value, (list, tuple, dict))
+            else value
+            for value in values
+        ]
+    )
+
+
+def _plain_alias(x: Tensor) -> Tensor:
+    return x.view(x.shape)

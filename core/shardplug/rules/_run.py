@@ -1,24 +1,21 @@
-"""Running a described call: move the operands, run the local op, tag the results."""
+"""From a description of an op to a plan for each kind of call, made once."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
-from shardplug import _torch, settings
-from shardplug._layout.layout import Layout, dense_strides
+from shardplug._layout.layout import Layout
 from shardplug._plugins.spellings import op_name
-from shardplug._tensor import entries, moves
 from shardplug._tensor.calls import map_tensors, tensors_in, written
-from shardplug._tensor.partial import PartialTensor, pending
-from shardplug._tensor.replays import MAX_KEYS, Args, Direct, Kwargs, call_key
-from shardplug._tensor.sharded import full_tensor, layout_of, tag
-from shardplug._torch import as_local, shares_storage
+from shardplug._tensor.partial import PartialTensor
+from shardplug._tensor.replays import MAX_KEYS, Args, Kwargs, call_key
+from shardplug._tensor.sharded import full_tensor, layout_of
+from shardplug._torch import as_local
+from shardplug.rules._choice import Operand
 from shardplug.rules._dims import Dims
-from shardplug.rules._plan import Operand, choose
+from shardplug.rules._plan import Plan
 
 Describe = Callable[..., Dims | None]
 
@@ -30,9 +27,7 @@ class Rule:
         self, op: Callable[..., Any], describe: Describe, local: Callable[..., Any] | None = None
     ) -> None:
         self.op, self.describe, self.local = op, describe, local or op
-        # Other people's code may keep its arguments for backward, where the tags would mislead it.
-        self.foreign = not _torch.is_torchs_own(self.local)
-        self._plans: dict[Any, _Plan | None] = {}
+        self._plans: dict[Any, Plan | None] = {}
 
     def __call__(self, args: Args, kwargs: Kwargs) -> Any:
         with as_local():
@@ -48,7 +43,7 @@ class Rule:
             return None
         return plan.runner(args)
 
-    def _planned(self, args: Args, kwargs: Kwargs) -> "_Plan | None":
+    def _planned(self, args: Args, kwargs: Kwargs) -> Plan | None:
         key = call_key(args, kwargs, True)
         if key not in self._plans:
             if len(self._plans) >= MAX_KEYS:
@@ -56,7 +51,7 @@ class Rule:
             self._plans[key] = self._plan(args, kwargs)
         return self._plans[key]
 
-    def _plan(self, args: Args, kwargs: Kwargs) -> "_Plan | None":
+    def _plan(self, args: Args, kwargs: Kwargs) -> Plan | None:
         # Stand-ins keep data out of the decision, and tell apart two uses of one tensor.
         layouts: dict[Tensor, Layout | None] = {}
 
@@ -84,186 +79,7 @@ class Rule:
             )
             for meta, layout in layouts.items()
         ]
-        return _Plan(self, dims, operands)
-
-
-class _Plan:
-    """What to do for one op on operands of given layouts. It holds no argument."""
-
-    def __init__(self, rule: Rule, dims: Dims, operands: list[Operand]) -> None:
-        self.rule, self.dims, self.operands = rule, dims, operands
-        self.group = next(x.layout.group for x in operands if x.layout)
-        choice = choose(op_name(rule.op), dims, operands, self.group)
-        self.label = choice[0] if choice else None
-        self.split = choice[1] if choice else None
-        self.summed = choice is not None and self.label in dims.summed
-        self.targets = [choice and x.under(*choice) for x in operands]
-        self.moves = [self._move(*pair) for pair in zip(operands, self.targets, strict=True)]
-        self.writes = any(x.written for x in operands)
-        # On an empty shard a kernel may skip an input, whose gradient the other ranks then await.
-        self.ties = len(operands) > 1 and self.split is not None and 0 in self.split.sizes
-        self.layouts: dict[tuple[int, torch.Size], Layout] = {}
-
-    def _move(self, x: Operand, target: Layout | None) -> moves.Move | None:
-        layout, group = x.layout, self.group
-        if x.aligned or (target and layout and layout.bare is target):
-            return _plain_alias if self.rule.foreign else None
-        if target and layout:
-            return partial(moves.exchange, source=layout, target=target)
-        if target:
-            return partial(moves.cut, layout=target)
-        if self.split is None:
-            return full_tensor
-        hand_over = moves.as_term if self._is_added(x) else entries.enter
-        return lambda x: hand_over(full_tensor(x) if layout else x, group)
-
-    def run(self, args: Args, kwargs: Kwargs) -> Any:
-        given: list[Tensor] = []
-        local: list[Tensor] = []
-
-        def move(x: Tensor) -> Tensor:
-            step = self.moves[len(given)]
-            given.append(x)
-            local.append(step(x) if step else x)
-            return local[-1]
-
-        args = _each(move, args)
-        if kwargs:
-            kwargs = dict(zip(kwargs, _each(move, kwargs.values()), strict=True))
-        if self.split and not self.split.local_size:
-            result = self._on_nothing(args, kwargs)
-        else:
-            result = self.rule.local(*args, **kwargs)
-        if self.writes:
-            self._write_back(given, local)
-        elif self.ties and is_grad_enabled():
-            result = map_tensors(lambda out: moves.tie(out, local), result)
-        return self._finish_all(result, given, local)
-
-    def _finish_all(self, result: Any, given: Sequence[Tensor], local: Sequence[Tensor]) -> Any:
-        count = itertools.count()
-        return map_tensors(lambda out: self._finish(out, next(count), given, local), result)
-
-    def runner(self, args: Args) -> Any:
-        """`run`, or a shorter way to the same result if no data moves and no rank is idle."""
-        split, op = self.split, self.rule.local
-        if not split or 0 in split.sizes or self.writes or self.rule.foreign:
-            return self.run
-        still = [
-            move is None or (target is None and x.layout is None and not self._is_added(x))
-            for x, target, move in zip(self.operands, self.targets, self.moves, strict=True)
-        ]
-        if not all(still):
-            return self.run
-        if not self.summed and not self.layouts:
-            return NotImplemented  # the first run shows the result's layout
-        layout = next(iter(self.layouts.values()), None)
-        places = [at for at, value in enumerate(args) if isinstance(value, Tensor)]
-        flat = len(places) == len(self.operands)
-
-        def finish(out: Any, args: Args, kwargs: Kwargs) -> Any:
-            given = [args[at] for at in places] if flat else list(tensors_in((args, kwargs)))
-            if type(out) is Tensor:
-                return self._finish(out, 0, given, given)
-            return self._finish_all(out, given, given)
-
-        # Handing over a plain operand matters only to autograd.
-        tracked = self.run if any(self.moves) else None
-        return Direct(op, None, None if layout and layout.order else layout, True, finish, tracked)
-
-    def _is_added(self, x: Operand) -> bool:
-        return self.summed and any(x.meta is other for other in self.dims.added)
-
-    def is_too_big(self) -> bool:
-        """Whether it would gather more than the user allows."""
-        if self.split or self.writes:
-            return False
-        return sum(x.meta.nbytes for x in self.operands if x.layout) > settings.gather_limit()
-
-    def _on_nothing(self, args: Args, kwargs: Kwargs) -> Any:
-        """Run on a rank with no share. The real kernel runs, to save what the others save."""
-        if not self.dims.pad or self.writes:
-            try:
-                return self.rule.local(*args, **kwargs)
-            except (RuntimeError, IndexError, ValueError, ZeroDivisionError, Warning):
-                if self.writes:
-                    raise
-        targets, count = iter(self.targets), itertools.count()
-
-        def padded(x: Tensor) -> Tensor:
-            target = next(targets)
-            if target is None or target.dim is None:
-                return x
-            shape = [1 if dim == target.dim else size for dim, size in enumerate(x.shape)]
-            return torch.cat([x, x.new_zeros(shape)], target.dim)
-
-        def emptied(out: Tensor) -> Tensor:
-            labels = self.dims.labels_of(next(count))
-            if labels is None or self.summed:
-                return out
-            return out.narrow(list(labels).index(self.label), 0, 0).clone()
-
-        args, kwargs = map_tensors(padded, (args, kwargs))
-        return map_tensors(emptied, self.rule.local(*args, **kwargs))
-
-    def _write_back(self, given: list[Tensor], local: list[Tensor]) -> None:
-        for x, target, own, value in zip(self.operands, self.targets, given, local, strict=True):
-            if x.written and x.layout and x.layout.bare is not target:
-                back = moves.exchange(value, target, x.layout) if target else None
-                own.copy_(moves.cut(value, x.layout) if back is None else back)
-
-    def _finish(
-        self, out: Tensor, index: int, given: Sequence[Tensor], local: Sequence[Tensor]
-    ) -> Tensor:
-        if self.writes or type(out) is not Tensor:
-            for x, own, value in zip(self.operands, given, local, strict=True):
-                if out is value and (x.written or value is own) and not self.summed:
-                    return own
-        if self.split is None:
-            return out
-        if self.summed:
-            shared = self.rule.foreign or any(shares_storage(out, x) for x in local)
-            return pending(out.clone() if shared else out, self.group)
-        layout = self.layouts.get((index, out.shape))
-        if layout is None:
-            labels = self.dims.labels_of(index)
-            if labels is None:
-                return out.detach()
-            layout = self.layouts[index, out.shape] = self._layout(out, list(labels))
-        return tag(moves.arranged(out, layout) if layout.order else out.contiguous(), layout)
-
-    def _layout(self, out: Tensor, labels: list[Any]) -> Layout:
-        assert self.split
-        dim, shape = labels.index(self.label), list(out.shape)
-        if shape[dim : dim + 1] != [self.split.local_size]:
-            raise RuntimeError(
-                f"the rule for {op_name(self.rule.op)} is wrong: dim {dim} of its result should "
-                f"have the size {self.split.local_size} on this rank, but the shape is {shape}"
-            )
-        shape[dim] = self.split.length
-        like, order = self.dims.like, None
-        if like is not None and like.ndim == len(shape) and not like.is_contiguous():
-            strides = torch.empty_like(like).stride()
-            order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
-        return Layout(shape, dim, self.split, dense_strides(shape, order))
-
-
-def _each(func: moves.Move, values: Any) -> Args:
-    """`map_tensors` over a call's top level, without its cost for the usual arguments."""
-    return tuple(
-        [
-            func(value)
-            if isinstance(value, Tensor)
-            else map_tensors(func, value)
-            if isinstance(value, (list, tuple, dict))
-            else value
-            for value in values
-        ]
-    )
-
-
-def _plain_alias(x: Tensor) -> Tensor:
-    return x.view(x.shape)
+        return Plan(op_name(self.op), self.local, dims, operands)
 
 
 def lift(func: Callable[..., Any], describe: Describe) -> Callable[..., Any]:

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from shardplug._layout.layout import Layout
 from shardplug._plugins.marker import sharded_op
 from shardplug._tensor.calls import tensors_in
 from shardplug._tensor.guards import GuardedTensor, guard_views
-from shardplug._tensor.replays import Args, Direct, Kwargs, Runner
-from shardplug._tensor.sharded import ShardedTensor, tag
+from shardplug._tensor.replays import Args, Direct, Kwargs
+from shardplug._tensor.sharded import tag
 from shardplug._torch import as_local
 
 
@@ -32,7 +34,7 @@ class View:
             func, args, layout if isinstance(layout, Layout) else None, False, finish
         )
 
-    def __call__(self, x: ShardedTensor) -> Any:
+    def __call__(self, x: Tensor) -> Any:
         with as_local():
             out = self._run((x,), {})
         return guard_views(out, x) if isinstance(x, GuardedTensor) else out
@@ -48,7 +50,7 @@ def view(op: Callable[..., Any], plan: Callable[..., Any], **options: Any) -> Ca
     def by_plan(types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
         return plan(*args, **kwargs)(args[0]) if args else NotImplemented
 
-    def replay(args: Args, kwargs: Kwargs) -> Runner | None:
+    def replay(args: Args, kwargs: Kwargs) -> Direct | None:
         if not args or next(tensors_in((args[1:], kwargs)), None) is not None:
             return None
         found = plan(*args, **kwargs)

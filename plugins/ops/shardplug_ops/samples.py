@@ -21,8 +21,8 @@ def _conversions() -> Iterator[partial[Any]]:
     x, counts = randn(5, 3), randint(1, 4, (5, 3))
     for op in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.cpu, torch.detach_copy):
         yield partial(op, x)
-    for op in (Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__complex__):
-        yield partial(op, torch.tensor([[2.5]]))
+    for name in ("__bool__", "__int__", "__float__", "__complex__"):
+        yield partial(getattr(Tensor, name), torch.tensor([[2.5]]))
     yield partial(torch.is_nonzero, torch.tensor([[2.5]]))
     yield partial(Tensor.__index__, torch.tensor([2]))
     for value in (3, 7):

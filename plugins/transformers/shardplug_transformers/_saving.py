@@ -1,8 +1,8 @@
 """Makes `save_pretrained` gather the weights.
 
-Left alone, it hands safetensors a shard's address with the whole tensor's shape, and so writes
-whatever lies beyond the shard. transformers has no hook for this that a plan could set, so the
-method is wrapped. It acts as before on a model with no shards.
+Left alone, it raises as safetensors asks for a shard's memory. transformers has no hook for this
+that a plan could set, so the method is wrapped. It acts as before on a model with no
+shards.
 """
 
 import functools

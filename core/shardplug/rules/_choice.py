@@ -1,0 +1,104 @@
+"""Choosing the label to split a call on. It reads only global metadata, so all ranks agree."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from shardplug._collectives.group import Group
+from shardplug._layout import transfer
+from shardplug._layout.layout import Layout
+from shardplug._layout.split import Split
+from shardplug.rules._dims import Dims, Label
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One tensor argument."""
+
+    meta: Tensor
+    labels: Sequence[Label]
+    layout: Layout | None
+    written: bool
+    aligned: bool
+
+    def under(self, label: Label, split: Split) -> Layout | None:
+        """The layout that it needs when `label` is split, or None if it is needed whole."""
+        if label not in self.labels:
+            return None
+        return Layout(self.meta.shape, self.labels.index(label), split)
+
+    def splits(self) -> Iterator[tuple[Label, Split]]:
+        """The choices under which none of its data changes owner."""
+        layout = self.layout
+        if layout and layout.split and layout.dim is not None:
+            for label in self.labels[layout.dim : layout.dim + 1]:
+                yield label, layout.split
+            if len(layout.split.owners) == 1:
+                for label, size in zip(self.labels, layout.shape, strict=False):
+                    yield label, Split([(size, layout.split.owners[0])], layout.group)
+
+    def cost(self, label: Label, split: Split) -> int:
+        """The bytes that all ranks send to bring it into that layout."""
+        if self.layout is None or self.aligned:
+            return 0
+        if target := self.under(label, split):
+            return transfer.moved(self.layout, target) * self.meta.itemsize
+        return self.meta.nbytes * (split.group.size - 1)
+
+
+def choose(
+    name: str, dims: Dims, operands: Sequence[Operand], group: Group
+) -> tuple[Label, Split] | None:
+    """The cheapest label and split, or None if the op must see its operands whole."""
+    sizes = _sizes(name, operands)
+    if any(x.written and x.layout is None for x in operands):
+        return None
+    free = [label for label in sizes if _is_free(label, dims, operands)]
+    present = [(x, choice) for x in operands for choice in x.splits() if choice[0] in free]
+
+    def moved(choice: tuple[Label, Split]) -> int:
+        return sum(x.cost(*choice) for x in operands)
+
+    # A split that moves no operand is the one the user chose, whatever its sum will cost later.
+    for x, choice in sorted(present, key=lambda pair: not pair[0].written):
+        if x.written or not moved(choice):
+            return choice
+
+    def cost(choice: tuple[Label, Split]) -> float:
+        label, split = choice
+        total = moved(choice)
+        if label in dims.summed:
+            elements = math.prod(sizes.get(out, 1) for out in dims.labels_of(0) or ())
+            total += 2 * (group.size - 1) * elements * operands[0].meta.itemsize
+        # Between equal moves, the one that shares out the work best.
+        return total + max(split.sizes) / max(split.length, 1)
+
+    held = {label for x in operands if x.layout for label in x.labels}
+    choices = [choice for _, choice in present]
+    choices += [(k, Split.even(sizes[k], group)) for k in free if k in held and sizes[k] > 1]
+    return min(choices, key=cost, default=None)
+
+
+def _sizes(name: str, operands: Sequence[Operand]) -> dict[Label, int]:
+    sizes: dict[Label, int] = {}
+    for x in operands:
+        mismatch = len(x.labels) > x.meta.ndim or any(
+            label is not None and sizes.setdefault(label, size) != size
+            for label, size in zip(x.labels, x.meta.shape, strict=False)
+        )
+        if mismatch:
+            shapes = " and ".join(str(list(x.meta.shape)) for x in operands)
+            raise RuntimeError(f"{name}: the shapes {shapes} do not fit together")
+    return sizes
+
+
+def _is_free(label: Label, dims: Dims, operands: Sequence[Operand]) -> bool:
+    if any(x.labels.count(label) > 1 or (x.written and label not in x.labels) for x in operands):
+        return False
+    if label in dims.summed:
+        # A written operand cannot be left pending.
+        return not any(x.written for x in operands)
+    outputs = [dims.output] if dims.outputs is None else dims.outputs
+    return all(labels is None or list(labels).count(label) == 1 for labels in outputs)
