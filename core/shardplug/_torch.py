@@ -83,6 +83,15 @@ def wrap_transform_entries(wrap: Callable[[Any], Any]) -> None:
         getattr(module, name)._torchdynamo_inline = original
 
 
+def is_engines_own(func: Any) -> bool:
+    """Whether this is a kernel of a built-in backward, which a dispatch mode is passing on."""
+    if type(func) is not torch._ops.OpOverload or func.namespace != "aten":
+        return False
+    node = torch._C._current_autograd_node()
+    in_mode = _python_dispatch.is_in_torch_dispatch_mode()
+    return in_mode and node is not None and not isinstance(node, FunctionNode)
+
+
 def wrap_seeds(convert: Callable[[Any], Any]) -> None:
     """Convert the gradients that are given to `backward` and `autograd.grad`."""
     check = torch.autograd._make_grads

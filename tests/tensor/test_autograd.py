@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
@@ -227,3 +228,19 @@ def test_accumulation_leaves_alone_the_gradients_that_the_user_holds(through):
         module(x).backward(held[0])
     assert x.grad.tolist() == [3] * 3
     assert torch.cat(held).eq(1).all()
+
+
+class Passing(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("mode", [Passing, lambda: torch.device("cpu")])
+@pytest.mark.parametrize("function", [block, hooked, Linear.apply])
+def test_a_backward_pass_under_a_mode(mode, function):
+    def gradients(x, w):
+        with mode():
+            return torch.autograd.grad(function(x, w).sin().sum(), (x, w))
+
+    assert_equals_dense(gradients, *torch.randn(2, 4, 4).double(), limit=8)

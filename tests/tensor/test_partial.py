@@ -53,6 +53,7 @@ def test_a_first_use_without_grad_loses_no_gradient():
     [
         lambda p, x: p * float("inf"),
         lambda p, x: p.mul_(2).relu_(),
+        lambda p, x: p.as_subclass(torch.Tensor) if type(p) is PartialTensor else p,
         lambda p, x: (p + x.mean(0), p + x, p.add_(x[0])),
         lambda p, x: (p.long() * 0.5, p.clone().view(torch.int32).sign()),
         lambda p, x: torch.add(p.detach(), 1, out=torch.empty(0)),

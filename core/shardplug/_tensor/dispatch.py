@@ -95,6 +95,9 @@ def _decide(route: _Route, func: Any, types: Args, args: Args, kwargs: Kwargs) -
     given = kwargs
     if route.attribute and not route.implementations:
         return route.attribute(*args, **kwargs)
+    if not route.is_torch and _torch.is_engines_own(func):
+        with as_local():  # the tensors that autograd saved still have their class
+            return func(*args, **kwargs)
     if len(types) > 1:
         if not _KNOWN.issuperset(types):
             return NotImplemented

@@ -69,6 +69,11 @@ class PartialTensor(Tensor):
         """Whether the sum has yet to be taken."""
         return self._sum.pending
 
+    def as_subclass(self, cls: Any) -> Any:
+        with _torch.as_local():
+            self._sum.take()  # no other class would
+            return super().as_subclass(cls)
+
     def local_tensor(self) -> Tensor:
         """A copy of this rank's term, with no gradient. A taken sum is all on the first rank."""
         # A term's gradient must be the same on every rank, which work on one term would not give.
