@@ -149,9 +149,9 @@ def _deepcopy(x: Tensor, memo: dict[int, Any]) -> Tensor:
 
 def _refuse_export(x: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
     raise TypeError(
-        f"a {type(x).__name__} cannot be pickled or give out its memory, since this process holds only part "
-        "of it. Use shardplug.save(state, path) for a checkpoint, full_tensor(x) for the whole, "
-        "or x.local_tensor() for this rank's part"
+        f"a {type(x).__name__} cannot be pickled or give out its memory, since this process holds "
+        "only part of it. Use shardplug.save(state, path) for a checkpoint, full_tensor(x) for the "
+        "whole, or x.local_tensor() for this rank's part"
     )
 
 
