@@ -20,6 +20,7 @@ profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 # A dispatch mode, such as selective checkpointing's, sees each op's result and may keep it.
 watched: Callable[[], int] = torch._C._len_torch_dispatch_stack
 unwatched: Any = _python_dispatch._disable_current_modes
+has_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 TensorBase: Any = torch._C.TensorBase
 # Some gradients, such as that of `sgn`, are zeros that have no memory.

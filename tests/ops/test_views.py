@@ -121,6 +121,11 @@ def test_shapes_change_in_place():
     x = shard_tensor(torch.arange(6).view(3, 2), ChunkShardingSpec(0, [0, 1]))
     assert x.unsqueeze_(0).transpose_(1, 2).squeeze_().t_() is x
     assert x.tolist() == [[0, 1], [2, 3], [4, 5]]
+    y = x.float().requires_grad_() * 2
+    y.retain_grad()
+    with pytest.raises(NotImplementedError, match="keeps a gradient"):
+        y.t_()
+    assert y.shape == (3, 2)
 
 
 @pytest.mark.ranks(2)

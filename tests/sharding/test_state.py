@@ -171,10 +171,10 @@ def test_sharding_again_moves_only_what_the_plan_changes():
     dense = Tied()
     plan = {"embed.weight": chunks(0), "fc.weight": chunks(0), "fc.bias": chunks(0)}
     model = shard_module(copy.deepcopy(dense), ShardingPlan(plan))
-    memory = model.fc.weight.data_ptr()
+    memory = model.fc.weight.local_tensor().data_ptr()
     shard_module(model, ShardingPlan({"head.weight": chunks(1), "fc.weight": chunks(0)}))
     assert model.embed.weight.sharding_spec() == chunks(1)
-    assert model.fc.weight.data_ptr() == memory
+    assert model.fc.weight.local_tensor().data_ptr() == memory
     assert_same_state(model, dense)
     with pytest.raises(ValueError, match="another process group"):
         shard_parameter(model.fc, "bias", chunks(0), process_group=dist.new_group([0, 1]))

@@ -51,6 +51,24 @@ def test_repeated_calls_equal_dense(way, monkeypatch):
 
 
 @pytest.mark.ranks(2)
+def test_modes_and_traces_hear_of_repeated_calls():
+    class Listening(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            heard.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x, heard = shardplug.ones(ROWS, 2, 2), []
+    for _ in range(3):
+        x.transpose(0, 1)
+    with Listening():
+        x.transpose(0, 1)
+    with shardplug.trace() as trace:
+        x.transpose(0, 1)
+    assert heard[0] is torch.Tensor.transpose
+    assert "transpose" in str(trace)
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("way", ["C", "Python"])
 def test_a_replay_that_raises_leaks_nothing_and_leaves_dispatch_on(way, monkeypatch):
     use(way, monkeypatch)

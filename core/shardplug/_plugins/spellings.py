@@ -158,8 +158,8 @@ def _index() -> dict[Any, tuple[str, str]]:
     index: dict[Any, tuple[str, str]] = {}
     for prefix, namespace in _NAMESPACES.items():
         # Not getattr: torch imports submodules, and warns, when asked for some names.
-        found = vars(_torch.TensorBase) | vars(Tensor) if namespace is Tensor else vars(namespace)
-        for name, value in found.items():
+        owners = (Tensor, _torch.TensorBase) if namespace is Tensor else (namespace,)
+        for name, value in (item for owner in owners for item in vars(owner).items()):
             if not isinstance(value, _CALLABLES) or name in _OLD_NAMES:
                 continue
             # An alias such as `__neg__` is the very same object as `neg`, and gives way to it.

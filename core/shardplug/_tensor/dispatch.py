@@ -1,6 +1,6 @@
 """From a torch call on sharded or partial tensors to the implementation that serves it."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
@@ -13,17 +13,20 @@ from shardplug._plugins.spellings import op_name
 from shardplug._tensor import attributes, guards, patches, replays
 from shardplug._tensor.calls import digest, map_tensors, tensors_in, written, written_places
 from shardplug._tensor.guards import GuardedTensor
+from shardplug._tensor.out import into
 from shardplug._tensor.partial import PartialTensor, keep_pending
 from shardplug._tensor.replays import Args, Kwargs, Runner
-from shardplug._tensor.sharded import ShardedTensor, full_tensor, mixed_groups
-from shardplug._torch import as_local
+from shardplug._tensor.sharded import ShardedTensor, full_tensor, group_in, mixed_groups
+from shardplug._torch import as_local, dispatching, has_modes
 from shardplug.errors import UnsupportedOpError
 
 _KNOWN = frozenset({Tensor, ShardedTensor, GuardedTensor, PartialTensor})
 _FLAT = _KNOWN | {torch.nn.Parameter, int, float, torch.dtype}
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input"}
 _NUMPY_NAMES["x2"] = "other"
-_ACCUMULATE_IN_OUT = {torch.sum, torch.nansum, torch.mean, torch.prod, torch.cumsum, torch.cumprod}
+# Methods that models call all the time and that write nothing, with the op that each stands for.
+_FREQUENT = {name: name for name in ("view", "reshape", "transpose", "contiguous", "__getitem__")}
+_FREQUENT |= {f"__{name}__": name for name in ("add", "mul", "neg")}
 
 
 class _Route:
@@ -82,13 +85,37 @@ def _sharded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = N
         try:
             result = replays.replay(route.runners, args, kwargs, route.numbers)
         except Exception as error:
-            _record(error, _group_in((args, kwargs), None))
+            _record(error, group_in((args, kwargs), None))
             raise
         if result is not NotImplemented:
             if guards.watching and (route.writes or kwargs.get("inplace")):
                 guards.note_writes(written(func, args, kwargs))
             return result
     return _decide(route, func, types, args, kwargs)
+
+
+def _shortcut(method: Any, func: Any) -> Any:
+    """`method`, which reaches dispatch as `func`, replayed without the way through torch."""
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        route = _routes.get(func)
+        if (
+            route
+            and dispatching()
+            and not has_modes()
+            and _hooks["__torch_function__"] is _DISPATCH
+        ):
+            try:
+                result = replays.replay(route.runners, args, kwargs, route.numbers)
+            except Exception as error:
+                _record(error, group_in((args, kwargs), None))
+                raise
+            if result is not NotImplemented:
+                return result
+        return method(*args, **kwargs)
+
+    return call
 
 
 def _decide(route: _Route, func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
@@ -109,10 +136,10 @@ def _decide(route: _Route, func: Any, types: Args, args: Args, kwargs: Kwargs) -
         if "out" in kwargs:
             kwargs = dict(kwargs)
             if (out := kwargs.pop("out")) is not None:
-                return _into(out, func, args, kwargs)
-    group = _group_in(args, None)
+                return into(out, func, args, kwargs)
+    group = group_in(args, None)
     if kwargs:
-        group = _group_in(kwargs.values(), group)
+        group = group_in(kwargs.values(), group)
     if group is None:
         raise UnsupportedOpError(f"{op_name(func)} takes its sharded tensors in an unknown form")
     try:
@@ -172,7 +199,7 @@ def _take_sums(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
             elif isinstance(x, ShardedTensor):
                 mixed = True  # a Python function does not show all of its arguments' types
         mixed = mixed or any(map(callable, (*args, *kwargs.values())))  # a callback may use shards
-    group = _group_in((args, kwargs), None) if mixed else None
+    group = group_in((args, kwargs), None) if mixed else None
     for state in sums:
         group = group or state.group
         if state.pending and state.group is not group:
@@ -193,20 +220,6 @@ def _take_sums(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
     return map_tensors(lambda out: originals.get(id(out), out), func(*args, **kwargs))
 
 
-def _group_in(values: Any, group: Group | None) -> Group | None:
-    for value in values:
-        if isinstance(value, ShardedTensor):
-            if group is None:
-                group = value._layout.group
-            elif value._layout.group is not group:
-                raise mixed_groups("combine tensors", group, value._layout.group)
-        elif isinstance(value, (list, tuple)):
-            group = _group_in(value, group)
-        elif type(value) is dict or type(value) is slice:
-            group = _group_in(tensors_in(value), group)
-    return group
-
-
 def _has_spec(spec: type, args: Args, kwargs: Kwargs) -> bool:
     sharded = (x for x in tensors_in((args, kwargs)) if isinstance(x, ShardedTensor))
     return any(isinstance(x._layout.sharding_spec, spec) for x in sharded)
@@ -223,35 +236,6 @@ def _last_resort(route: _Route, func: Any, args: Args, kwargs: Kwargs, group: Gr
     )
 
 
-def _into(out: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    """Serve `out=` for every op: compute, then copy. A plain destination gets the whole value."""
-    targets = list(tensors_in(out))
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in((out, args, kwargs))):
-        raise RuntimeError(
-            f"{op_name(func)}: functions with out=... arguments don't support automatic "
-            "differentiation, but one of the arguments requires grad"
-        )
-    if _group_in((args, kwargs), None) is None:
-        # Factories take their dtype from the destination.
-        scratch = map_tensors(lambda x: torch.empty(0, dtype=x.dtype, device=x.device), out)
-        kwargs["out"] = scratch
-    elif func in _ACCUMULATE_IN_OUT and kwargs.get("dtype") is None:
-        kwargs["dtype"] = out.dtype
-    result = func(*args, **kwargs)
-    pairs = list(zip(targets, tensors_in(result), strict=True))
-    for target, value in pairs:
-        if not torch.can_cast(value.dtype, target.dtype):
-            raise RuntimeError(f"result type {value.dtype} can't be cast to out's {target.dtype}")
-        if target.shape != value.shape and isinstance(target, ShardedTensor):
-            raise RuntimeError(
-                f"a sharded `out` of shape {list(target.shape)} cannot be resized to "
-                f"{list(value.shape)}"
-            )
-    for target, value in pairs:
-        (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
-    return out if isinstance(out, Tensor) else type(result)(targets)
-
-
 def _check_plain_inputs(func: Any, args: Args, kwargs: Kwargs, group: Group) -> None:
     outputs = {id(x) for x in written(func, args, kwargs)}
     digests = {
@@ -265,7 +249,11 @@ def _check_plain_inputs(func: Any, args: Args, kwargs: Kwargs, group: Group) -> 
             facts.update(digests)
 
 
-ShardedTensor.__torch_function__ = classmethod(_sharded)  # type: ignore[assignment]
+_DISPATCH: Any = classmethod(_sharded)
+_hooks = vars(ShardedTensor)  # `trace` puts another function there, which must hear every call
+ShardedTensor.__torch_function__ = _DISPATCH  # type: ignore[method-assign]
+for _name, _op in _FREQUENT.items():
+    setattr(ShardedTensor, _name, _shortcut(getattr(Tensor, _name), getattr(Tensor, _op)))
 GuardedTensor.__torch_function__ = classmethod(_guarded)  # type: ignore[assignment]
 PartialTensor.__torch_function__ = classmethod(_partial)  # type: ignore[assignment]
 registry.on_change(_routes.clear)

@@ -15,6 +15,7 @@ from shardplug._layout.metadata import Shard, ShardedTensorMetadata, TensorPrope
 from shardplug._layout.specs import ShardingSpec
 from shardplug._runtime import group_of
 from shardplug._tensor import entries, moves
+from shardplug._tensor.calls import tensors_in
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.placing import agreed_layout, check_rank, placed_device
 from shardplug._torch import as_local, dispatching
@@ -296,6 +297,21 @@ def owning_group(x: object) -> Group | None:
     if isinstance(x, ShardedTensor):
         return x._layout.group
     return x._sum.group if isinstance(x, PartialTensor) else None
+
+
+def group_in(values: Any, group: Group | None) -> Group | None:
+    """The one group of the sharded tensors in nested values, which must be `group` if given."""
+    for value in values:
+        if isinstance(value, ShardedTensor):
+            if group is None:
+                group = value._layout.group
+            elif value._layout.group is not group:
+                raise mixed_groups("combine tensors", group, value._layout.group)
+        elif isinstance(value, (list, tuple)):
+            group = group_in(value, group)
+        elif type(value) is dict or type(value) is slice:
+            group = group_in(tensors_in(value), group)
+    return group
 
 
 def mixed_groups(action: str, one: Group, other: Group) -> ValueError:

@@ -93,7 +93,7 @@ def _in_place_of_a_plan(rule: Rule, args: Args, kwargs: Kwargs) -> Direct | None
     def finish(out: Any, args: Args, kwargs: Kwargs) -> Any:
         return out if type(out) is ShardedTensor else map_tensors(tagged, out)
 
-    return Direct(op, None, layout if contiguous else None, False, finish)
+    return Direct(op, None, None if layout.order else layout, not contiguous, finish)
 
 
 def batched(op: Op, core: int | Sequence[int], *, pad: bool = False, **options: Any) -> Op:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardplug import Layout, Split, layout_of, op_name, rules
+from shardplug.errors import UnsupportedOpError
 from shardplug_ops._family import Family, Op
 from shardplug_ops._shapes import moved_to, sharded_layout
 
@@ -26,7 +27,8 @@ def planned(family: Family, names: str) -> Callable[[Callable[..., Plan]], Calla
             args, kwargs = frozen(args), dict(zip(kwargs, frozen(kwargs.values()), strict=True))
             if (layout := layout_of(input)) is None:
                 return lambda x: op(x, *args, **kwargs)
-            return cached(op, layout, *args, **kwargs)
+            found = cached(op, layout, *args, **kwargs)
+            return _unless_it_keeps_a_gradient(found) if op_name(op).endswith("_") else found
 
         family.rule(
             lambda op, **options: rules.view(op, functools.partial(plan, op), **options), names
@@ -34,6 +36,18 @@ def planned(family: Family, names: str) -> Callable[[Callable[..., Plan]], Calla
         return cached
 
     return register
+
+
+def _unless_it_keeps_a_gradient(in_place: Plan) -> Plan:
+    def plan(x: Tensor) -> Any:
+        if x.retains_grad or (x.is_leaf and x.grad is not None):
+            raise UnsupportedOpError(
+                "cannot change the shape of a sharded tensor in place while it keeps a gradient, "
+                "which would stay in the old layout. Use the op that returns a view"
+            )
+        return in_place(x)
+
+    return plan
 
 
 def frozen(values: Any) -> tuple[Any, ...]:
