@@ -60,6 +60,11 @@ def group_of(process_group: dist.ProcessGroup | DeviceMesh | Group | None = None
     return _groups[process_group]
 
 
+def existing_group(process_group: dist.ProcessGroup) -> Group | None:
+    """The Group of a process group if it has one yet. Unlike `group_of`, it never communicates."""
+    return _groups.get(process_group)
+
+
 def plugin_facts() -> dict[str, str]:
     """What ranks compare, so that all of them serve a call with the same implementation."""
     return {f"the plugin {name!r}": digest for name, digest in registry.fingerprint().items()}

@@ -37,6 +37,11 @@ class Health:
         self.broken: str | None = None
         _all.add(self)
 
+    @property
+    def position(self) -> tuple[int, int] | None:
+        """The collectives and faults so far: equal on ranks that are in step. None if broken."""
+        return None if self.broken else (self._turn, self._faults)
+
     def begin(self) -> None:
         """Start a collective, unless a fault has put the ranks out of step."""
         if self.broken:

@@ -17,8 +17,8 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from shardplug import _runtime
 from shardplug._plugins.registry import registry
+from shardplug._runtime import existing_group
 from shardplug.errors import CollectiveError, FallbackWarning
 from shardplug.testing._pickling import dumps
 from shardplug.testing._report import Outcome
@@ -98,11 +98,8 @@ def _position(world: dist.ProcessGroup) -> object:
     """How far this rank has got with the default group, or None if that is beyond use."""
     if dist.group.WORLD is not world:
         return None
-    # group_of would communicate if the call never used the group.
-    group = _runtime._groups.get(world)
-    if group is None:
-        return ()
-    return None if group.health.broken else (group.health._turn, group.health._faults)
+    group = existing_group(world)
+    return () if group is None else group.health.position
 
 
 def _set_environment(env: dict[str, str]) -> None:
