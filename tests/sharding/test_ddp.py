@@ -1,4 +1,6 @@
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -73,6 +75,18 @@ def test_a_rank_local_module_may_average_its_plain_parameters_too(answer):
     wrapper = DistributedDataParallel(nn.Sequential(module, nn.PReLU()))
     wrapper(torch.tensor([1.0 + dist.get_rank()])).sum().backward()
     assert module.shift.grad == (1.5 if not answer else 1 + dist.get_rank())
+
+
+def test_a_wrapper_made_before_shardplug_was_first_used_is_seen():
+    program = """if True:
+        import torch, shardplug
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        wrapper = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        shardplug.shard_parameter(wrapper.module, "bias", shardplug.ChunkShardingSpec(0, [0]))
+    """
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+    assert b"DistributedDataParallel holds it" in run.stderr
 
 
 @pytest.mark.ranks(4)

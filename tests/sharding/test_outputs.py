@@ -85,6 +85,12 @@ def test_an_output_is_resharded(world_size, split, local):
     assert_same_gradients(model, dense)
 
 
+@pytest.mark.ranks(1)
+def test_an_iterator_of_local_outputs_is_refused():
+    with pytest.raises(TypeError, match="must be a list of paths"):
+        shard_module(nn.Identity(), ShardingPlan({}, return_local_tensor=iter([""])))
+
+
 @pytest.mark.ranks(2)
 def test_an_output_spec_passes_over_plain_tensors_in_a_container():
     plan = ShardingPlan({}, {"": chunks(0)})

@@ -125,11 +125,32 @@ def test_tied_parameters_stay_one(key):
 
 
 @pytest.mark.ranks(2)
-def test_a_tie_through_memory_alone_is_refused():
+@pytest.mark.parametrize("offset", [0, 2])
+@pytest.mark.parametrize(
+    "shard",
+    [
+        lambda model: shard_module(model, ShardingPlan({"embed.weight": chunks(0)})),
+        lambda model: shard_module(model, ShardingPlan({"head.weight": chunks(0)})),
+        lambda model: shard_module(model, ShardingPlan({"embed": "embedding"})),
+        lambda model: shard_parameter(model, "embed.weight", chunks(0)),
+    ],
+)
+def test_a_tie_through_memory_alone_is_refused(shard, offset):
     model = Tied()
-    model.load_state_dict(model.state_dict(), assign=True)
+    model.head.weight = nn.Parameter(model.embed.weight.detach()[offset:])
     with pytest.raises(ValueError, match="share memory"):
-        shard_module(model, ShardingPlan({"embed.weight": chunks(0)}))
+        shard(model)
+    assert not sharded_names(model)
+    assert model.head.weight.data_ptr() == model.embed.weight[offset].data_ptr()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_separate_parts_of_one_storage_are_no_tie(dim):
+    whole = torch.randn(4, 6)
+    model = nn.ParameterList(whole.chunk(2, dim))
+    shard_module(model, ShardingPlan({"*": chunks(0)}))
+    assert torch.equal(torch.cat([full_tensor(x) for x in model], dim), whole)
 
 
 @pytest.mark.ranks(2)
@@ -190,6 +211,28 @@ def test_a_meta_module_is_initialised_as_the_dense_one_is():
     torch.manual_seed(100 + dist.get_rank())
     plan = {"0.weight": chunks(0), "1.weight": chunks(1), "3.in_proj_weight": chunks(0)}
     assert_same_state(shard_module(model, ShardingPlan(plan)), dense)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("plan", [lambda: {"0.weight": chunks(0)}, lambda: {"0": "embedding"}])
+def test_a_parent_initialises_a_meta_tensor_however_the_plan_reaches_it(plan):
+    class Parent(nn.Sequential):
+        def reset_parameters(self):
+            nn.init.constant_(self[0].weight, 3)
+            nn.init.constant_(self[1].weight, 4)
+
+    model = on_meta(lambda: Parent(nn.Embedding(5, 2), nn.Linear(2, 2)))
+    model[1].weight = nn.Parameter(torch.ones(2, 2))
+    shard_module(model, ShardingPlan(plan()))
+    assert full_tensor(model[0].weight).tolist() == [[3, 3]] * 5
+    assert model[1].weight.tolist() == [[1, 1]] * 2
+
+
+@pytest.mark.ranks(2)
+def test_placements_may_name_the_meta_device():
+    spec = chunks(0, ["rank:0/meta", "rank:1/meta"])
+    model = shard_module(nn.Linear(2, 4), ShardingPlan({"weight": spec}))
+    assert model.weight.is_meta
 
 
 @pytest.mark.ranks(2)

@@ -12,7 +12,7 @@ from shardplug._layout.specs import ShardingSpec
 from shardplug._plan import ShardingPlan
 from shardplug._runtime import group_of, plugin_facts
 from shardplug._sharder import Sharder
-from shardplug._sharding import checks, edits, local, meta, paths
+from shardplug._sharding import aliases, checks, edits, local, meta, paths
 from shardplug._sharding.broadcast import broadcast_
 from shardplug._sharding.edits import Editor
 from shardplug._sharding.outputs import watch_output
@@ -35,18 +35,18 @@ def shard_parameter(
         checks.check_call(module, src_rank, group)
         if not isinstance(param_name, str) or "*" in param_name:
             raise TypeError(f"param_name must be the name of one parameter, not {param_name!r}")
-        if (tensor := paths.tensors_of(module).get(param_name)) is None:
-            raise paths.no_match(module, param_name, wants_tensor=True)
+        every = paths.tensors_of(module)
+        paths.find(module, param_name, every, wants_tensor=True)
+        tensor = every[param_name]
         tensors = {param_name: tensor}
         facts.update(checks.tensor_facts(tensors), src_rank=src_rank)
-        steps = checks.Steps(
-            {param_name: checks.layout_for(param_name, tensor, sharding_spec, group)}
-        )
-        facts.update(steps.facts())
+        layouts = {param_name: checks.layout_for(param_name, tensor, sharding_spec, group)}
+        aliases.refuse([tensor], every)
+        facts.update(checks.Steps(layouts).facts())
     nowhere, _ = meta.survey(tensors, group, src_rank)
     editor = Editor(module, group, src_rank)
     with editor.editing():
-        meta.initialise(module, _shard_tensors(editor, tensors, steps.layouts, nowhere))
+        meta.initialise(editor.roots, _shard_tensors(editor, tensors, layouts, nowhere))
 
 
 def shard_module(
@@ -83,7 +83,7 @@ def shard_module(
             _run_sharder(editor, path, sharder)
         if whole:
             blanks += _materialise(editor)
-        meta.initialise(module, blanks)
+        meta.initialise(editor.roots, blanks)
         for path, spec in steps.outputs.items():
             watch_output(module.get_submodule(path), spec=spec, group=group)
         for path in steps.local_outputs:
@@ -103,7 +103,7 @@ def _inherit(process_group: Any, src_rank: int | None) -> tuple[Group, int | Non
 def _shard_tensors(
     editor: Editor, tensors: dict[str, Tensor], layouts: dict[str, Layout], nowhere: set[str]
 ) -> list[Tensor]:
-    """Returns those that have no values yet."""
+    """Give the tensors their layouts. Returns those that were made blank, for want of values."""
     blanks = []
     for path, layout in layouts.items():
         old = tensors[path]
@@ -121,21 +121,19 @@ def _shard_tensors(
             data = shard_tensor(old.detach(), layout.sharding_spec, editor.src_rank, editor.group)
         new = editor.replace(old, data)
         editor.sharded[id(new)] = new
-        blanks += [new] * (path in nowhere)
+        if path in nowhere:
+            blanks.append(new)
     return blanks
 
 
 def _run_sharder(editor: Editor, path: str, sharder: Sharder) -> None:
+    """Let the sharder shard one submodule, and keep that module's ties to the rest."""
     old = editor.root.get_submodule(path)
-    inside, before = set(old.modules()), paths.tensors_of(old)
-    outside = {
-        id(x): name
-        for root in editor.roots
-        for prefix, owner in paths.modules_of(root).items()
-        if owner not in inside
-        for name, x in paths.own_tensors(owner, prefix)
-    }
-    ties = {name: outside[id(x)] for name, x in before.items() if id(x) in outside}
+    before = paths.tensors_of(old)
+    ties = _ties(editor, old)
+    own = set(map(id, before.values()))
+    rest = {name: x for name, x in paths.tensors_of(editor.root).items() if id(x) not in own}
+    aliased = aliases.between(before, rest)
     what = f"{type(sharder).__name__}.shard on {path!r}"
     if sharder.rank_local:
         _refuse_ties(editor, path, old)
@@ -155,8 +153,10 @@ def _run_sharder(editor: Editor, path: str, sharder: Sharder) -> None:
         if not isinstance(new, nn.Module):
             raise TypeError(f"{what} must return a module, but it returned {new!r}")
         facts["the class of the result"] = type(new).__name__
+        after = paths.tensors_of(new)
+        if aliased and (parted := aliased.keys() - aliases.between(after, rest).keys()):
+            raise aliases.error(paths.join(path, aliased[min(parted)]), min(parted))
     editor.rebind(old, new)
-    after = paths.tensors_of(new)
     for name, other in ties.items():
         tied = before[name]
         if any(x is tied for x in after.values()) or not editor.places(tied):
@@ -169,8 +169,25 @@ def _run_sharder(editor: Editor, path: str, sharder: Sharder) -> None:
         editor.rebind(tied, after[name])
 
 
+def _ties(editor: Editor, module: nn.Module) -> dict[str, str]:
+    """The module's tensors that a module outside it has too, each with its path there."""
+    inside = set(module.modules())
+    outside = {
+        id(x): path
+        for root in editor.roots
+        for prefix, owner in paths.modules_of(root).items()
+        if owner not in inside
+        for path, x in paths.own_tensors(owner, prefix)
+    }
+    tensors = paths.tensors_of(module)
+    return {name: outside[id(x)] for name, x in tensors.items() if id(x) in outside}
+
+
 def _refuse_ties(editor: Editor, path: str, module: nn.Module) -> None:
-    """Also through a child that hangs elsewhere too: whatever calls it there is not rank-local."""
+    """Refuse a rank-local module whose tensors or children are also used outside it.
+
+    Whatever uses them there takes its plain tensors to be the same on every rank.
+    """
     names = {id(x): name for name, x in paths.tensors_of(module).items()}
     homes = [home for home, each in paths.modules_of(editor.root).items() if each is module]
     for other, x in paths.tensors_of(editor.root).items():

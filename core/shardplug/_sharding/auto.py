@@ -1,4 +1,4 @@
-"""`auto_plan`: asks the installed sharders, and keeps the accounts. It knows no module type."""
+"""`auto_plan`: merges the sharders' proposals and counts their bytes. It knows no module type."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -17,6 +17,7 @@ from shardplug._sharding import local, paths
 from shardplug._tensor.sharded import layout_of
 from shardplug.errors import PlanError
 
+#: A module, by path, and a sharder that accepts it.
 _Offer = tuple[str, nn.Module, Sharder]
 
 
@@ -53,7 +54,8 @@ def auto_plan(
     offers, unclaimed = _offers(module, process_group)
     plan = _Draft(module, ranks, unclaimed).fill(offers, limit, tight=False)
     if limit is not None and _peak(plan) > limit:
-        plan = min(plan, _Draft(module, ranks, unclaimed).fill(offers, limit, True), key=_peak)
+        tighter = _Draft(module, ranks, unclaimed).fill(offers, limit, tight=True)
+        plan = min(plan, tighter, key=_peak)
         if _peak(plan) > limit:
             raise _shortfall(module, offers, plan, limit)
     return plan
@@ -77,33 +79,37 @@ def _offers(root: nn.Module, process_group: Any) -> tuple[list[_Offer], str]:
 
 
 class _Draft:
+    """A plan in the making. `unclaimed` is the note for a parameter that no sharder splits."""
+
     def __init__(self, root: nn.Module, ranks: tuple[int, ...], unclaimed: str = "") -> None:
         self.ranks, self.unclaimed = ranks, unclaimed
         self.tensors = paths.distinct(paths.tensors_of(root))
-        self.open = {id(x): x for x in self.tensors.values()}
-        self.held = [0] * len(ranks)
+        self.undecided = {id(x): x for x in self.tensors.values()}
+        self.held = [0] * len(ranks)  # the bytes of what is decided
         self.plan: dict[str, ShardingSpec | Sharder | str] = {}
         self.outputs: dict[str, ShardingSpec] = {}
         self.local_outputs: list[str] = []
         self.notes: dict[str, str] = {}
-        self.wants_root = ""
+        self.root_refusal = ""
         for x in self.tensors.values():
             if layout := layout_of(x):
                 self._settle(x, layout.shards)
 
     def fill(self, offers: Sequence[_Offer], limit: int | None, tight: bool) -> ShardingPlan:
+        """Ask each sharder in turn, and return the finished plan."""
         # Until it is planned, a tensor counts as evenly split if some sharder may split it.
         offered = {id(x) for _, module, _ in offers for x in paths.tensors_of(module).values()}
         guess = {
             key: x.nbytes // (len(self.ranks) if key in offered else 1)
-            for key, x in self.open.items()
+            for key, x in self.undecided.items()
         }
         for path, module, sharder in offers:
             inside = {id(x) for x in paths.tensors_of(module).values()}
-            # Buffers stay open, and are no reason to ask again about a module that has its plan.
-            if not any(key in self.open for key in [*map(id, module.parameters())] or inside):
+            # Undecided buffers are no reason to ask again about a module that has its plan.
+            deciding = set(map(id, module.parameters())) or inside
+            if self.undecided.keys().isdisjoint(deciding):
                 continue
-            rest = sum(guess[key] for key in self.open if key not in inside)
+            rest = sum(guess[key] for key in self.undecided if key not in inside)
             budget = Budget(self.ranks, [held + rest for held in self.held], limit, tight)
             try:
                 if (proposal := sharder.propose(module, budget)) is not None:
@@ -111,10 +117,10 @@ class _Draft:
             except Exception as error:
                 error.add_note(f"This was {type(sharder).__name__}.propose on {path!r}.")
                 raise
-        if self.wants_root and not self.plan:
-            raise PlanError(self.wants_root)
+        if self.root_refusal and not self.plan:
+            raise PlanError(self.root_refusal)
         for path, x in self.tensors.items():
-            if id(x) in self.open:
+            if id(x) in self.undecided:
                 self._settle(x)
                 if isinstance(x, nn.Parameter):
                     self.notes[path] = self.unclaimed
@@ -124,46 +130,50 @@ class _Draft:
         return ShardingPlan(self.plan, *outputs, notes=notes, bytes_per_rank=self.held)
 
     def _accept(self, prefix: str, module: nn.Module, proposal: ShardingPlan) -> None:
-        """Take the parts of a proposal that concern what is still open."""
+        """Take the parts of a proposal that concern what is still undecided."""
         if not isinstance(proposal, ShardingPlan):
             raise TypeError(f"propose must return a ShardingPlan or None, not {proposal!r}")
         tensors, modules = paths.tensors_of(module), paths.modules_of(module)
-        before = set(self.open)
-
-        def full(path: str) -> str:
-            return f"{prefix}.{path}".strip(".")
-
+        before = set(self.undecided)
         for key, value in proposal.plan.items():
-            is_spec = isinstance(value, ShardingSpec)
-            if not (found := paths.matches(key, tensors if is_spec else modules)):
-                raise paths.no_match(module, key, is_spec)
-            for path in found:
-                if isinstance(value, ShardingSpec):
-                    if id(x := tensors[path]) in self.open:
-                        self.plan[full(path)] = value
-                        properties = TensorProperties(x.dtype)
-                        self._settle(x, value.build_metadata(x.shape, properties).shards_metadata)
-                elif not full(path):
-                    self.wants_root = (
-                        f"a sharder would replace this {type(module).__name__}, which it cannot do "
-                        "to the root. Wrap it in a parent, such as nn.ModuleDict"
-                    )
-                else:
-                    self._hand_over(full(path), modules[path], value, proposal.bytes_per_rank)
+            if isinstance(value, ShardingSpec):
+                for path in paths.find(module, key, tensors, wants_tensor=True):
+                    self._cut(paths.join(prefix, path), tensors[path], value)
+            else:
+                for path in paths.find(module, key, modules):
+                    sizes = proposal.bytes_per_rank
+                    self._hand_over(paths.join(prefix, path), modules[path], value, sizes)
         for path, note in proposal.notes.items():
-            if path in tensors and id(tensors[path]) in self.open:
-                self._settle(tensors[path])
-            if id(tensors[path]) in before if path in tensors else before != set(self.open):
-                self.notes[full(path)] = note
-        if before != set(self.open):
-            self.outputs |= {full(key): x for key, x in (proposal.output_plan or {}).items()}
-            self.local_outputs += map(full, proposal.return_local_tensor or ())
+            x = tensors.get(path)
+            if x is not None and id(x) in self.undecided:  # a note and no spec: it stays whole
+                self._settle(x)
+            # A note is kept if this proposal decided what it is about.
+            if len(self.undecided) < len(before) and (x is None or id(x) in before):
+                self.notes[paths.join(prefix, path)] = note
+        if len(self.undecided) < len(before):
+            for key, spec in (proposal.output_plan or {}).items():
+                self.outputs[paths.join(prefix, key)] = spec
+            for key in proposal.return_local_tensor or ():
+                self.local_outputs.append(paths.join(prefix, key))
+
+    def _cut(self, path: str, x: Tensor, spec: ShardingSpec) -> None:
+        """Plan a spec for a tensor, unless it is already decided."""
+        if id(x) in self.undecided:
+            self.plan[path] = spec
+            self._settle(x, spec.build_metadata(x.shape, TensorProperties(x.dtype)).shards_metadata)
 
     def _hand_over(
         self, path: str, module: nn.Module, sharder: Sharder | str, sizes: Sequence[int] | None
     ) -> None:
+        """Plan a sharder for a module, unless a part of it is already decided."""
+        if not path:
+            self.root_refusal = (
+                f"a sharder would replace this {type(module).__name__}, which it cannot do "
+                "to the root. Wrap it in a parent, such as nn.ModuleDict"
+            )
+            return
         inside = paths.distinct(paths.tensors_of(module)).values()
-        if any(id(x) not in self.open for x in inside):
+        if any(id(x) not in self.undecided for x in inside):
             return
         self.plan[path] = sharder
         if sizes is None:
@@ -173,10 +183,11 @@ class _Draft:
             raise ValueError(f"bytes_per_rank needs {len(self.ranks)} numbers, not {sizes!r}")
         self.held = [old + new for old, new in zip(self.held, sizes, strict=True)]
         for x in inside:
-            del self.open[id(x)]
+            del self.undecided[id(x)]
 
     def _settle(self, x: Tensor, shards: Iterable[ShardMetadata] | None = None) -> None:
-        del self.open[id(x)]
+        """Count a tensor as decided: cut into `shards`, or else whole on every rank."""
+        del self.undecided[id(x)]
         if shards is None:
             self.held = [held + x.nbytes for held in self.held]
         for shard in shards or ():

@@ -13,8 +13,8 @@ BUCKET_BYTES = 2**24
 
 def broadcast_(tensors: Iterable[Tensor], group: Group, src_rank: int) -> None:
     """Give each tensor `src_rank`'s values, in place."""
-    bucket: list[Tensor] = []
-    copies: list[tuple[Tensor, Tensor]] = []
+    bucket: list[Tensor] = []  # runs of bytes, to be sent together
+    copies: list[tuple[Tensor, Tensor]] = []  # tensors that travel as contiguous copies
     room = BUCKET_BYTES
 
     def send() -> None:

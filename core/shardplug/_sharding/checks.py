@@ -16,7 +16,7 @@ from shardplug._layout.specs import ShardingSpec
 from shardplug._plan import ShardingPlan, ShardingPlanner
 from shardplug._plugins.registry import registry
 from shardplug._sharder import Sharder
-from shardplug._sharding import ddp, local, paths
+from shardplug._sharding import aliases, ddp, local, paths
 from shardplug._tensor.placing import placed_device
 from shardplug._tensor.sharded import ShardedTensor, owning_group
 
@@ -41,6 +41,7 @@ class Steps:
 
 
 def check_call(module: object, src_rank: object, group: Group) -> None:
+    """Check the arguments that `shard_module` and `shard_parameter` share."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"expected an nn.Module to shard, not a {type(module).__name__}")
     if src_rank is not None and (type(src_rank) is not int or not 0 <= src_rank < group.size):
@@ -69,71 +70,90 @@ def tensor_facts(tensors: Mapping[str, Tensor]) -> dict[str, str]:
         if nn.parameter.is_lazy(x):
             raise ValueError(f"{path!r} has no shape yet: run the module once before sharding it")
         tie = first.setdefault(id(x), path)
-        kind = "sharded " * isinstance(x, ShardedTensor) + "frozen " * (not x.requires_grad)
-        facts[repr(path)] = f"{kind}{x.dtype} {list(x.shape)}" + f" tied to {tie!r}" * (tie != path)
+        sharded = "sharded " if isinstance(x, ShardedTensor) else ""
+        frozen = "" if x.requires_grad else "frozen "
+        tied = "" if tie == path else f" tied to {tie!r}"
+        facts[repr(path)] = f"{sharded}{frozen}{x.dtype} {list(x.shape)}{tied}"
     return facts
 
 
 def resolve(root: nn.Module, plan: ShardingPlan, src_rank: int | None, group: Group) -> Steps:
+    """The steps that `plan` asks for, or an error if any of them cannot be taken."""
     _check_types(plan)
-    modules, tensors = paths.modules_of(root), paths.tensors_of(root)
-    steps = Steps()
+    modules, steps = paths.modules_of(root), Steps()
 
-    def find(key: str, tensor: bool = False, verb: str = "shard") -> list[str]:
-        if not (found := paths.matches(key, tensors if tensor else modules)):
-            raise paths.no_match(root, key, tensor, verb)
-        return found
+    sharders = _sharders(root, plan)
+    owned = [path for path, module in modules.items() if id(module) in sharders]
+    for key in dict.fromkeys(id(modules[path]) for path in owned):  # in the module's order
+        path, sharder = sharders[key]
+        _check_unowned(path, owned)
+        if isinstance(sharder, str):
+            kind = registry.sharder(sharder)
+            sharder = kind(process_group=group.process_group, src_rank=src_rank)
+        steps.sharders[path] = sharder
 
-    owners: dict[int, tuple[str, Sharder | str]] = {}
-    for key, value in plan.plan.items():
-        if isinstance(value, ShardingSpec):
+    steps.layouts = _layouts(root, plan, owned, group)
+
+    chosen: dict[int, ShardingSpec] = {}
+    for key, spec in (plan.output_plan or {}).items():
+        for path in paths.find(root, key, modules, verb="reshard the output of"):
+            _check_unowned(path, owned)
+            if chosen.setdefault(id(modules[path]), spec) != spec:
+                raise ValueError(f"output_plan gives the module {path!r} two different specs")
+            steps.outputs[path] = spec
+    for key in plan.return_local_tensor or ():
+        for path in paths.find(root, key, modules, verb="return the local output of"):
+            _check_unowned(path, owned)
+            steps.local_outputs.append(path)
+    steps.local_outputs.sort()
+    return steps
+
+
+def _sharders(root: nn.Module, plan: ShardingPlan) -> dict[int, tuple[str, Sharder | str]]:
+    """By the id of each module that has a sharder: the path that named it, and the sharder."""
+    modules = paths.modules_of(root)
+    found: dict[int, tuple[str, Sharder | str]] = {}
+    for key, sharder in plan.plan.items():
+        if isinstance(sharder, ShardingSpec):
             continue
         if not key:
             raise KeyError(
                 "Module path must not be empty for custom sharder! The root cannot be replaced: "
                 "name a submodule, or wrap the module in a parent"
             )
-        for path in find(key):
-            first, rival = owners.setdefault(id(modules[path]), (path, value))
-            if rival != value:
+        for path in paths.find(root, key, modules):
+            first, rival = found.setdefault(id(modules[path]), (path, sharder))
+            if rival != sharder:
                 raise ValueError(f"cannot shard {path!r}: it already has a sharder, as {first!r}")
-    owned = [path for path, module in modules.items() if id(module) in owners]
+    return found
 
-    def unowned(path: str) -> str:
-        if owner := next((each for each in owned if paths.is_inside(path, each)), None):
-            raise RuntimeError(
-                f"the plan names {path!r}, but a sharder owns {owner!r}. A key should not conflict "
-                "with the submodule tree that a sharder works on: remove one of the two"
-            )
-        return path
 
-    for path, value in (owners[key] for key in dict.fromkeys(id(modules[p]) for p in owned)):
-        if isinstance(value, str):
-            value = registry.sharder(value)(process_group=group.process_group, src_rank=src_rank)
-        steps.sharders[unowned(path)] = value
-
-    layouts: dict[int, tuple[str, Layout]] = {}
-    for key, value in plan.plan.items():
-        for path in find(key, tensor=True) if isinstance(value, ShardingSpec) else ():
-            layout = layout_for(unowned(path), tensors[path], value, group)
-            first, other = layouts.setdefault(id(tensors[path]), (path, layout))
+def _layouts(
+    root: nn.Module, plan: ShardingPlan, owned: list[str], group: Group
+) -> dict[str, Layout]:
+    """The layout of each tensor that has a spec, under the tensor's first path."""
+    tensors = paths.tensors_of(root)
+    found: dict[int, tuple[str, Layout]] = {}
+    for key, spec in plan.plan.items():
+        if not isinstance(spec, ShardingSpec):
+            continue
+        for path in paths.find(root, key, tensors, wants_tensor=True):
+            _check_unowned(path, owned)
+            layout = layout_for(path, tensors[path], spec, group)
+            first, other = found.setdefault(id(tensors[path]), (path, layout))
             if other.bare is not layout.bare:
                 raise conflict(path, layout, first, other)
-    for path, x in paths.distinct(tensors).items():
-        if id(x) in layouts:
-            steps.layouts[path] = layouts[id(x)][1]
-    check_aliases(steps.layouts, tensors)
+    targets = {path: x for path, x in paths.distinct(tensors).items() if id(x) in found}
+    aliases.refuse(targets.values(), tensors)
+    return {path: found[id(x)][1] for path, x in targets.items()}
 
-    chosen: dict[int, ShardingSpec] = {}
-    for key, spec in (plan.output_plan or {}).items():
-        for path in find(key, verb="reshard the output of"):
-            if chosen.setdefault(id(modules[unowned(path)]), spec) != spec:
-                raise ValueError(f"output_plan gives the module {path!r} two different specs")
-            steps.outputs[path] = spec
-    for key in plan.return_local_tensor or ():
-        steps.local_outputs += map(unowned, find(key, verb="return the local output of"))
-    steps.local_outputs.sort()
-    return steps
+
+def _check_unowned(path: str, owned: list[str]) -> None:
+    if owner := next((each for each in owned if paths.is_inside(path, each)), None):
+        raise RuntimeError(
+            f"the plan names {path!r}, but a sharder owns {owner!r}. A key should not conflict "
+            "with the submodule tree that a sharder works on: remove one of the two"
+        )
 
 
 def layout_for(path: str, tensor: Tensor, spec: Any, group: Group) -> Layout:
@@ -156,20 +176,8 @@ def layout_for(path: str, tensor: Tensor, spec: Any, group: Group) -> Layout:
     return layout
 
 
-def check_aliases(targets: Collection[str], tensors: Mapping[str, Tensor]) -> None:
-    """Refuse a tie through memory alone, as `load_state_dict(assign=True)` leaves one."""
-    first: dict[tuple[torch.device, int], str] = {}
-    for path, x in paths.distinct(tensors).items():
-        if type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and x.data_ptr():
-            other = first.setdefault((x.device, x.data_ptr()), path)
-            if other != path and x.numel() and (path in targets or other in targets):
-                raise ValueError(
-                    f"{path!r} and {other!r} share memory, which sharding would end. Tie them by "
-                    "assigning one to the other, or give one a clone"
-                )
-
-
 def conflict(path: str, layout: Layout, first: str, other: Layout) -> ValueError:
+    """The error for one tensor that is given two layouts."""
     why = "another key gives it" if path == first else f"it is tied to {first!r}, which gets"
     return ValueError(f"cannot shard {path!r} as {layout}: {why} {other}. Give it one spec")
 
@@ -184,12 +192,14 @@ def _check_types(plan: object) -> None:
         raise TypeError(
             f"expected a shardplug.ShardingPlan, not a {type(plan).__name__}: pass {fix}"
         )
-    outputs, unsharded = plan.output_plan or {}, plan.return_local_tensor or ()
+    outputs, local_outputs = plan.output_plan or {}, plan.return_local_tensor or ()
     if not isinstance(plan.plan, Mapping) or not isinstance(outputs, Mapping):
         raise TypeError("a ShardingPlan's plan and output_plan must be dicts with paths as keys")
     if isinstance(plan.return_local_tensor, str):
-        raise TypeError(f"return_local_tensor must be a list of paths, such as [{unsharded!r}]")
-    for key in (*plan.plan, *outputs, *unsharded):
+        raise TypeError(f"return_local_tensor must be a list of paths, such as [{local_outputs!r}]")
+    if not isinstance(local_outputs, Collection):  # an iterator would be used up by this check
+        raise TypeError(f"return_local_tensor must be a list of paths, not {local_outputs!r}")
+    for key in (*plan.plan, *outputs, *local_outputs):
         if not isinstance(key, str):
             raise TypeError(f"a key of a plan must be a dotted path, not {key!r}")
     for key, value in plan.plan.items():

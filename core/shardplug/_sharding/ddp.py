@@ -1,5 +1,6 @@
 """Keeps DistributedDataParallel, which copies and averages whole parameters, off the shards."""
 
+import gc
 from weakref import WeakSet
 
 import torch.distributed as dist
@@ -13,10 +14,18 @@ from shardplug._sharding.local import rank_local_paths
 from shardplug._tensor.sharded import layout_of
 
 _wrappers: WeakSet[DistributedDataParallel] = WeakSet()
+# `import shardplug` does not import this file, so a wrapper may be older than the hook below.
+_may_have_missed_some = dist.is_initialized()
 
 
 def manages(tensor: Tensor) -> bool:
     """Whether a live wrapper synchronises this tensor."""
+    global _may_have_missed_some
+    if _may_have_missed_some:
+        _may_have_missed_some = False
+        # Not isinstance, which would wake every lazy proxy by asking for its __class__.
+        objects = gc.get_objects()
+        _wrappers.update(x for x in objects if issubclass(type(x), DistributedDataParallel))
     return any(
         x is tensor and path not in wrapper.parameters_to_ignore
         for wrapper in _wrappers
@@ -30,23 +39,25 @@ def _guard(wrapper: nn.Module, name: str, module: nn.Module) -> None:
     if name != "module" or not isinstance(wrapper, DistributedDataParallel):
         return
     _wrappers.add(wrapper)
-    ignored = wrapper.parameters_to_ignore
     ranks = set(dist.get_process_group_ranks(wrapper.process_group))
     local = rank_local_paths(module)
     for prefix, each in paths.modules_of(module).items():
         averages = getattr(each, "averages_gradients", None) if prefix in local else None
         if averages and averages(ranks):
-            for path in (f"{prefix}.{name}".lstrip(".") for name in paths.tensors_of(each)):
-                ignored.update((path, f".{path}"))
-    tensors = paths.tensors_of(module)
-    sharded = {p: cut for p, x in tensors.items() if (cut := layout_of(x)) and p not in ignored}
+            for path in paths.tensors_of(each):
+                _skip(wrapper, paths.join(prefix, path))
+    sharded = {
+        path: layout
+        for path, x in paths.tensors_of(module).items()
+        if (layout := layout_of(x)) and path not in wrapper.parameters_to_ignore
+    }
     if not sharded:
         return
     with group_of(wrapper.process_group).agreeing("DistributedDataParallel") as facts:
         for path, layout in sharded.items():
             owners = set(layout.group.ranks)
             if owners == ranks and path in local:
-                ignored.update((path, f".{path}"))  # torch looks up the root's own with a dot
+                _skip(wrapper, path)
             elif len(owners & ranks) > 1:
                 raise RuntimeError(
                     f"DistributedDataParallel over ranks {sorted(ranks)} would overwrite the "
@@ -56,6 +67,11 @@ def _guard(wrapper: nn.Module, name: str, module: nn.Module) -> None:
             else:
                 held = layout.boxes_by_rank[layout.group.rank]
                 facts[f"the part of {path!r} that they hold"] = [box[:2] for box in held]
+
+
+def _skip(wrapper: DistributedDataParallel, path: str) -> None:
+    # Torch looks up the root's own tensors with a dot in front.
+    wrapper.parameters_to_ignore.update((path, f".{path}"))
 
 
 register_module_module_registration_hook(_guard)

@@ -20,6 +20,7 @@ class Editor:
     def __init__(self, root: nn.Module, group: Group, src_rank: int | None) -> None:
         self.root, self.group, self.src_rank = root, group, src_rank
         self.outer = current.get()
+        #: The module of each call, the outermost first.
         self.roots: list[nn.Module] = [*(self.outer.roots if self.outer else ()), root]
         #: What this call and the calls around it have sharded, by id.
         self.sharded: dict[int, Tensor] = dict(self.outer.sharded) if self.outer else {}
@@ -50,8 +51,7 @@ class Editor:
         for root in self.roots:
             every = paths.tensors_of(root) if isinstance(part, Tensor) else paths.modules_of(root)
             for path in [path for path, each in every.items() if path and each is part]:
-                parent, _, name = path.rpartition(".")
-                found.setdefault((root.get_submodule(parent), name), path)
+                found.setdefault(paths.owner_of(root, path), path)
         return found
 
     def rebind(self, old: Tensor | nn.Module, new: Tensor | nn.Module) -> None:
@@ -77,7 +77,7 @@ class Editor:
         return old
 
     def protect(self, module: nn.Module) -> None:
-        """Note the attributes, children and hooks of a subtree that a sharder is about to get."""
+        """Save a subtree's attributes, children and hooks, to undo what a sharder does to them."""
         for each in module.modules():
             for state in (
                 vars(each),

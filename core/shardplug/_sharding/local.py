@@ -16,7 +16,7 @@ def rank_local_paths(root: nn.Module) -> set[str]:
     """The paths of the rank-local modules, and of every module and tensor in them."""
     found = set[str]()
     for path, module in paths.modules_of(root).items():
-        if getattr(module, "rank_local", None) is True or (path and _parent(path) in found):
+        if getattr(module, "rank_local", None) is True or (path and paths.parent(path) in found):
             found.update([path], (name for name, _ in paths.own_tensors(module, path)))
     return found
 
@@ -26,8 +26,8 @@ def private_paths(root: nn.Module) -> set[str]:
     local, private = rank_local_paths(root), set[str]()
     for path, x in paths.tensors_of(root).items():
         if path in local and isinstance(x, ShardedTensor):
-            while path and _parent(path) in local:
-                path = _parent(path)
+            while path and paths.parent(path) in local:
+                path = paths.parent(path)
             private.add(path)
     return {path for path in local if any(paths.is_inside(path, top) for top in private)}
 
@@ -37,9 +37,9 @@ def common_generator(
     root: nn.Module, targets: Collection[str], group: Group, src_rank: int, device: torch.device
 ) -> Iterator[None]:
     """Give all ranks one generator state: for good, unless the targets end up all rank-local."""
-    sources = [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
-    arguments = [(), (device,)]
-    own = [source.get_rng_state(*args) for source, args in zip(sources, arguments, strict=False)]
+    accelerator = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
+    own = torch.get_rng_state()
+    own_on_device = accelerator.get_rng_state(device) if accelerator else None
     sync_generator(group, src_rank, device)
     keep = False
     try:
@@ -48,9 +48,6 @@ def common_generator(
     finally:
         # The source goes on from where it is, or it would draw the same numbers twice.
         if not keep and group.rank != src_rank:
-            for source, state, args in zip(sources, own, arguments, strict=False):
-                source.set_rng_state(state, *args)
-
-
-def _parent(path: str) -> str:
-    return path.rpartition(".")[0]
+            torch.set_rng_state(own)
+            if accelerator:
+                accelerator.set_rng_state(own_on_device, device)

@@ -1,6 +1,6 @@
 """Parameters and buffers that were built on the meta device, and so have no values."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from shardplug.errors import MismatchError
 def survey(
     tensors: Mapping[str, Tensor], group: Group, src_rank: int | None
 ) -> tuple[set[str], set[str]]:
-    """The paths that have values on no rank, and those that only some ranks must be sent."""
+    """The paths that have values on no rank, and those that have them on some but not all."""
     lacking = [set(each) for each in group.exchange([p for p, x in tensors.items() if x.is_meta])]
     nowhere, somewhere = set.intersection(*lacking), set.union(*lacking)
     if stuck := (somewhere if src_rank is None else lacking[src_rank]) - nowhere:
@@ -29,7 +29,7 @@ def survey(
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Memory that shows in every result if nothing is ever put in it."""
+    """Memory with no values yet. It holds NaN, so that a result shows if it is never filled."""
     value = torch.nan if dtype.is_floating_point or dtype.is_complex else 0
     return torch.full(shape, value, dtype=dtype, device=device)
 
@@ -42,35 +42,45 @@ def device_for(layouts: Iterable[Layout], tensors: Iterable[Tensor] = ()) -> tor
     return next((placed_device(layout, device) for layout in placed), device)
 
 
-def initialise(root: nn.Module, blanks: Iterable[Tensor]) -> None:
-    """Fill `blanks` by `reset_parameters`, from the leaves up, which is how constructors run."""
-    pending = {id(x): x for x in blanks}
-    first = {id(x): path for path, x in paths.distinct(paths.tensors_of(root)).items()}
+def initialise(roots: Sequence[nn.Module], blanks: Iterable[Tensor]) -> None:
+    """Fill `blanks` by `reset_parameters`, from the leaves up, which is how constructors run.
 
-    def visit(module: nn.Module, prefix: str) -> None:
-        for name, child in module.named_children():
-            visit(child, f"{prefix}{name}.")
-        # MultiheadAttention and Transformer have only the second name.
-        reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
-        tensors = paths.tensors_of(module) if reset else {}
-        # A tied tensor is initialised by its first owner.
-        kept = {
-            path: x
-            for path, x in tensors.items()
-            if id(x) not in pending or not first[id(x)].startswith(prefix)
-        }
-        if reset is None or len(kept) == len(tensors):
+    `roots` are the modules of nested calls, the outermost first. The modules above a sharder's
+    have their say too, as they would if the plan had named the tensor itself.
+    """
+    if not (pending := set(map(id, blanks))):
+        return
+    visited: set[nn.Module] = set()
+
+    def visit(module: nn.Module, prefix: str, first: dict[int, str]) -> None:
+        if module in visited:
             return
-        try:
-            for path, x in kept.items():
-                dummy = torch.empty(x.shape, dtype=x.dtype, device="meta")
-                is_parameter = isinstance(x, nn.Parameter)
-                paths.assign(module, path, nn.Parameter(dummy, False) if is_parameter else dummy)
-            reset()
-        finally:
-            for path, x in kept.items():
-                paths.assign(module, path, x)
+        visited.add(module)
+        for name, child in module.named_children():
+            visit(child, f"{prefix}{name}.", first)
+        # A tied tensor is initialised by its first owner.
+        _reset(module, lambda x: id(x) in pending and first[id(x)].startswith(prefix))
 
-    if pending:
-        with torch.no_grad():
-            visit(root, "")
+    with torch.no_grad():
+        for root in reversed(roots):
+            tensors = paths.distinct(paths.tensors_of(root))
+            visit(root, "", {id(x): path for path, x in tensors.items()})
+
+
+def _reset(module: nn.Module, is_wanted: Callable[[Tensor], bool]) -> None:
+    """Run the module's `reset_parameters` on the wanted tensors. Dummies stand in for the rest."""
+    # MultiheadAttention and Transformer have only the second name.
+    reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+    tensors = paths.tensors_of(module) if reset else {}
+    if reset is None or not any(map(is_wanted, tensors.values())):
+        return
+    kept = {paths.owner_of(module, path): x for path, x in tensors.items() if not is_wanted(x)}
+    try:
+        for (owner, name), x in kept.items():
+            dummy = torch.empty(x.shape, dtype=x.dtype, device="meta")
+            is_parameter = isinstance(x, nn.Parameter)
+            setattr(owner, name, nn.Parameter(dummy, False) if is_parameter else dummy)
+        reset()
+    finally:
+        for (owner, name), x in kept.items():
+            setattr(owner, name, x)

@@ -1,4 +1,8 @@
-"""Tensors inside tuples, lists, dicts and dataclasses."""
+"""Tensors inside a module's output: in tuples, lists, dicts and dataclasses.
+
+An output is the user's object. So unlike `calls.map_tensors`, which is for the arguments of ops,
+this keeps each container's class and survives cycles. Torch's pytree skips unregistered classes.
+"""
 
 import copy
 import dataclasses
@@ -20,7 +24,10 @@ def parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor], above: tuple[int, ...] = ()) -> Any:
-    """`value` with each tensor changed. Only containers whose items change are copied."""
+    """`value` with each tensor changed. Only containers whose items change are copied.
+
+    `above` has the ids of the containers that `value` is in.
+    """
     if isinstance(value, Tensor):
         return change(value)
     if (items := parts(value)) is None or id(value) in above:

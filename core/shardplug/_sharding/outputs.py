@@ -1,4 +1,4 @@
-"""What happens to a module's output on the way out."""
+"""The forward hook that takes a module's pending sums, and reshards its output as planned."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +18,8 @@ _ATTRIBUTE = "_shardplug_output"
 
 @dataclass(frozen=True)
 class _Rule:
+    """Reshard to `spec`, if any. With `local`, then return this rank's part."""
+
     spec: ShardingSpec | None = None
     group: Group | None = None
     local: bool = False
@@ -35,6 +37,8 @@ def watch_output(module: nn.Module, **changes: Any) -> None:
 
 def _finish(module: nn.Module, args: object, output: Any) -> Any:
     rule: _Rule = vars(module)[_ATTRIBUTE]
+    if type(output) is Tensor and rule.spec is None:
+        return output
 
     def convert(x: Tensor) -> Tensor:
         # Plain tensors beside others, such as a loss or a mask, are not what the spec is for.

@@ -1,7 +1,7 @@
 """Finding a module's parts by dotted path."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,17 +29,39 @@ def distinct(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {path: x for path, x in tensors.items() if first.setdefault(id(x), path) == path}
 
 
-def assign(root: nn.Module, path: str, value: Tensor | nn.Module) -> None:
-    parent, _, name = path.rpartition(".")
-    setattr(root.get_submodule(parent), name, value)
+def join(prefix: str, path: str) -> str:
+    """The path from the root, for one that starts at the module `prefix`. Either may be empty."""
+    return f"{prefix}.{path}".strip(".")
+
+
+def parent(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def owner_of(root: nn.Module, path: str) -> tuple[nn.Module, str]:
+    """The module that has `path` as an attribute, and the attribute's name."""
+    prefix, _, name = path.rpartition(".")
+    return root.get_submodule(prefix), name
 
 
 def is_inside(path: str, subtree: str) -> bool:
     return not subtree or path.startswith(subtree + ".")
 
 
-def matches(key: str, paths: Iterable[str]) -> list[str]:
-    """The paths that a key names."""
+def find(
+    root: nn.Module,
+    key: str,
+    paths: Collection[str],
+    wants_tensor: bool = False,
+    verb: str = "shard",
+) -> list[str]:
+    """Those of `paths` that a plan's key names. If there is none, the error says why."""
+    if found := _matches(key, paths):
+        return found
+    raise _no_match(root, key, wants_tensor, verb)
+
+
+def _matches(key: str, paths: Collection[str]) -> list[str]:
     if "*" not in key:
         return [key] if key in paths else []
     wanted = key.split(".")
@@ -52,8 +74,7 @@ def matches(key: str, paths: Iterable[str]) -> list[str]:
     ]
 
 
-def no_match(root: nn.Module, key: str, wants_tensor: bool, verb: str = "shard") -> Exception:
-    """Why a key names nothing of the kind that it should."""
+def _no_match(root: nn.Module, key: str, wants_tensor: bool, verb: str) -> Exception:
     start = f"cannot {verb} {key!r}:"
     found: list[Any] = [root]
     for part in key.split(".") if key else ():
@@ -72,7 +93,7 @@ def no_match(root: nn.Module, key: str, wants_tensor: bool, verb: str = "shard")
     if not wants_tensor:
         return AttributeError(f"{start} it must name a module, but it is {what}")
     own = [name for name, _ in own_tensors(found[0])] if isinstance(found[0], nn.Module) else []
-    hint = f". Did you mean {f'{key}.{own[0]}'.lstrip('.')!r}?" if own else ""
+    hint = f". Did you mean {join(key, own[0])!r}?" if own else ""
     return ValueError(f"{start} a spec needs a parameter or buffer, but it is {what}{hint}")
 
 
@@ -85,4 +106,5 @@ def _hint(part: str, names: list[str]) -> str:
         return "A * stands for a whole part of a path, as in 'layers.*.weight'"
     if close := difflib.get_close_matches(part, names, 1):
         return f"Did you mean {close[0]!r}?"
-    return f"It has {', '.join(map(repr, names[:8])) or 'nothing'}{', ...' * (len(names) > 8)}"
+    more = ", ..." if len(names) > 8 else ""
+    return f"It has {', '.join(map(repr, names[:8])) or 'nothing'}{more}"
