@@ -64,6 +64,17 @@ def test_an_asynchronous_save_has_the_values_from_when_it_began(tmp_path):
     assert all(same(x, dense) for x in state.values())
 
 
+@pytest.mark.ranks(3)
+def test_a_pending_sum_is_saved_and_loaded_as_its_value(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    dense = torch.arange(6.0).view(3, 2)
+    dcp.save({"x": shardplug.PartialTensor.from_local(dense.clone())}, checkpoint_id=tmp_path)
+    for x in (torch.ones(3, 2), shardplug.PartialTensor.from_local(torch.ones(3, 2))):
+        dcp.load({"x": x}, checkpoint_id=tmp_path)
+        assert same(x, 3 * dense)
+
+
 @pytest.mark.ranks(4)
 def test_replicas_in_subgroups(tmp_path):
     import torch.distributed.checkpoint as dcp

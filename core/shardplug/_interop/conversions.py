@@ -1,10 +1,7 @@
-"""To and from torch's own distributed tensors, and through `torch.distributed.checkpoint`.
-
-Those parts of torch are slow to import, so each function imports what it needs.
-"""
+"""Conversions to and from DTensor and the ShardedTensor of `torch.distributed._shard`."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,13 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardplug import _torch
-from shardplug._layout.layout import Box, Layout
+from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import ShardMetadata
 from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec
 from shardplug._runtime import group_of
-from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.sharded import ShardedTensor, from_layout, full_tensor, to_local
-from shardplug.errors import AliasError
+from shardplug._tensor.sharded import ShardedTensor, from_layout, full_tensor, layout_of, to_local
 
 
 def to_dtensor(x: ShardedTensor, device_mesh: Any = None) -> Any:
@@ -28,11 +23,12 @@ def to_dtensor(x: ShardedTensor, device_mesh: Any = None) -> Any:
     """
     from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 
-    own = _expect("to_dtensor", x, ShardedTensor)._layout
+    own = _layout("to_dtensor", x)
     group, mesh = own.group, device_mesh
     if mesh is None:
         mesh = DeviceMesh.from_group(group.process_group, x.device.type)
-    lines = [_ranks_along(_expect("device_mesh", mesh, DeviceMesh), [d]) for d in range(mesh.ndim)]
+    _expect("device_mesh", mesh, DeviceMesh)
+    lines = [_ranks_along(mesh, [d]) for d in range(mesh.ndim)]
     if list(group.ranks) not in lines:
         raise ValueError(
             f"no dimension of {mesh} has the tensor's ranks, {list(group.ranks)}, in that order"
@@ -56,6 +52,7 @@ def from_dtensor(x: Any, process_group: Any = None) -> Tensor:
 
     mesh = _expect("from_dtensor", x, DTensor).device_mesh
     placements = [p if type(p) is Shard else Replicate() for p in x.placements]
+    # By mesh dimension, the tensor's dim that it cuts. One of size 1 counts only if all are.
     cuts = {d: p.dim for d, p in enumerate(placements) if isinstance(p, Shard)}
     cuts = {d: dim for d, dim in cuts.items() if mesh.size(d) > 1} or dict([*cuts.items()][:1])
     ranks = _ranks_along(mesh, list(cuts))
@@ -92,10 +89,10 @@ def to_torch_sharded(x: ShardedTensor) -> Any:
 
     It needs contiguous shards, so any that are not are copied.
     """
-    api, layout = _torch.shard_api(), _expect("to_torch_sharded", x, ShardedTensor)._layout
+    api, layout = _torch.shard_api(), _layout("to_torch_sharded", x)
     if not x.numel() or not x.ndim:
         raise ValueError(f"torch's ShardedTensor cannot have the shape {list(x.shape)}")
-    group, held = layout.group, _held(x)
+    group, held = layout.group, layout.pieces(x.local_tensor().detach())
     devices = group.exchange(str(x.device))
     shards, local = [], []
     for box in layout.boxes:
@@ -138,7 +135,14 @@ def from_torch_sharded(x: Any) -> ShardedTensor:
     return result
 
 
+def _layout(what: str, x: ShardedTensor) -> Layout:
+    layout = layout_of(_expect(what, x, ShardedTensor))
+    assert layout is not None
+    return layout
+
+
 def _expect(what: str, value: Any, kind: type) -> Any:
+    """`value`, if it is a `kind`. The error names the libraries, as their classes share names."""
     if not isinstance(value, kind):
         names = (f"{k.__module__.partition('.')[0]}'s {k.__name__}" for k in (kind, type(value)))
         raise TypeError("{} needs {}, not {}".format(what, *names))
@@ -151,55 +155,3 @@ def _ranks_along(mesh: Any, dims: Sequence[int]) -> list[int]:
         raise ValueError(f"rank {dist.get_rank()} is not in {mesh}")
     index = tuple(slice(None) if dim in dims else at for dim, at in enumerate(here))
     return mesh.mesh[index].flatten().tolist()
-
-
-def _held(x: ShardedTensor) -> dict[Box, Tensor]:
-    """Views of this rank's blocks. With no elements, every rank answers for the whole."""
-    local = x.local_tensor().detach()
-    if not x.numel():
-        return {Box((0,) * x.ndim, tuple(x.shape), 0): local.new_empty(x.shape)}
-    return x._layout.pieces(local)
-
-
-def _write_items(x: ShardedTensor, fqn: str, _: object) -> list[Any]:
-    from torch.distributed.checkpoint import metadata, planner
-
-    properties = metadata.TensorProperties(x.dtype, requires_grad=x.requires_grad)
-    return [
-        planner.WriteItem(
-            metadata.MetadataIndex(fqn, chunk.offsets),
-            planner.WriteItemType.SHARD,
-            tensor_data=planner.TensorWriteData(chunk, properties, x.shape),
-        )
-        for chunk in _chunks(x)
-    ]
-
-
-def _chunks(x: ShardedTensor) -> list[Any]:
-    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
-
-    return [ChunkStorageMetadata(torch.Size(b.offsets), torch.Size(b.sizes)) for b in _held(x)]
-
-
-def _chunks_to_load(x: ShardedTensor) -> list[Any]:
-    if type(x) is not ShardedTensor:
-        raise AliasError("cannot load into a view that had to be a copy: load into its base")
-    return _chunks(x)
-
-
-def _shard(x: ShardedTensor, index: Any) -> Tensor:
-    return {box.offsets: view for box, view in _held(x).items()}[tuple(index.offset)]
-
-
-def _staged(x: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor | None:
-    # Torch would lay the global shape over a copy of the local storage, and save what it found.
-    if isinstance(x, ShardedTensor):
-        return from_layout(copy(x.local_tensor().detach()), x._layout)
-    return copy(full_tensor(x).detach()) if isinstance(x, PartialTensor) else None
-
-
-_torch.wrap_staging(_staged)
-# What torch.distributed.checkpoint asks of a tensor.
-ShardedTensor.__create_write_items__ = _write_items  # type: ignore[attr-defined]
-ShardedTensor.__create_chunk_list__ = _chunks_to_load  # type: ignore[attr-defined]
-ShardedTensor.__get_tensor_shard__ = _shard  # type: ignore[attr-defined]

@@ -1,0 +1,70 @@
+"""Lets `torch.distributed.checkpoint` save and load sharded and partial tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug import _torch
+from shardplug._layout.layout import Box
+from shardplug._tensor.guards import GuardedTensor
+from shardplug._tensor.partial import PartialTensor
+from shardplug._tensor.sharded import ShardedTensor, from_layout, full_tensor, layout_of
+from shardplug.errors import AliasError
+
+
+def install() -> None:
+    """Give our tensors the methods that torch asks for, and take part in `async_save`'s copy."""
+    for kind in (ShardedTensor, PartialTensor):
+        kind.__create_write_items__ = _write_items  # type: ignore[union-attr]
+        kind.__create_chunk_list__ = _chunks_to_load  # type: ignore[union-attr]
+        kind.__get_tensor_shard__ = _shard  # type: ignore[union-attr]
+    _torch.wrap_staging(_staged)
+
+
+def _held(x: Any) -> dict[Box, Tensor]:
+    """Views of the blocks that this rank answers for."""
+    whole = Box((0,) * x.ndim, tuple(x.shape), 0)
+    if (layout := layout_of(x)) is None:
+        # All ranks plan together, so the sum is taken now: later, only one of them reads it.
+        return {whole: full_tensor(x).detach()}
+    local = x.local_tensor().detach()
+    return layout.pieces(local) if x.numel() else {whole: local.new_empty(x.shape)}
+
+
+def _write_items(x: Tensor, fqn: str, _: object) -> list[Any]:
+    from torch.distributed.checkpoint import metadata, planner
+
+    properties = metadata.TensorProperties(x.dtype, requires_grad=x.requires_grad)
+    return [
+        planner.WriteItem(
+            metadata.MetadataIndex(fqn, chunk.offsets),
+            planner.WriteItemType.SHARD,
+            tensor_data=planner.TensorWriteData(chunk, properties, x.shape),
+        )
+        for chunk in _chunks(x)
+    ]
+
+
+def _chunks(x: Tensor) -> list[Any]:
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+    return [ChunkStorageMetadata(torch.Size(b.offsets), torch.Size(b.sizes)) for b in _held(x)]
+
+
+def _chunks_to_load(x: Tensor) -> list[Any]:
+    if isinstance(x, GuardedTensor):
+        raise AliasError("cannot load into a view that had to be a copy: load into its base")
+    return _chunks(x)
+
+
+def _shard(x: Tensor, index: Any) -> Tensor:
+    return {box.offsets: view for box, view in _held(x).items()}[tuple(index.offset)]
+
+
+def _staged(x: Any, copy: Callable[[Tensor], Tensor]) -> Tensor | None:
+    # Torch would lay the global shape over a copy of the local storage, and save what it found.
+    if (layout := layout_of(x)) is not None:
+        return from_layout(copy(x.local_tensor().detach()), layout)
+    return copy(full_tensor(x).detach()) if isinstance(x, PartialTensor) else None
