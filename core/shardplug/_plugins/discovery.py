@@ -2,8 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-
-import importlib_metadata
+from importlib.metadata import EntryPoint, entry_points
 
 from shardplug import settings
 
@@ -13,26 +12,28 @@ class Candidate:
     """An entry point, and what became of it."""
 
     name: str
-    entry_point: importlib_metadata.EntryPoint
+    entry_point: EntryPoint
     distribution: str | None
     version: str | None
     disabled: bool
-    value: object = None
-    error: str | None = None
+    value: object = None  # the plugin, once it has loaded
+    error: str | None = None  # or why it has not
 
 
 def candidates() -> list[Candidate]:
     """The entry points by name. Those that share a name get their distribution's before it."""
-    entry_points = importlib_metadata.entry_points(group="shardplug")
-    uses = Counter(entry_point.name for entry_point in entry_points)
+    installed = entry_points(group="shardplug")
+    uses = Counter(entry_point.name for entry_point in installed)
     disabled = settings.disabled()
     found = []
-    for entry_point in entry_points:
+    for entry_point in installed:
         metadata = entry_point.dist.metadata if entry_point.dist else None
-        distribution, version = (metadata and metadata.get(key) for key in ("Name", "Version"))
+        distribution, version = (
+            metadata[key] if metadata and key in metadata else None for key in ("Name", "Version")
+        )
         name = entry_point.name
         if uses[name] > 1 and distribution != "shardplug":
             name = f"{distribution}:{name}"
         is_off = not disabled.isdisjoint((name, entry_point.name))
-        found.append(Candidate(name, entry_point, distribution or None, version or None, is_off))
+        found.append(Candidate(name, entry_point, distribution, version, is_off))
     return sorted(found, key=lambda candidate: candidate.name)
