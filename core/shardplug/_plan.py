@@ -64,6 +64,7 @@ def format_bytes(count: int) -> str:
 
 
 def _describe(value: object) -> str:
+    """A spec, a sharder or a sharder's name, in one line."""
     if isinstance(value, ChunkShardingSpec):
         return f"dim {value.dim} in chunks on {', '.join(value.placements)}"
     if isinstance(value, EnumerableShardingSpec):
@@ -73,7 +74,8 @@ def _describe(value: object) -> str:
             dim = cut.pop()
             ordered = sorted(shards, key=lambda shard: shard.shard_offsets[dim])
             runs = [f"{x.shard_sizes[dim]} on {x.placement}" for x in ordered[:12]]
-            return f"dim {dim}: {', '.join(runs)}{', ...' * (len(shards) > 12)}"
+            more = ", ..." if len(shards) > 12 else ""
+            return f"dim {dim}: {', '.join(runs)}{more}"
         return ", ".join(f"{shard.shard_sizes} on {shard.placement}" for shard in value.shards)
     if isinstance(value, str):
         return f"the sharder {value!r}"

@@ -1,4 +1,4 @@
-"""The base class of sharders. It sits low so that the hooks can name it."""
+"""The base class of sharders. It is apart from `_sharding` so that `hookspecs` can name it."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar

@@ -39,6 +39,7 @@ def ops() -> list[Row]:
 
 
 def sharders() -> list[Row]:
+    """A row for each sharder, by name."""
     entries = sorted(registry.table().sharders, key=lambda entry: entry.sharder.name)
     return [
         {
@@ -110,4 +111,5 @@ def _overlap(first: Entry, second: Entry) -> bool:
 
 
 def _others(entry: Entry, entries: list[Entry]) -> list[str]:
+    """The names of these entries' plugins, without that of `entry`."""
     return list(dict.fromkeys(e.plugin.name for e in entries if e.plugin is not entry.plugin))

@@ -10,6 +10,8 @@ from shardplug._plugins.plugin import Plugin, Reader
 
 
 class Manager(pluggy.PluginManager):
+    """Keeps, beside each plugin, what validation found in it."""
+
     def __init__(self) -> None:
         super().__init__("shardplug")
         self.add_hookspecs(hookspecs)

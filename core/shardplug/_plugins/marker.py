@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -61,7 +62,7 @@ def sharded_op(
 def marks_of(value: object) -> tuple[Mark, ...]:
     """The marks on any object. It runs none of the object's code, as a lazy module's would."""
     value = _unwrapped(value)
-    if inspect.ismethod(value):
+    if type(value) is types.MethodType:
         value = value.__func__
     try:
         return object.__getattribute__(value, "__dict__").get(_MARKS, ())

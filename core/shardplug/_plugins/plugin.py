@@ -24,6 +24,7 @@ _HOOKS = {
     for name, hook in vars(hookspecs).items()
     if name.startswith("shardplug_")
 }
+_NOT_AN_OP = "the op must be a torch function, a Tensor method or property, or a custom op"
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,22 +64,22 @@ class Reader:
         self._plugin = plugin
         self._problems: list[str] = []
         self._cause: Exception | None = None
-        self._taken: dict[tuple[Any, ...], Op] = {}
+        self._taken: dict[tuple[Any, ...], Op] = {}  # by op, spec and priority
 
     def read(self, hook_options: Callable[[object, str], Any]) -> None:
         """Raises `PluginError` unless all is well. `hook_options` is pluggy's view of a name."""
         value = self._plugin.value
-        self._function(value)
+        self._read_function(value)
         for name in dir(value):
             # Statically, so that no property runs and no lazy import starts.
             attribute = inspect.getattr_static(value, name, None)
             if marks_of(attribute):
-                self._function(getattr(value, name))
+                self._read_function(getattr(value, name))
             elif type(attribute) is Mark and getattr(attribute.op, "__name__", None) == name:
                 self._problems.append(f"{attribute.where}: {name}: write @sharded_op(the_op)")
             elif (options := hook_options(value, name)) is not None:
                 with self._noting(getattr(value, name)):
-                    self._hook(options.get("specname") or name, getattr(value, name), options)
+                    self._read_hook(options.get("specname") or name, getattr(value, name), options)
             elif name in _HOOKS and callable(attribute):
                 with self._noting(attribute):
                     raise Problem("has a hook's name, so it must be a function with @hookimpl")
@@ -91,6 +92,7 @@ class Reader:
 
     @contextmanager
     def _noting(self, culprit: Any) -> Iterator[None]:
+        """Note what the block raises as a problem of this function or class, and go on."""
         try:
             yield
         except Problem as problem:
@@ -99,17 +101,19 @@ class Reader:
             self._cause = self._cause or error
             self._problems.append(f"{_location(culprit)}{_short_name(culprit)}: raised {error!r}")
 
-    def _function(self, function: Any) -> None:
+    def _read_function(self, function: Any) -> None:
         for mark in marks_of(function):
             try:
-                self._op(function, mark)
+                self._read_op(function, mark)
             except Problem as problem:
                 subject = f"{_short_name(function)}, for {_describe(mark.op)}"
                 self._problems.append(f"{mark.where}: {subject}: {problem}")
 
-    def _op(self, function: Any, mark: Mark) -> None:
-        faults = list(_mark_faults(mark))
-        if _is_op(mark.op):
+    def _read_op(self, function: Any, mark: Mark) -> None:
+        faults = list(_option_faults(mark))
+        if not _is_op(mark.op):
+            faults.insert(0, _NOT_AN_OP)
+        else:
             family = spellings(mark.op)
             try:
                 call = signatures.general_form(function, family[0], mark.signature)
@@ -127,7 +131,7 @@ class Reader:
                 "in all its spellings, with this spec and priority"
             )
 
-    def _hook(self, name: str, hook: Callable[..., Any], options: dict[str, Any]) -> None:
+    def _read_hook(self, name: str, hook: Callable[..., Any], options: dict[str, Any]) -> None:
         if name not in _HOOKS:
             if options.get("optionalhook"):
                 return
@@ -145,11 +149,11 @@ class Reader:
                 if not marks_of(function):
                     with self._noting(function):
                         raise Problem("came from shardplug_ops, but sharded_op did not mark it")
-                self._function(function)
+                self._read_function(function)
         elif name == "shardplug_sharders":
             for sharder in _items(hook()):
                 with self._noting(sharder):
-                    self._sharder(sharder)
+                    self._read_sharder(sharder)
         elif name == "shardplug_commands":
             self._plugin.commands, faults = commands.read(hook)
             if faults:
@@ -159,7 +163,7 @@ class Reader:
                 signatures.require(fallback, ("func", "args", "kwargs", "process_group"))
                 self._plugin.fallback = fallback
 
-    def _sharder(self, sharder: Any) -> None:
+    def _read_sharder(self, sharder: Any) -> None:
         if not (inspect.isclass(sharder) and issubclass(sharder, Sharder)):
             raise Problem(f"shardplug_sharders gives subclasses of Sharder, not {sharder!r}")
         if faults := list(_sharder_faults(sharder)):
@@ -172,12 +176,10 @@ class Reader:
 
 def _is_op(op: Any) -> bool:
     kind_is_wrong = inspect.isclass(op) or isinstance(op, nn.Module) or type(op).__hash__ is None
-    return is_property(op) or (callable(op) and not kind_is_wrong)
+    return (callable(op) and not kind_is_wrong) or is_property(op)
 
 
-def _mark_faults(mark: Mark) -> Iterator[str]:
-    if not _is_op(mark.op):
-        yield "the op must be a torch function, a Tensor method or property, or a custom op"
+def _option_faults(mark: Mark) -> Iterator[str]:
     if not (
         mark.spec is None or (inspect.isclass(mark.spec) and issubclass(mark.spec, ShardingSpec))
     ):
@@ -202,9 +204,9 @@ def _sharder_faults(sharder: type[Sharder]) -> Iterator[str]:
         yield f"priority must be an int, not {sharder.priority!r}"
     if inspect.isabstract(sharder):
         yield f"it does not implement {', '.join(sorted(sharder.__abstractmethods__))}"
-    is_method = inspect.isfunction(inspect.getattr_static(sharder, "shard"))
+    is_method = inspect.isfunction(inspect.getattr_static(sharder, "shard"))  # or a static one
     for method, names in (
-        ("shard", ["self"] * is_method + ["module"]),
+        ("shard", ["self", "module"] if is_method else ["module"]),
         ("accepts", ["module"]),
         ("propose", ["self", "module", "budget"]),
     ):

@@ -25,11 +25,13 @@ Interceptor = Callable[[Any, tuple[Implementation, ...]], tuple[Implementation, 
 
 
 class Registry:
+    """Loads, adds and removes plugins, and answers from the table of those that it has."""
+
     def __init__(self) -> None:
         self._manager = Manager()
         self._lock = threading.RLock()
         self._candidates: list[Candidate] | None = None
-        self._waiting: list[Candidate] = []
+        self._waiting: list[Candidate] = []  # those that are yet to be loaded
         self._discovering = False
         self._table: Table | None = None
         self._callbacks: list[Callable[[], object]] = []
@@ -111,7 +113,7 @@ class Registry:
                 raise ValueError(f"cannot register a plugin as {name!r}: it is already {known!r}")
             if known is not None:
                 return known
-            origin = next((c for c in self._candidates or () if c.value is plugin), None)
+            origin = self._origin_of(plugin)
             return self._add(plugin, name or (origin.name if origin else None), origin)
 
     def unregister(self, plugin: object) -> None:
@@ -138,6 +140,10 @@ class Registry:
         self._changed()
         return name
 
+    def _origin_of(self, plugin: object) -> Candidate | None:
+        """The entry point from which this object was loaded, if any."""
+        return next((c for c in self._candidates or () if c.value is plugin), None)
+
     def _changed(self) -> None:
         self._table = None
         self._notify()
@@ -147,6 +153,7 @@ class Registry:
             callback()
 
     def _discover(self) -> None:
+        """Load the installed plugins. One that is still being imported waits for a later call."""
         if self._candidates is None:
             self._candidates = discovery.candidates()
             self._waiting = [candidate for candidate in self._candidates if not candidate.disabled]
@@ -167,11 +174,12 @@ class Registry:
                 warnings.warn(message, PluginWarning, stacklevel=2)
 
     def _load(self, candidate: Candidate) -> None:
+        """Import and register an entry point, or note in it why that failed."""
         try:
             plugin = candidate.entry_point.load()
             if plugin is None:
                 raise TypeError(f"{candidate.entry_point.value} is None")
-            if twin := next((c for c in self._candidates or () if c.value is plugin), None):
+            if twin := self._origin_of(plugin):
                 raise ValueError(f"it is the same object as the plugin {twin.name!r}")
             if self._manager.is_registered(plugin):  # it registered itself as it was imported
                 self._manager.unregister(plugin)

@@ -2,10 +2,9 @@
 
 import inspect
 import keyword
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import Parameter, Signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,10 +22,11 @@ class Problem(Exception):
     """One reason why a plugin cannot load."""
 
 
-@dataclass
-class _Overload:
+class _Overload(NamedTuple):
+    """One list of parameters that an op takes."""
+
     parameters: list[Parameter]
-    types: dict[str, str] = field(default_factory=dict)  # by name, where a schema gives them
+    types: Mapping[str, str] = {}  # by name, where a schema gives them
 
 
 def signature_of(function: Any) -> Signature:
@@ -74,6 +74,7 @@ def general_form(function: Any, op: Any, given: Any) -> Call:
 
 
 def show(parameters: Sequence[Parameter]) -> str:
+    """Parameters as a signature without annotations, for a message."""
     bare = [parameter.replace(annotation=Parameter.empty) for parameter in parameters]
     # A schema may have a required argument after an optional one, which Python would refuse.
     return str(Signature(bare, __validate_parameters__=False))
@@ -91,9 +92,7 @@ def _is_plainly_general(function: Any) -> bool:
 def _takes(found: Sequence[Parameter], names: Sequence[str]) -> bool:
     # A keyword with a default is how a closure in a loop, or a partial, holds its own values.
     passed = [p for i, p in enumerate(found) if i < len(names) or _is_needed(p)]
-    return (
-        [p.name for p in passed if p.kind in _POSITIONAL] == list(names) == [p.name for p in passed]
-    )
+    return [p.name for p in passed] == list(names) and all(p.kind in _POSITIONAL for p in passed)
 
 
 def _is_needed(parameter: Parameter) -> bool:
@@ -101,6 +100,7 @@ def _is_needed(parameter: Parameter) -> bool:
 
 
 def _overloads(op: Any, given: Any) -> list[_Overload]:
+    """The op's parameters: as `given`, or by its Python signature, or by its schemas."""
     if given is not None:
         signature = given if isinstance(given, Signature) else signature_of(given)
         return [_Overload(_passed(signature.parameters.values(), op))]
@@ -129,17 +129,18 @@ def _passed(parameters: Iterable[Parameter], op: Any) -> list[Parameter]:
 
 
 def _from_schema(schema: torch.FunctionSchema, without_out: bool) -> _Overload:
-    overload = _Overload([])
+    parameters, types = [], {}
     for argument in schema.arguments:
         if argument.is_out and without_out:
             continue
         name = "input" if argument.name == "self" else argument.name
-        name += "_" * keyword.iskeyword(name)
+        if keyword.iskeyword(name):
+            name += "_"
         kind = Parameter.KEYWORD_ONLY if argument.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD
         default = argument.default_value if argument.has_default_value() else Parameter.empty
-        overload.parameters.append(Parameter(name, kind, default=default))
-        overload.types[name] = str(argument.type)
-    return overload
+        parameters.append(Parameter(name, kind, default=default))
+        types[name] = str(argument.type)
+    return _Overload(parameters, types)
 
 
 def _matches(found: Sequence[Parameter], expected: Sequence[Parameter]) -> bool:
@@ -147,6 +148,7 @@ def _matches(found: Sequence[Parameter], expected: Sequence[Parameter]) -> bool:
 
 
 def _same(found: Parameter, expected: Parameter) -> bool:
+    """Whether a function's parameter has the name, kind and default of the op's."""
     named = found.name == expected.name or {found.name, expected.name} == {"self", "input"}
     loosened = expected.kind is Parameter.POSITIONAL_ONLY and found.kind in _POSITIONAL
     if found.kind != expected.kind and not loosened:
@@ -207,6 +209,7 @@ def _ambiguous(
 
 
 def _fits(value: Any, kind: str) -> bool:
+    """Whether an argument can be of a schema's type, such as "Optional[List[int]]"."""
     if value is None:
         return kind.startswith("Optional")
     if "Tensor" in kind and "List" not in kind:

@@ -107,7 +107,7 @@ def spellings(op: Any) -> tuple[Any, ...]:
         return tuple(_torch.custom_op_spellings(op)) or (op,)
     name = _OPERATOR_OPS.get(home[1], home[1])
     function, method = vars(torch).get(name), getattr(Tensor, name, None)
-    family = [function] if inspect.isroutine(function) else []
+    family = [function] if isinstance(function, _CALLABLES) else []
     if callable(method) and name not in _DIFFERENT_METHODS:
         family += [method, *(getattr(Tensor, operator) for operator in _OPERATORS.get(name, ()))]
     return tuple(dict.fromkeys(family)) if op in family else (op,)
@@ -127,6 +127,7 @@ def in_function_form(spelling: Any, call: Call) -> Call:
     def packing(kinds: Any, args: tuple[Any, ...], kwargs: dict[str, Any], group: Any) -> Any:
         return call(kinds, packed(args), kwargs, group)
 
+    # A rule's `replay` prepares a faster way to repeat a call, which needs the packing too.
     def replay(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = vars(call)["replay"](packed(args), kwargs)
         if not callable(run) or getattr(run, "fixed", None) is not None:
@@ -143,10 +144,12 @@ def is_property(op: Any) -> bool:
 
 
 def _is_accessor(func: Any) -> bool:
+    """Whether this is a property's `__get__` or `__set__`, which is what dispatch sees of it."""
     return inspect.ismethodwrapper(func) and is_property(func.__self__)
 
 
 def _home(func: Any) -> tuple[str, str] | None:
+    """The namespace and name of one of torch's own callables."""
     try:
         return _index().get(func)
     except TypeError:  # unhashable, so not one of torch's

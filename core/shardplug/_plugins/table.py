@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from shardplug._layout.specs import ShardingSpec
 from shardplug._plugins.plugin import Op, Plugin
@@ -27,8 +27,7 @@ class Implementation:
     call: Call
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(NamedTuple):
     """An op, and the plugin that it counts for."""
 
     plugin: Plugin
@@ -40,18 +39,22 @@ class Entry:
         return self.op.mark.priority, self.op.mark.spec
 
     def order(self) -> tuple[Any, ...]:
+        """The key to sort by: the highest priority first, then the narrowest spec."""
         priority, spec = self.slot
         narrowness = (-len(spec.__mro__), qualified_name(spec)) if spec else (0, "")
         return -priority, *narrowness, self.plugin.name
 
 
-@dataclass(frozen=True, slots=True)
-class SharderEntry:
+class SharderEntry(NamedTuple):
+    """A sharder, and the plugin that it counts for."""
+
     plugin: Plugin
     sharder: type[Sharder]
 
 
 class Table:
+    """The ops, sharders and fallback of these plugins. It never changes."""
+
     def __init__(self, plugins: Iterable[Plugin]) -> None:
         self.plugins = sorted(plugins, key=lambda plugin: (plugin.bundled, plugin.name))
         self.entries = _owned(self.plugins)
@@ -72,6 +75,7 @@ class Table:
         return sorted(self._by_spelling.get(func, ()), key=Entry.order)
 
     def implementations(self, func: Any) -> tuple[Implementation, ...]:
+        """What to try for one spelling. Entries that conflict become one that raises."""
         found = []
         for (priority, spec), tied in groupby(self.entries_for(func), lambda entry: entry.slot):
             entries = list(tied)
@@ -84,6 +88,7 @@ class Table:
         return tuple(found)
 
     def sharder(self, name: str) -> type[Sharder]:
+        """The sharder with this name and the highest priority."""
         named = [entry for entry in self.sharders if entry.sharder.name == name]
         if not named:
             nearest = difflib.get_close_matches(name, [e.sharder.name for e in self.sharders], 1)
@@ -97,6 +102,7 @@ class Table:
 
     @cached_property
     def fallback(self) -> Callable[..., Any] | None:
+        """A third party's fallback, or else the bundled one."""
         offers = [plugin for plugin in self.plugins if plugin.fallback is not None]
         best = [plugin for plugin in offers if plugin.bundled == offers[0].bundled]
         if len(best) > 1:
@@ -105,6 +111,7 @@ class Table:
 
     @cached_property
     def fingerprint(self) -> dict[str, str]:
+        """A digest of what each plugin offers, by name."""
         facts = {p.name: [f"version {p.version}", *p.hooks] for p in self.plugins}
         for entry in self.entries:
             priority, spec = entry.slot
@@ -121,10 +128,12 @@ class Table:
 _BY_PRIORITY = "Give one a higher priority"
 
 
-def _conflict(names: Sequence[str], deed: str, remedy: str) -> Callable[..., NoReturn]:
+def _conflict(names: Sequence[str], claim: str, remedy: str) -> Callable[..., NoReturn]:
+    """A function that raises the error for plugins that all make the same claim."""
+
     def refuse(*_: Any) -> NoReturn:
         raise PluginConflictError(
-            f"the plugins {' and '.join(map(repr, names))} each {deed}. {remedy}, or turn one off "
+            f"the plugins {' and '.join(map(repr, names))} each {claim}. {remedy}, or turn one off "
             f"with SHARDPLUG_DISABLE={names[-1]} or unregister_plugin"
         )
 
@@ -144,7 +153,8 @@ def _owned(plugins: Sequence[Plugin]) -> list[Entry]:
 
 
 def _nearness(entry: Entry) -> tuple[bool, bool, int]:
+    """Was the op marked inside the plugin's module? In its package? The deepest module wins."""
     value, origin = entry.plugin.value, entry.op.mark.module
     home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
     inside = f"{origin}.".startswith(f"{home}.")
-    return inside, origin.partition(".")[0] == home.partition(".")[0], len(home) * inside
+    return inside, origin.partition(".")[0] == home.partition(".")[0], len(home) if inside else 0

@@ -84,8 +84,8 @@ def resolve(root: nn.Module, plan: ShardingPlan, src_rank: int | None, group: Gr
 
     sharders = _sharders(root, plan)
     owned = [path for path, module in modules.items() if id(module) in sharders]
-    for key in dict.fromkeys(id(modules[path]) for path in owned):  # in the module's order
-        path, sharder = sharders[key]
+    for module in dict.fromkeys(modules[path] for path in owned):  # in the root's order
+        path, sharder = sharders[id(module)]
         _check_unowned(path, owned)
         if isinstance(sharder, str):
             kind = registry.sharder(sharder)

@@ -19,12 +19,14 @@ class Block(NamedTuple):
 
 
 class BlockSharder(shardplug.Sharder):
+    """A sharder that deals the units of each of its blocks evenly to the ranks."""
+
     # Below the default, so that any other plugin is asked first.
     priority = -100
 
     @abstractmethod
     def blocks(self, module: nn.Module) -> Iterator[Block]:
-        """A member that the module lacks, such as a bias, is skipped."""
+        """What to cut in `module`. A member that it lacks, such as a bias, is skipped."""
 
     def propose(self, module: nn.Module, budget: Budget) -> ShardingPlan | None:
         parameters = dict(module.named_parameters(remove_duplicate=False))

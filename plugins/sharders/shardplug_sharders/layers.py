@@ -44,6 +44,7 @@ class TransformerLayer(BlockSharder):
 
 
 def _heads(attention: Any, prefix: str) -> Block:
+    """The parameters of a `MultiheadAttention`, in units of heads."""
     members = {"in_proj_bias": (0, 3), "bias_k": (2, 1), "bias_v": (2, 1), **by_inputs("out_proj.")}
     if attention.in_proj_weight is None:
         members |= {f"{name}_proj_weight": (0, 1) for name in "qkv"}

@@ -75,12 +75,14 @@ def _fan_in(module: nn.Module) -> Block | None:
             continue
         inner, widths = last.in_features, sorted(x.out_features for x in firsts.values())
         head = _head_width(module, inner)
-        if head and widths == [3 * inner]:
+        if head and widths == [3 * inner]:  # a fused q, k and v
             units, parts = inner // head, 3
         elif head and len(widths) == 3 and widths[0] == widths[1] and widths[2] == inner:
+            # Separate k, v and q. The first two may have fewer heads.
             units, parts = widths[0] // head, 1
         elif not head and inner != last.out_features and widths in ([inner] * 2, [2 * inner]):
-            units, parts = inner, 3 - len(widths)
+            # A gate and an up projection, separate or fused.
+            units, parts = inner, 2 if len(widths) == 1 else 1
         else:
             continue
         if units and not any(width % units for width in (inner, *widths)):
@@ -92,11 +94,12 @@ def _fan_in(module: nn.Module) -> Block | None:
 
 
 def _chain(module: nn.Module) -> Iterator[Block]:
+    """Pairs of layers that follow each other, with only work on single features between them."""
     first: tuple[str, nn.Linear] | None = None
     parts = 1
     for name, child in module.named_children():
         if not isinstance(child, nn.Linear):
-            if isinstance(child, nn.GLU):
+            if isinstance(child, nn.GLU):  # it multiplies one half of the features by the other
                 parts = 2
             elif isinstance(child, _MIXING) or next(child.children(), None) is not None:
                 first = None
