@@ -67,7 +67,9 @@ def test_the_code_runs(tmp_path, monkeypatch):
             torch.arange(10.0).view(5, 2),
             ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]),
         )
-        converted = names["convert"](theirs.shard(dense, 0, torch.distributed.group.WORLD))
+        converted = shardplug.from_torch_sharded(
+            theirs.shard(dense, 0, torch.distributed.group.WORLD)
+        )
     assert torch.equal(shardplug.full_tensor(converted), dense)
     with pytest.raises(TypeError, match=r"shardplug\.ShardingSpec"):
         shardplug.shard_tensor(dense, theirs)

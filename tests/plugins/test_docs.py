@@ -1,4 +1,4 @@
-"""The code in docs/plugins.md is one working plugin."""
+"""The code in docs/plugins.md, ops.md and sharders.md is one working plugin."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,8 @@ import shardplug
 from shardplug import hookspecs
 from shardplug.testing import assert_equals_dense
 
-PAGE = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "plugins.md").read_text()
 
 
 def test_every_hook_has_a_section():
@@ -23,7 +24,8 @@ def test_every_hook_has_a_section():
 def test_the_examples_run():
     shardplug.group_of()
     plugin = ModuleType("counts")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)), vars(plugin))
+    text = PAGE + (DOCS / "ops.md").read_text() + (DOCS / "sharders.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), vars(plugin))
     del plugin.shardplug_transport  # the pool restarts after a test that adds a transport
     shardplug.register_plugin(plugin)
     x = torch.linspace(0.1, 0.9, 9).view(3, 3)
