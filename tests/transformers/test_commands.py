@@ -4,14 +4,17 @@ import contextlib
 import io
 import json
 import os
+import socket
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 from tests.transformers import zoo
 
 from shardplug.cli import main
+from shardplug_transformers import _files
 
 LARGE = {
     "architectures": ["LlamaForCausalLM"],
@@ -62,6 +65,32 @@ def test_an_unknown_model_is_one_line(command):
     done = python("-m", "shardplug", *command, "nobody/no-such-model", "-n", 2)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "'nobody/no-such-model'" in done.stderr
+
+
+def test_a_hub_that_is_out_of_reach_is_not_waited_for(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    repository, commit = tmp_path / "models--some--model", "a" * 40
+    snapshot = repository / "snapshots" / commit
+    snapshot.mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    (snapshot / _files.INDEX).write_text('{"weight_map": {"x": "1.safetensors"}}')
+    (snapshot / "1.safetensors").touch()
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # it never listens, so connections are refused
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        url = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("no_proxy", "*")
+        monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waited to try again"))
+        with pytest.raises(FileNotFoundError, match=r"the network \(.*refused"):
+            _files.config_file("some/model")
+        assert _files.weight_files("some/model") == {snapshot / "1.safetensors": {"x"}}
 
 
 def test_discovery_does_not_import_transformers():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from tests.sharding.helpers import assert_close, assert_same_state
 from tests.transformers import zoo
 
 import shardplug_transformers
+from shardplug.errors import MismatchError
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -101,6 +103,46 @@ def test_different_weights_in_the_file_are_not_tied(tmp_path):
     dense = saved("llama", tmp_path, tie_word_embeddings=False)
     on_one_rank(lambda: edit(tmp_path / "config.json", tie_word_embeddings=True))
     assert_same_state(load(tmp_path), dense)
+
+
+@pytest.mark.parametrize("differ", [False, True])
+def test_stored_twins_are_compared_to_the_last_value(differ, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardplug_transformers._stored._BUFFER_BYTES", 1000)
+    dense = zoo.build("llama", tie_word_embeddings=False)
+    dense.lm_head.weight.data.copy_(dense.model.embed_tokens.weight)[-1, -1] += differ
+    dense.save_pretrained(tmp_path)
+    on_one_rank(lambda: edit(tmp_path / "config.json", tie_word_embeddings=True))
+    model = load(tmp_path)
+    assert (model.lm_head.weight is not model.model.embed_tokens.weight) == differ
+    assert_same_state(model, dense)
+
+
+def test_an_old_model_keeps_its_generation_settings_in_its_config(tmp_path):
+    dense = saved("llama", tmp_path)
+    on_one_rank((tmp_path / "generation_config.json").unlink)
+    on_one_rank(lambda: edit(tmp_path / "config.json", num_beams=3))
+    expected = type(dense).from_pretrained(tmp_path).generation_config
+    assert expected.num_beams == 3
+    assert load(tmp_path).generation_config == expected
+
+
+def test_no_option_of_the_hub_is_dropped_in_silence(tmp_path):
+    saved("llama", tmp_path)
+    with pytest.raises(TypeError, match="subfolder= is not supported"):
+        load(tmp_path, subfolder="best")
+    with pytest.warns(UserWarning, match="cache_dir= is ignored. Set HF_HUB_CACHE"):
+        load(tmp_path, cache_dir=tmp_path)
+
+
+def test_ranks_may_have_their_own_folders_but_not_their_own_settings(tmp_path):
+    dense, rank = saved("llama", tmp_path / "saved"), dist.get_rank()
+    own = shutil.copytree(tmp_path / "saved", tmp_path / str(rank))
+    assert_same_state(load(own), dense)
+    with pytest.raises(MismatchError, match="'rms_norm_eps' in the config"):
+        load(own, rms_norm_eps=0.5 + rank)
+    edit(own / "generation_config.json", num_beams=1 + rank)
+    with pytest.raises(MismatchError, match="'num_beams' in the generation config"):
+        load(own)
 
 
 def test_a_bad_file_is_named(tmp_path):

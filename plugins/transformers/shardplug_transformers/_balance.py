@@ -1,4 +1,4 @@
-"""Deals a survey's units out to the ranks."""
+"""Turns a survey into a plan: how many units of each block, such as heads, each rank gets."""
 
 import heapq
 
@@ -13,6 +13,7 @@ _SLACK = 0.09
 # Matrix kernels are fastest on sizes that are multiples of this.
 _GRAIN = 16
 
+#: Each block, with its number of units on each rank.
 _Deal = list[tuple[Block, list[int]]]
 
 
@@ -30,6 +31,7 @@ def plan_for(survey: Survey, budget: Budget) -> ShardingPlan:
             deal, peak = _deal(survey, blocks, budget, level=True)
         if peak <= room or not spare or count == 1:
             break
+        # Split the largest lone weights too, until that should be enough.
         saved = 0.0
         while spare and saved < peak - room:
             blocks.append(spare.pop(0))
@@ -51,7 +53,8 @@ def _bytes(survey: Survey, block: Block) -> int:
 def _deal(survey: Survey, blocks: list[Block], budget: Budget, level: bool) -> tuple[_Deal, float]:
     """Each block's units on each rank, and the most bytes that a rank then has of the model.
 
-    Shares are even, which is fastest. With `level`, fine blocks make up for coarse ones instead.
+    Shares are even, which is fastest. With `level`, a rank that has more of the large units, such
+    as heads, gets fewer of the small ones.
     """
     count, deal = len(budget.ranks), []
     own = Budget(budget.ranks, list(budget.used))
@@ -83,6 +86,7 @@ def _fill(budget: Budget, units: int, nbytes: int) -> list[int]:
 def _spec(
     shape: torch.Size, dim: int, units: Tensor, shares: list[int], ranks: tuple[int, ...]
 ) -> EnumerableShardingSpec:
+    """Each rank in turn gets its share of the units. `units` has one for each place in `dim`."""
     ends = torch.tensor(shares).cumsum(0)
     owners = torch.bucketize(units.long(), ends, right=True)
     # Rows that all units need, in a fused weight whose other rows are split, are shared out.

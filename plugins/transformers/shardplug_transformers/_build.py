@@ -1,16 +1,33 @@
-"""Builds a model on the meta device from its config."""
+"""Reads a model's configs, and builds it on the meta device."""
 
+import json
 import re
+import warnings
 from typing import Any
 
 import torch
 import transformers
 from transformers import initialization
 
-from shardplug_transformers._files import config_file, first_line
+from shardplug_transformers._files import config_file, find, first_line
+
+# transformers takes these out of a config's keywords, so they would be dropped without a word.
+_HUB_OPTIONS = {
+    "token": "Set HF_TOKEN",
+    "cache_dir": "Set HF_HUB_CACHE",
+    "local_files_only": "Set HF_HUB_OFFLINE=1",
+    "proxies": "Set HTTPS_PROXY",
+    "force_download": "Download the model first, and pass its folder",
+}
 
 
 def read_config(name: str, revision: str | None = None, **changes: Any) -> Any:
+    """A model's config with these changes, each of which must name one of its settings."""
+    if changes.get("subfolder"):
+        raise TypeError("subfolder= is not supported: pass the folder that holds the model")
+    for option, remedy in _HUB_OPTIONS.items():
+        if changes.get(option):
+            warnings.warn(f"{option}= is ignored. {remedy}", stacklevel=3)
     path = config_file(name, revision)
     try:
         config, unknown = transformers.AutoConfig.from_pretrained(
@@ -26,8 +43,16 @@ def read_config(name: str, revision: str | None = None, **changes: Any) -> Any:
     return config
 
 
+def read_generation_config(name: str, revision: str | None) -> Any:
+    """A model's settings for `generate`. Older models keep them in their config."""
+    if path := find(name, "generation_config.json", revision):
+        return transformers.GenerationConfig.from_pretrained(path.parent)
+    settings = json.loads(config_file(name, revision).read_bytes())
+    return transformers.GenerationConfig.from_model_config(settings)
+
+
 def as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
-    """None stands for the model's own."""
+    """The floating-point type that was asked for, or None for the model's own."""
     if dtype is None or dtype == "auto":
         return None
     found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
@@ -36,10 +61,15 @@ def as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     return found
 
 
+def named_class(config: Any) -> Any:
+    """The model class that a config names, or None."""
+    return getattr(transformers, (config.architectures or [""])[0], None)
+
+
 def build(config: Any, model_class: Any, dtype: torch.dtype) -> Any:
-    """With no class given, the one that the config names."""
+    """A model on the meta device, in eval mode. The class defaults to the config's."""
     if model_class is None:
-        model_class = getattr(transformers, (config.architectures or [""])[0], None)
+        model_class = named_class(config)
     if model_class is None:
         causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         model_class = transformers.AutoModelForCausalLM if causal else transformers.AutoModel

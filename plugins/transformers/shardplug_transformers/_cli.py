@@ -50,7 +50,7 @@ def add_commands(commands: Any) -> None:
     generate.set_defaults(command=_generate)
 
 
-def quieten() -> None:
+def quieten_hub() -> None:
     """The hub's client logs every retry, and the commands say what went wrong in one line."""
     import huggingface_hub
 
@@ -63,7 +63,7 @@ def _fail(command: str, problem: object) -> int:
 
 
 def _plan(options: argparse.Namespace) -> int:
-    quieten()
+    quieten_hub()
     try:
         _files.config_file(options.model, options.revision)  # fails before the slow imports
         from shardplug_transformers._report import as_text, report
@@ -80,7 +80,7 @@ def _plan(options: argparse.Namespace) -> int:
 def _generate(options: argparse.Namespace) -> int:
     from shardplug.cli import main
 
-    quieten()
+    quieten_hub()
     try:
         _files.config_file(options.model, options.revision)
         _files.weight_files(options.model, options.revision)  # one download, with one bar

@@ -7,23 +7,28 @@ CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.i
 
 
 def first_line(error: BaseException) -> str:
+    """The start of another library's long message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def find(name: str, file: str, revision: str | None = None) -> Path | None:
-    """One of a model's files, downloaded if need be, or None if the model has no such file."""
+def find(name: str, file: str, revision: str | None = None, retry: bool = False) -> Path | None:
+    """One of a model's files, downloaded if need be, or None if the model has no such file.
+
+    If the hub is out of reach, only the cache is searched, unless `retry` says to keep trying.
+    """
     if Path(name).is_dir():
         return path if (path := Path(name, file)).is_file() else None
     from huggingface_hub import errors, hf_hub_download
 
+    outage = None if retry else hub_outage(name, revision)
     try:
-        return Path(hf_hub_download(name, file, revision=revision))
+        return Path(hf_hub_download(name, file, revision=revision, local_files_only=bool(outage)))
     except errors.LocalEntryNotFoundError as error:
         if file != CONFIG:
             return None
         raise FileNotFoundError(
             f"cannot get {name!r}: it is no folder, is not in the cache, and the hub did not serve "
-            "it. Check the name and the network"
+            f"it. Check the name and the network{f' ({outage})' if outage else ''}"
         ) from error
     except errors.EntryNotFoundError:
         return None
@@ -39,7 +44,23 @@ def find(name: str, file: str, revision: str | None = None) -> Path | None:
         raise OSError(f"cannot get {file} of {name!r}: {first_line(error)}") from error
 
 
+def hub_outage(name: str, revision: str | None) -> str | None:
+    """Why the hub gives no answer at all, if so. Its client would first retry for over 20 s."""
+    if Path(name).is_dir():
+        return None
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(name, CONFIG, revision=revision))
+    except (errors.HfHubHTTPError, errors.HFValidationError):
+        pass  # the download will meet the same refusal
+    except Exception as error:
+        return first_line(error)
+    return None
+
+
 def config_file(name: str, revision: str | None = None) -> Path:
+    """The config of a folder or of a model on the hub, or else `name` itself if it is a file."""
     if Path(name).is_file():
         return Path(name)
     if (path := find(name, CONFIG, revision)) is None:
@@ -54,8 +75,9 @@ def weight_files(name: str, revision: str | None = None) -> dict[Path, set[str]]
     if single := find(name, SINGLE, revision):
         return {single: set()}
     if (index := find(name, INDEX, revision)) is None:
+        hint = "" if Path(name).is_dir() else ". If the hub has one, check the network"
         raise FileNotFoundError(
-            f"cannot find {SINGLE} or {INDEX} for {name!r}. Only safetensors files are read"
+            f"cannot find {SINGLE} or {INDEX} for {name!r}. Only safetensors files are read{hint}"
         )
     listed: dict[str, set[str]] = {}
     try:
@@ -69,7 +91,8 @@ def weight_files(name: str, revision: str | None = None) -> dict[Path, set[str]]
         raise ValueError(f"{index} is not an index of weights: {error!r}") from error
     files = {}
     for file, keys in sorted(listed.items()):
-        if (path := find(name, file, revision)) is None:
+        # A short outage should not end a download of many files.
+        if (path := find(name, file, revision, retry=True)) is None:
             raise FileNotFoundError(f"cannot find {file}, which {index} lists")
         files[path] = keys
     return files

@@ -40,6 +40,8 @@ class Origin(NamedTuple):
 
 
 class Value(NamedTuple):
+    """What is known of a tensor: its features' labels, or the parameter that it came from."""
+
     labels: Tensor | None = None
     origin: Origin | None = None
 
@@ -51,11 +53,15 @@ class Use:
     dim: int
     labels: Tensor
     gives: bool
+    """Whether it starts a block, by giving labels. Otherwise it takes them, and ends one."""
     time: int
+    """Its place in the order in which the weights were first used."""
 
 
 @dataclass
 class Flow:
+    """What one trace has found so far. Weights go by their paths."""
+
     shapes: dict[str, torch.Size]
     banned: Collection[str] = ()
     """Weights that must not give labels."""
@@ -68,8 +74,11 @@ class Flow:
     alone: dict[str, int] = field(default_factory=dict)
     """For each weight, the dim whose split costs one all-reduce and leaves its result plain."""
     tables: set[str] = field(default_factory=set)
+    """Weights in which rows were looked up."""
     seen: set[str] = field(default_factory=set)
+    """Weights that any op read."""
     values: Any = field(default_factory=WeakIdKeyDictionary)
+    """The `Value` of each live tensor."""
     _clock: Any = field(default_factory=itertools.count)
 
     def add_parameter(self, path: str, stand_in: Tensor) -> None:
@@ -138,18 +147,19 @@ class Flow:
         return next(found, None)
 
     def _product(self, left: Tensor, right: Tensor) -> Tensor | None:
+        """The labels of `left @ right`."""
         one, other = self._of(left), self._of(right)
         if other.origin and other.origin.pure:
-            return self._weigh(one.labels, other.origin)
+            return self._times_weight(one.labels, other.origin)
         if one.origin and one.origin.pure:
             flipped = one.origin._replace(twin=one.origin.twin.mT)
-            labels = self._weigh(None if other.labels is None else other.labels.mT, flipped)
+            labels = self._times_weight(None if other.labels is None else other.labels.mT, flipped)
             return None if labels is None else _with_dims(labels, 2).mT
         rows, columns = self.units.along(one.labels, [-1]), self.units.along(other.labels, [-2])
         return self.units.meet(rows, columns)
 
-    def _weigh(self, labels: Tensor | None, weight: Origin) -> Tensor | None:
-        """`features @ weight`."""
+    def _times_weight(self, labels: Tensor | None, weight: Origin) -> Tensor | None:
+        """The labels of `features @ weight`. The weight either takes labels or gives them."""
         path, labels = weight.path, self.units.live(labels)
         inner, outer = self._dim_of(weight, -2), self._dim_of(weight, -1)
         use = self.uses.get(path)
@@ -170,6 +180,7 @@ class Flow:
         return use.labels if use.gives and use.dim == outer else None
 
     def _look_up(self, table: Tensor, out: Tensor) -> list[Value]:
+        """Looked-up rows act as a bias does: T5's position bias follows its heads so."""
         if (origin := self._of(table).origin) is None or self._dim_of(origin, -2) != 0:
             return []
         self.tables.add(origin.path)
@@ -177,6 +188,7 @@ class Flow:
         return [Value(None, Origin(origin.path, origin.twin[0].expand(out.shape), False))]
 
     def _conv(self, args: Any) -> None:
+        """A convolution is in no block, but its weight can be split alone, by input channel."""
         origin, transposed, groups = self._of(args[1]).origin, args[6], args[8]
         if origin and not transposed and groups == 1 and args[1].shape == self.shapes[origin.path]:
             self.alone.setdefault(origin.path, 1)
@@ -184,6 +196,7 @@ class Flow:
     def _elementwise(
         self, inputs: Sequence[Tensor], out: Tensor, labels: Tensor | None = None
     ) -> Value:
+        """Join the labels that meet. A parameter that meets them becomes their follower."""
         given = [self._of(x) for x in inputs]
         for value in given:
             if value.labels is not None:
@@ -214,6 +227,7 @@ class Flow:
         return Value(_with_dims(labels, target.ndim))
 
     def _reduce(self, name: str, args: Any, outputs: list[Tensor]) -> list[Value]:
+        """A softmax, sum or the like mixes the features along its dims."""
         x, dims = args[0], args[1 + (name == "linalg_vector_norm") :][:1]
         if not dims or dims[0] is None:
             return []  # one number, which the ranks combine cheaply
@@ -227,8 +241,10 @@ class Flow:
         self, op: Any, name: str, args: Any, kwargs: Any, outputs: list[Tensor]
     ) -> list[Value] | None:
         """An op that only rearranges elements does the same to their labels."""
-        if name in ("as_strided", "view_as_complex", "view_as_real"):
-            return self._pairs(name, args[0])
+        if name == "as_strided":
+            return None
+        if name in ("view_as_complex", "view_as_real"):
+            return self._complex_view(name, args[0])
         if name in ("view", "_unsafe_view"):
             op, args = torch.reshape, (args[0], outputs[0].shape)
         elif name == "constant_pad_nd":
@@ -253,9 +269,10 @@ class Flow:
         moved = op(spread[0] if isinstance(args[0], Tensor) else spread, *args[1:], **kwargs)
         return [Value(compact(x) if x.numel() else None) for x in tensors_in([moved])]
 
-    def _pairs(self, name: str, x: Tensor) -> list[Value] | None:
+    def _complex_view(self, name: str, x: Tensor) -> list[Value] | None:
+        """The two parts of a complex number are one unit."""
         labels = self._of(x).labels
-        if labels is None or name == "as_strided":
+        if labels is None:
             return None
         if name == "view_as_real":
             return [Value(labels.unsqueeze(-1))]
@@ -264,6 +281,7 @@ class Flow:
 
 
 def tensors_in(values: Any) -> list[Tensor]:
+    """The tensors in nested lists and tuples."""
     found: list[Tensor] = []
     for value in values:
         if isinstance(value, Tensor):

@@ -19,7 +19,7 @@ from shardplug_transformers._report import size_text
 
 def main(job: Path) -> None:
     options = Namespace(**json.loads(job.read_text()))
-    _cli.quieten()
+    _cli.quieten_hub()
     transformers.logging.set_verbosity_error()
     group = shardplug.group_of()
     try:
@@ -58,7 +58,7 @@ def main(job: Path) -> None:
         max_new_tokens=min(options.max_new_tokens, room),
         num_beams=options.beams,
         do_sample=options.temperature > 0,
-        streamer=_Whole(streamer) if options.beams == 1 else None,
+        streamer=_GatheringStreamer(streamer) if options.beams == 1 else None,
         **({"temperature": options.temperature} if options.temperature else {}),
     )
     seconds = time.perf_counter() - start
@@ -71,8 +71,8 @@ def main(job: Path) -> None:
         print(f"{len(new)} tokens, {len(new) / seconds:.1f} a second; {held}", file=sys.stderr)
 
 
-class _Whole:
-    """A streamer for every rank, since reading a sharded token takes them all. One prints."""
+class _GatheringStreamer:
+    """Gathers each new token, which takes every rank. Only the first rank has a printer."""
 
     def __init__(self, printer: Any) -> None:
         self.printer = printer
@@ -94,7 +94,8 @@ def _device(options: Namespace) -> str:
 
 
 def _model_class(config: Any) -> Any:
-    named = getattr(transformers, (config.architectures or [""])[0], None)
+    """The class that the config names, or one with a language-model head if that has no head."""
+    named = _build.named_class(config)
     if named is not None and named.can_generate():
         return named
     if named is not None and "For" in named.__name__:
@@ -104,9 +105,14 @@ def _model_class(config: Any) -> Any:
 
 
 def _encode(options: Namespace) -> tuple[Any, Any]:
+    """The tokenizer, and the prompt's tokens."""
+    offline = bool(_files.hub_outage(options.model, options.revision))
     try:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-            options.model, revision=options.revision, trust_remote_code=False
+            options.model,
+            revision=options.revision,
+            local_files_only=offline,
+            trust_remote_code=False,
         )
     except Exception as error:
         text = _files.first_line(error)

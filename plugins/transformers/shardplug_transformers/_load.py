@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ import shardplug
 from shardplug import Layout, ShardingSpec
 from shardplug_transformers import _build, _files, _names
 from shardplug_transformers._stored import Stored
+
+_LAYER_NUMBER = re.compile(r"\.\d+\.")
 
 
 def from_pretrained(
@@ -46,10 +49,15 @@ def from_pretrained(
         model = _build.build(config, model_class, wanted)
         sources, unused = _names.match(model, stored)
         _untie_what_differs(model, sources)
-        _check_complete(model, sources, unused, list(files))
-        if model.can_generate() and (path := _files.find(name, "generation_config.json", revision)):
-            model.generation_config = transformers.GenerationConfig.from_pretrained(path.parent)
+        first, *others = files
+        where = first.with_name(_files.INDEX) if others else first
+        _check_missing(model, sources, where)
+        _check_unused(model, unused, where)
         facts["the model"] = f"{type(model).__name__} in {wanted}"
+        facts.update(_settings("the config", config))
+        if model.can_generate():
+            model.generation_config = _build.read_generation_config(name, revision)
+            facts.update(_settings("the generation config", model.generation_config))
     plan = shardplug.auto_plan(model, group, memory_per_rank=memory_per_rank)
 
     tensors = _tensors(model)
@@ -67,6 +75,12 @@ def from_pretrained(
         values = _read(pending, loads, layouts, device, quiet)
     _assign(model, values)
     return shardplug.shard_module(model, plan, process_group=group)
+
+
+def _settings(title: str, config: Any) -> dict[str, Any]:
+    """What the ranks must agree on. Each may keep the files in a folder of its own."""
+    settings = config.to_dict().items()
+    return {f"{key!r} in {title}": value for key, value in settings if key != "_name_or_path"}
 
 
 def _read(
@@ -97,19 +111,24 @@ def _read(
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers by path. A tied one is listed under each of its paths."""
     parameters = model.named_parameters(remove_duplicate=False)
     return {**dict(parameters), **dict(model.named_buffers(remove_duplicate=False))}
 
 
+def _set(model: nn.Module, path: str, tensor: Tensor) -> None:
+    parent, _, name = path.rpartition(".")
+    setattr(model.get_submodule(parent), name, tensor)
+
+
 def _assign(model: nn.Module, values: dict[int, Tensor]) -> None:
-    """Replace tensors, given by id, wherever they hang."""
+    """Replace tensors, given by id, under all of their paths."""
     made: dict[int, Tensor] = {}
     for path, old in _tensors(model).items():
         if (new := values.get(id(old))) is not None:
             if isinstance(old, nn.Parameter):
                 new = made.setdefault(id(old), nn.Parameter(new, old.requires_grad))
-            parent, _, name = path.rpartition(".")
-            setattr(model.get_submodule(parent), name, new)
+            _set(model, path, new)
 
 
 def _initialise(model: Any, tensors: list[Tensor], device: torch.device) -> None:
@@ -120,49 +139,45 @@ def _initialise(model: Any, tensors: list[Tensor], device: torch.device) -> None
 
 def _untie_what_differs(model: Any, sources: dict[str, Stored]) -> None:
     """Two different tensors in the files overrule a config that ties them, as in transformers."""
-    first: dict[int, Stored] = {}
+    firsts: dict[int, Stored] = {}
     for path, x in list(model.named_parameters(remove_duplicate=False)):
-        if (
-            path in sources
-            and (other := first.setdefault(id(x), sources[path])) is not sources[path]
-        ):
-            # Separately trained weights differ throughout, so the first rows are enough to tell.
-            sample = [min(x.shape[0], 16), *x.shape[1:]] if x.ndim else []
-            if not torch.equal(other.read(sample), sources[path].read(sample).to(other.dtype)):
-                parent, _, name = path.rpartition(".")
-                setattr(model.get_submodule(parent), name, nn.Parameter(torch.empty_like(x)))
-                model.all_tied_weights_keys.pop(path, None)
+        if (source := sources.get(path)) is None:
+            continue
+        first = firsts.setdefault(id(x), source)
+        if first is not source and not first.equals(source):
+            _set(model, path, nn.Parameter(torch.empty_like(x), x.requires_grad))
+            model.all_tied_weights_keys.pop(path, None)
 
 
-def _check_complete(
-    model: Any, sources: dict[str, Stored], unused: list[str], files: list[Path]
-) -> None:
-    """Only a head that the saved model did not have may be missing."""
+def _check_missing(model: Any, sources: dict[str, Stored], where: Path) -> None:
+    """Warn if the files lack a head that the saved model did not have. Raise if they lack more."""
     state = model.state_dict(keep_vars=True)
     loaded = {id(state[key]) for key in sources if key in state}
-    optional = model._keys_to_ignore_on_load_missing or ()
     missing = [
         path
         for path, x in model.named_parameters()
-        if id(x) not in loaded and not any(re.search(pattern, path) for pattern in optional)
+        if id(x) not in loaded and not _matches(path, model._keys_to_ignore_on_load_missing)
     ]
-    where = files[0] if len(files) == 1 else files[0].with_name(_files.INDEX)
-    kind = type(model).__name__
-    same = kind in (model.config.architectures or [kind])
-    if missing:
-        text = f"{where} lacks {missing[0]!r}" + f" and {len(missing) - 1} more" * (
-            len(missing) > 1
-        )
-        if same or not loaded or any(re.search(r"\.\d+\.", path) for path in missing):
-            raise ValueError(f"{text}, which {kind} needs")
-        warnings.warn(f"{text}. They start from random values, so train them", stacklevel=3)
-    numbered = {re.sub(r"\.\d+\.", ".*.", key) for key in state}
-    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    if not missing:
+        return
+    more = f" and {len(missing) - 1} more" if missing[1:] else ""
+    text, kind = f"{where} lacks {missing[0]!r}{more}", type(model).__name__
+    same_class = kind in (model.config.architectures or [kind])
+    if same_class or not loaded or any(map(_LAYER_NUMBER.search, missing)):
+        raise ValueError(f"{text}, which {kind} needs")
+    warnings.warn(f"{text}. They start from random values, so train them", stacklevel=3)
+
+
+def _check_unused(model: Any, unused: list[str], where: Path) -> None:
+    """Warn of a stored tensor that differs from one of the model's only in its layer's number."""
+    unnumbered = {_LAYER_NUMBER.sub(".*.", key) for key in model.state_dict()}
+    ignored = model._keys_to_ignore_on_load_unexpected
     for key in unused:
-        if re.sub(r"\.\d+\.", ".*.", key) in numbered and not any(
-            re.search(p, key) for p in ignored
-        ):
-            warnings.warn(
-                f"{where} has more layers than the config: {key!r} is unused", stacklevel=3
-            )
-            break
+        if _LAYER_NUMBER.sub(".*.", key) in unnumbered and not _matches(key, ignored):
+            text = f"{where} has more layers than the config: {key!r} is unused"
+            warnings.warn(text, stacklevel=3)
+            return
+
+
+def _matches(key: str, patterns: Iterable[str] | None) -> bool:
+    return any(re.search(pattern, key) for pattern in patterns or ())

@@ -13,10 +13,12 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from shardplug_transformers._stored import Stored, read_header
 
+#: The tensors that a conversion reads, each with its key and the pattern that it matched.
 _Sources = list[tuple[str, str, Stored]]
 
 
 def stored_tensors(files: dict[Path, set[str]]) -> dict[str, Stored]:
+    """The tensors in all the files. Of two with one name, the index says which counts."""
     found: dict[str, Stored] = {}
     for path, listed in files.items():
         header = read_header(path)
@@ -56,6 +58,8 @@ def match(model: Any, stored: dict[str, Stored]) -> tuple[dict[str, Stored], lis
 
 
 def _converted(model: Any, name: str, rule: Any, sources: _Sources) -> dict[str, Stored]:
+    """What one of transformers' conversions makes of its sources, still unread."""
+
     def convert(form: Callable[[Stored], Any]) -> dict[str, Any]:
         converter = copy.deepcopy(rule)
         for key, pattern, x in sources:

@@ -11,6 +11,7 @@ from shardplug_transformers import _build
 
 
 def report(options: argparse.Namespace) -> dict[str, Any]:
+    """The plan, as `--json` prints it."""
     transformers.logging.set_verbosity_error()
     config = _build.read_config(options.model, options.revision)
     dtype = _build.as_dtype(options.dtype) or config.dtype or torch.float32
@@ -50,19 +51,10 @@ def _entry(path: str, x: torch.Tensor, plan: shardplug.ShardingPlan, count: int)
 
 
 def as_text(found: dict[str, Any]) -> str:
+    """A report as a table."""
     rows = [("PARAMETER", "SHAPE", "SPLIT")]
     for entry in found["parameters"]:
-        if entry["dim"] is None:
-            split = "replicated: " * bool(entry["bytes_per_rank"]) + entry["note"]
-        else:
-            sizes = entry["sizes"]
-            even = len(set(sizes)) == 1
-            split = f"dim {entry['dim']}: " + (
-                f"{sizes[0]} on each rank" if even else " + ".join(map(str, sizes))
-            )
-            if len(entry["shards"]) > sum(map(bool, sizes)):
-                split += f", in {len(entry['shards'])} runs"
-        rows.append((entry["name"], " x ".join(map(str, entry["shape"])), split))
+        rows.append((entry["name"], " x ".join(map(str, entry["shape"])), _split_text(entry)))
     first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
     lines = [f"{name:{first}}  {shape:{second}}  {split}" for name, shape, split in rows]
     total = found["bytes"]
@@ -74,6 +66,17 @@ def as_text(found: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def _split_text(entry: dict[str, Any]) -> str:
+    if entry["dim"] is None:
+        return f"replicated: {entry['note']}" if entry["bytes_per_rank"] else entry["note"]
+    sizes, runs = entry["sizes"], len(entry["shards"])
+    text = f"{sizes[0]} on each rank" if len(set(sizes)) == 1 else " + ".join(map(str, sizes))
+    if runs > sum(map(bool, sizes)):
+        text += f", in {runs} runs"
+    return f"dim {entry['dim']}: {text}"
+
+
 def size_text(size: int) -> str:
+    """Bytes in the largest unit that fits, from kB to TB."""
     power = min(max((len(str(size)) - 1) // 3, 1), 4)
     return f"{size / 1000**power:.4g} {' kMGT'[power]}B"

@@ -1,8 +1,7 @@
 """Makes `save_pretrained` gather the weights.
 
 Left alone, it raises as safetensors asks for a shard's memory. transformers has no hook for this
-that a plan could set, so the method is wrapped. It acts as before on a model with no
-shards.
+that a plan could set, so the method is wrapped. It acts as before on a model with no shards.
 """
 
 import functools
@@ -17,6 +16,7 @@ import shardplug
 
 @functools.cache
 def gather_when_saving() -> None:
+    """Wrap `PreTrainedModel.save_pretrained`, once."""
     save = transformers.PreTrainedModel.save_pretrained
 
     @functools.wraps(save)

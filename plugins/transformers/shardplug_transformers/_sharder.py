@@ -28,7 +28,7 @@ class TransformersSharder(shardplug.Sharder):
         from shardplug_transformers._survey import survey
 
         gather_when_saving()
-        with _small_work():
+        with _one_cpu_thread():
             if self._last is None or self._last[0] is not module:
                 self._last = module, survey(module)
             return plan_for(self._last[1], budget)
@@ -45,8 +45,8 @@ class TransformersSharder(shardplug.Sharder):
 
 
 @contextlib.contextmanager
-def _small_work() -> Iterator[None]:
-    """Thousands of small CPU ops, for which waking a thread costs more than the op."""
+def _one_cpu_thread() -> Iterator[None]:
+    """Use one CPU thread. Planning is thousands of ops that cost less than waking another."""
     threads = torch.get_num_threads()
     elsewhere = torch.get_default_device().type != "cpu"
     torch.set_num_threads(1)

@@ -31,7 +31,7 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor that has not been read. It can be joined, cut and transposed, and stay so."""
+    """A tensor that has not been read. Joining, cutting or transposing it reads nothing either."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -39,21 +39,32 @@ class Stored:
     fill: Callable[[Tensor, Sequence[int]], None]
     """Fills a tensor with the box of its shape that starts at the given offsets."""
 
-    def read(self, shape: Sequence[int] | None = None) -> Tensor:
-        out = torch.empty(self.shape if shape is None else shape, dtype=self.dtype, device="cpu")
+    def read(self) -> Tensor:
+        """The whole tensor, on the CPU."""
+        out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         self.fill(out, [0] * out.ndim)
         return out
 
+    def equals(self, other: "Stored") -> bool:
+        """Whether one of the same shape has the same values. It reads a few rows at a time."""
+        if not self.shape:
+            return torch.equal(self.read(), other.read())
+        row_bytes = self.shape[1:].numel() * self.dtype.itemsize
+        count = max(1, -(-self.shape[0] * row_bytes // _BUFFER_BYTES))
+        pairs = zip(_chunk(self, count), _chunk(other, count), strict=True)
+        return all(torch.equal(ours.read(), theirs.read()) for ours, theirs in pairs)
+
     def contiguous(self) -> "Stored":
+        """transformers' conversions call this on their results."""
         return self
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        known = {torch.cat: _cat, torch.stack: _stack, torch.chunk: _chunk, torch.transpose: _swap}
-        return known[func](*args, **(kwargs or {})) if func in known else NotImplemented  # type: ignore[operator]
+        return _LAZY[func](*args, **(kwargs or {})) if func in _LAZY else NotImplemented
 
 
 def read_header(path: Path) -> dict[str, Stored]:
+    """A file's tensors, by name."""
     try:
         # The library checks the whole layout, but it does not give out the offsets.
         with safetensors.safe_open(path, "pt"), path.open("rb") as file:
@@ -101,7 +112,7 @@ def _read_box(
                 part.copy_(buffer)
 
 
-def _put(values: Sequence[int], dim: int, value: int) -> list[int]:
+def _replaced(values: Sequence[int], dim: int, value: int) -> list[int]:
     changed = list(values)
     changed[dim] = value
     return changed
@@ -109,7 +120,7 @@ def _put(values: Sequence[int], dim: int, value: int) -> list[int]:
 
 def _cat(parts: Sequence[Stored], dim: int = 0) -> Stored:
     for part in parts:
-        if _put(part.shape, dim, 0) != _put(parts[0].shape, dim, 0):
+        if _replaced(part.shape, dim, 0) != _replaced(parts[0].shape, dim, 0):
             raise ValueError(f"the shapes of {parts[0].where} and {part.where} do not fit together")
     starts = [0, *itertools.accumulate(part.shape[dim] for part in parts)]
 
@@ -117,9 +128,13 @@ def _cat(parts: Sequence[Stored], dim: int = 0) -> Stored:
         for part, start, stop in zip(parts, starts, starts[1:], strict=False):
             low, high = max(start, at[dim]), min(stop, at[dim] + out.shape[dim])
             if low < high:
-                part.fill(out.narrow(dim, low - at[dim], high - low), _put(at, dim, low - start))
+                part.fill(
+                    out.narrow(dim, low - at[dim], high - low), _replaced(at, dim, low - start)
+                )
 
-    return replace(parts[0], shape=torch.Size(_put(parts[0].shape, dim, starts[-1])), fill=fill)
+    return replace(
+        parts[0], shape=torch.Size(_replaced(parts[0].shape, dim, starts[-1])), fill=fill
+    )
 
 
 def _stack(parts: Sequence[Stored], dim: int = 0) -> Stored:
@@ -136,23 +151,31 @@ def _stack(parts: Sequence[Stored], dim: int = 0) -> Stored:
 
 def _chunk(x: Stored, chunks: int, dim: int = 0) -> list[Stored]:
     length = x.shape[dim]
-    step = -(-length // chunks)
+    step = max(1, -(-length // chunks))
 
     def piece(start: int) -> Stored:
         def fill(out: Tensor, at: Sequence[int]) -> None:
-            x.fill(out, _put(at, dim, at[dim] + start))
+            x.fill(out, _replaced(at, dim, at[dim] + start))
 
-        shape = _put(x.shape, dim, min(step, length - start))
+        shape = _replaced(x.shape, dim, min(step, length - start))
         return replace(x, shape=torch.Size(shape), fill=fill)
 
     return [piece(start) for start in range(0, length, step)]
 
 
-def _swap(x: Stored, dim0: int, dim1: int) -> Stored:
+def _transpose(x: Stored, dim0: int, dim1: int) -> Stored:
     def swapped(values: Sequence[int]) -> list[int]:
-        return _put(_put(values, dim0, values[dim1]), dim1, values[dim0])
+        return _replaced(_replaced(values, dim0, values[dim1]), dim1, values[dim0])
 
     def fill(out: Tensor, at: Sequence[int]) -> None:
         x.fill(out.transpose(dim0, dim1), swapped(at))
 
     return replace(x, shape=torch.Size(swapped(x.shape)), fill=fill)
+
+
+_LAZY: dict[Any, Callable[..., Any]] = {
+    torch.cat: _cat,
+    torch.stack: _stack,
+    torch.chunk: _chunk,
+    torch.transpose: _transpose,
+}

@@ -15,7 +15,10 @@ from shardplug_transformers._flow import Flow
 from shardplug_transformers._trace import trace
 from shardplug_transformers._units import WHOLE
 
-_RETRACES = 4
+_MOST_TRACES = 4
+
+#: Parameters that share units. By path: the dim to cut, and the label of each place in it.
+_Group = dict[str, tuple[int, Tensor]]
 
 
 class Block(NamedTuple):
@@ -38,37 +41,37 @@ class Survey:
 
 
 def survey(model: Any) -> Survey:
+    """Trace a model, and sort its parameters into blocks, spare weights and the rest."""
     parameters = dict(model.named_parameters())
     shapes = {path: x.shape for path, x in parameters.items()}
-    words, banned = _vocabularies(model), set[str]()
-    for attempt in range(_RETRACES):
-        flow = Flow(shapes, banned, words)
+    vocabularies, banned = _vocabularies(model), set[str]()
+    # A weight that feeds the residual stream looks like a block's start. Ban it, and trace again.
+    for _ in range(_MOST_TRACES):
+        flow = Flow(shapes, banned, vocabularies)
         errors = trace(model, flow)
         groups = _groups(flow)
         streams = [_stream_sources(flow, group) for group in groups]
-        if not any(streams) or attempt == _RETRACES - 1:
+        if not any(streams):
             break
         banned = banned.union(*streams)
 
+    # A block must end in a weight that takes its features.
     kept = [
         group
         for group, stream in zip(groups, streams, strict=True)
         if not stream and any(path in flow.uses and not flow.uses[path].gives for path in group)
     ]
     blocks = [block for group in kept if (block := _numbered(group)).units > 1]
-    placed = {path for block in blocks for path in block.members}
     # A table that is tied to a head is a vocabulary, whatever the model calls it.
-    words |= {path for path in flow.tables if path in flow.uses and flow.uses[path].dim == 0}
-    for path in [path for path in shapes if path in words - placed]:
-        head = next((group for group in groups if path in group and group[path][0] == 0), {})
-        biases = {key: dim for key, (dim, _) in head.items() if key not in flow.uses}
-        blocks.append(_by_rows(shapes[path][0], {path: 0, **biases}))
-    blocks += _hinted(model, flow, {path for block in blocks for path in block.members})
+    vocabularies |= {path for path in flow.tables if path in flow.uses and flow.uses[path].dim == 0}
+    unplaced = vocabularies - _paths_in(blocks)
+    blocks += [_vocabulary_block(path, flow, groups) for path in shapes if path in unplaced]
+    blocks += _hinted(model, flow, _paths_in(blocks))
 
-    placed = {path for block in blocks for path in block.members}
+    placed = _paths_in(blocks)
     rest = [path for path in parameters if path not in placed]
     spare = [
-        _by_rows(shapes[path][flow.alone[path]], {path: flow.alone[path]})
+        _by_place(shapes[path][flow.alone[path]], {path: flow.alone[path]})
         for path in sorted(rest, key=lambda path: -parameters[path].nbytes)
         if path in flow.alone
     ]
@@ -76,7 +79,12 @@ def survey(model: Any) -> Survey:
     return Survey(parameters, sum(x.nbytes for x in model.buffers()), blocks, spare, notes)
 
 
+def _paths_in(blocks: list[Block]) -> set[str]:
+    return {path for block in blocks for path in block.members}
+
+
 def _vocabularies(model: nn.Module) -> set[str]:
+    """The weights that the model names as its token embeddings and output heads."""
     paths = {id(x): path for path, x in model.named_parameters() if x.ndim == 2}
     found = set()
     for module in model.modules():
@@ -88,11 +96,15 @@ def _vocabularies(model: nn.Module) -> set[str]:
     return found - {""}
 
 
-_Group = dict[str, tuple[int, Tensor]]
+def _vocabulary_block(path: str, flow: Flow, groups: list[_Group]) -> Block:
+    """An embedding or head that is cut by token, with the head's bias."""
+    head = next((group for group in groups if path in group and group[path][0] == 0), {})
+    biases = {key: dim for key, (dim, _) in head.items() if key not in flow.uses}
+    return _by_place(flow.shapes[path][0], {path: 0, **biases})
 
 
 def _groups(flow: Flow) -> list[_Group]:
-    """The parameters that share units, each with its dim and labels."""
+    """The parameters that have labels, grouped so that no two groups share a unit."""
     cuts = {path: (use.dim, use.labels) for path, use in flow.uses.items()}
     for path, meetings in flow.followers.items():
         meetings = [each for each in meetings if flow.units.find(each[1]).any()]
@@ -102,6 +114,7 @@ def _groups(flow: Flow) -> list[_Group]:
             for _, labels in meetings[1:]:
                 flow.units.join(meetings[0][1], labels)
     members: _Group = {}
+    # Members go by number. `holder` has each unit's latest one, and `leader` each one's group.
     leader: dict[int, int] = {}
     holder = torch.full((1 + sum(len(use.labels) for use in flow.uses.values()),), -1)
     for path, (dim, labels) in cuts.items():
@@ -145,7 +158,8 @@ def _numbered(group: _Group) -> Block:
     return Block(int(present.sum()), members)
 
 
-def _by_rows(count: int, dims: dict[str, int]) -> Block:
+def _by_place(count: int, dims: dict[str, int]) -> Block:
+    """A block in which each place along the given dims is a unit of its own."""
     return Block(count, {path: (dim, torch.arange(count)) for path, dim in dims.items()})
 
 
@@ -173,10 +187,8 @@ def _hinted(model: nn.Module, flow: Flow, placed: set[str]) -> Iterator[Block]:
             names = (f"{path}.weight", f"{path}.bias")
             cuts |= {name: (0, parts) for name in names if name in flow.shapes}
         sizes = {path: flow.shapes[path][dim] // parts for path, (dim, parts) in cuts.items()}
-        common, head = (
-            math.gcd(*sizes.values()),
-            getattr(model.get_submodule(parent), "head_dim", 1),
-        )
+        common = math.gcd(*sizes.values())
+        head = getattr(model.get_submodule(parent), "head_dim", 1)
         units = common // head if type(head) is int and common % head == 0 else common
         members = {
             path: (dim, (torch.arange(sizes[path]) // (sizes[path] // units)).repeat(parts))
@@ -186,6 +198,7 @@ def _hinted(model: nn.Module, flow: Flow, placed: set[str]) -> Iterator[Block]:
 
 
 def _reason(path: str, flow: Flow, errors: dict[str, str]) -> str:
+    """Why a parameter stays whole."""
     if sum(size > 1 for size in flow.shapes[path]) < 2:
         return "a vector"
     if path not in flow.seen:

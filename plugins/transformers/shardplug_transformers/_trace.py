@@ -52,6 +52,7 @@ def trace(model: nn.Module, flow: Flow) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
+    """No warnings, logs or gradients, and a fixed seed. The user's generator is put back."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -70,6 +71,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _hollow(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Zeros of this shape, in the memory of one."""
     return torch.zeros((), dtype=dtype or x.dtype).expand(x.shape)
 
 
@@ -80,9 +82,8 @@ def _hollow_copy(model: nn.Module) -> nn.Module:
         for name, value in vars(module).items():
             if name.endswith("_hooks"):
                 memo[id(value)] = OrderedDict()
-        for x in tensors_in([*module.parameters(False), *module.buffers(False)]) + [
-            value for value in vars(module).values() if isinstance(value, Tensor)
-        ]:
+        attributes = [value for value in vars(module).values() if isinstance(value, Tensor)]
+        for x in (*module.parameters(False), *module.buffers(False), *attributes):
             # Buffers too are zeros, so that a model on the meta device gets the same plan.
             data = _hollow(x, torch.float32 if x.is_floating_point() else None)
             if isinstance(x, nn.Parameter):
@@ -121,6 +122,8 @@ def _inputs(module: nn.Module) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]
 
 
 def _samples(config: Any) -> dict[str, Tensor]:
+    """A small input of each kind that a model may take, by the name of its argument."""
+
     def number(*names: str, default: Any) -> Any:
         parts = (config, *(getattr(config, name, None) for name in config.sub_configs))
         values = (getattr(part, name, None) for part in parts for name in names)
@@ -144,6 +147,8 @@ def _samples(config: Any) -> dict[str, Tensor]:
 
 
 class _Watcher(TorchDispatchMode):
+    """Shows a `Flow` every op that depends on a weight."""
+
     def __init__(self, flow: Flow) -> None:
         super().__init__()
         self.flow = flow
@@ -163,12 +168,13 @@ class _Watcher(TorchDispatchMode):
 
 
 def _run(op: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+    """An op's result if it is cheap, or else zeros of the result's shape."""
     name = op.overloadpacket.__name__
     if name in PRODUCTS:
         left, right = args[PRODUCTS[name] :][:2]
-        return _filled(left.new_zeros(()).expand(*left.shape[:-1], right.shape[-1]))
+        return _zeros_like(left.new_zeros(()).expand(*left.shape[:-1], right.shape[-1]))
     if name == "embedding":
-        return _filled(args[0].new_zeros(()).expand(*args[1].shape, args[0].shape[1]))
+        return _zeros_like(args[0].new_zeros(()).expand(*args[1].shape, args[0].shape[1]))
     large = name == "convolution" or any(x.numel() > _LARGE for x in inputs)
     if name.endswith("_") and (large or 0 in args[0].stride()):
         return args[0]
@@ -177,12 +183,12 @@ def _run(op: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
     if "device" in kwargs:
         kwargs = {**kwargs, "device": "meta"}
     args, kwargs = tree_map_only(Tensor, _meta, (args, kwargs))
-    return tree_map_only(Tensor, _filled, op(*args, **kwargs))
+    return tree_map_only(Tensor, _zeros_like, op(*args, **kwargs))
 
 
 def _meta(x: Tensor) -> Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
-def _filled(like: Tensor) -> Tensor:
+def _zeros_like(like: Tensor) -> Tensor:
     return _hollow(like) if like.numel() > _LARGE else torch.zeros(like.shape, dtype=like.dtype)

@@ -15,6 +15,7 @@ WHOLE = 0
 
 
 def compact(labels: Tensor) -> Tensor:
+    """The same labels, with size 1 in every dim along which they do not vary."""
     for dim in range(labels.ndim):
         if labels.shape[dim] > 1:
             first = labels.narrow(dim, 0, 1)
@@ -33,6 +34,7 @@ class Units:
         self._normalised = torch.zeros(1, dtype=torch.bool)
 
     def new(self, count: int) -> Tensor:
+        """Fresh labels, each a unit of its own."""
         start, self._count = self._count, self._count + count
         if self._count > (size := len(self._parent)):
             blank = torch.zeros(2 * self._count - size, dtype=torch.bool)
@@ -42,6 +44,7 @@ class Units:
         return torch.arange(start, self._count)
 
     def find(self, labels: Tensor) -> Tensor:
+        """The unit of each label."""
         roots = self._parent.take(labels)
         while not torch.equal(roots, above := self._parent.take(roots)):
             # Halving the paths keeps a long chain from taking a step for each link.
@@ -69,7 +72,7 @@ class Units:
             one, other = one[apart], other[apart]
 
     def drop(self, labels: Tensor | None) -> None:
-        """Every rank needs these features."""
+        """Make these features whole, as every rank needs them."""
         if labels is not None:
             self._parent[self.find(labels)] = WHOLE
 
@@ -88,7 +91,7 @@ class Units:
                 self.drop(labels * copied)
                 labels = labels * ~copied
         mixed = labels.amax(dims, keepdim=True)
-        if _is_one(mixed):
+        if _is_one_unit(mixed):
             self.drop(labels)
             return None
         self.join(labels, mixed)
@@ -97,7 +100,9 @@ class Units:
     def normalise(self, labels: Tensor | None, dims: Iterable[int]) -> Tensor | None:
         """As `along`, for a mean or norm. One over all units is only a small sum across ranks."""
         dims = list(dims)
-        if (labels := self.live(labels)) is None or not _is_one(labels.amax(dims, keepdim=True)):
+        if (labels := self.live(labels)) is None or not _is_one_unit(
+            labels.amax(dims, keepdim=True)
+        ):
             return self.along(labels, dims)
         self._normalised[labels] = True
         return None
@@ -115,7 +120,7 @@ class Units:
         # What meets every unit of the other side is needed everywhere, as one KV head is.
         for shared, rest in ((other, one), (one, other)):
             dims = [dim for dim in range(-both.ndim, 0) if _size(shared, dim) < both.shape[dim]]
-            if dims and _is_one(rest.expand_as(both).amax(dims)):
+            if dims and _is_one_unit(rest.expand_as(both).amax(dims)):
                 self.drop(shared)
                 return self.live(rest.expand_as(both))
         self.join(one, other)
@@ -126,5 +131,6 @@ def _size(labels: Tensor, dim: int) -> int:
     return labels.shape[dim] if labels.ndim >= -dim else 1
 
 
-def _is_one(labels: Tensor) -> bool:
+def _is_one_unit(labels: Tensor) -> bool:
+    """Whether there is at most one unit among them, beside what is whole."""
     return bool(((labels == labels.max()) | (labels == WHOLE)).all())
