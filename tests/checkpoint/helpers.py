@@ -37,7 +37,7 @@ def on_first_rank(action):
 
 
 def replicas():
-    """On 4 ranks: this rank's pair, its ranks, and the group across the pairs."""
+    """On 4 ranks: the group of this rank's pair, and its ranks."""
     rank = dist.get_rank()
     pairs = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
     return pairs[rank // 2], [rank // 2 * 2, rank // 2 * 2 + 1]

@@ -51,6 +51,18 @@ def test_containers_are_filled_in_place(tmp_path):
     assert (x.tolist(), state["pair"].n, items, seen) == ([1, 1], 3, [1, 4], {"a": 1, "b": 2})
 
 
+def test_containers_of_plain_values_keep_the_classes_that_the_state_has(tmp_path):
+    Pair = collections.namedtuple("Pair", "x n")
+
+    def state(n):
+        dicts = [collections.Counter({n: n}), collections.defaultdict(list, {n: [n]})]
+        return {"pair": Pair(n, n), "nested": [{"dicts": dicts}, *[n] * n]}
+
+    shardplug.save(state(2), tmp_path)
+    for n in (1, 3):
+        assert repr(shardplug.load(state(n), tmp_path)) == repr(state(2))
+
+
 @pytest.mark.ranks(2)
 def test_what_differs_between_ranks_is_refused(tmp_path):
     rank = dist.get_rank()

@@ -99,6 +99,19 @@ def test_a_checkpoint_from_before_the_first_step_clears_the_state(tmp_path):
     assert all(map(same, run.train(range(2)), expected))
 
 
+def test_a_scheduler_of_schedulers_resumes(tmp_path):
+    first, second = Run("adamw", None), Run("adamw", None, seed=1)
+    for run in (first, second):
+        stages = [optim.lr_scheduler.LinearLR(run.optim), run.schedule]
+        run.schedule = run.parts["schedule"] = optim.lr_scheduler.SequentialLR(
+            run.optim, stages, [2]
+        )
+    first.train([0])
+    shardplug.save(first.parts, tmp_path)
+    shardplug.load(second.parts, tmp_path)
+    assert all(map(same, second.train(range(1, 4)), first.train(range(1, 4))))
+
+
 @pytest.mark.parametrize("kind", [optim.Adafactor, optim.LBFGS])
 def test_state_of_other_shapes_than_the_parameters(kind, tmp_path):
     def step(model, optimizer):

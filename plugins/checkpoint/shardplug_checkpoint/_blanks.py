@@ -9,26 +9,29 @@ from shardplug_checkpoint._manifest import Stored
 
 
 def like(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """With the shape, layout and device of `x`."""
+    """An empty tensor with the shape, layout and device of `x`."""
     layout = shardplug.layout_of(x)
     device = _real_device(layout) if x.is_meta else x.device
     local = torch.empty_like(_boxes.local(x), dtype=dtype, device=device)
     return shardplug.from_layout(local, layout) if layout else local
 
 
-def beside(stored: Stored, x: Tensor) -> Tensor:
-    """For the optimizer state of the parameter `x`."""
-    if stored.shape == x.shape and (stored.shape or stored.sharded):
-        return like(x, stored.dtype)
-    layout = shardplug.layout_of(x)
-    # Optimizers keep their step counts on the host.
-    return spread(stored, layout.group if layout else None, x.device if stored.shape else "cpu")
+def optimizer_state(stored: Stored, parameter: Tensor) -> Tensor:
+    """An empty tensor for a parameter's optimizer state, laid out like it if the shapes agree."""
+    if stored.shape == parameter.shape and (stored.shape or stored.sharded):
+        return like(parameter, stored.dtype)
+    layout = shardplug.layout_of(parameter)
+    device = parameter.device if stored.shape else "cpu"  # step counts are kept on the host
+    return spread(stored, layout.group if layout else None, device)
 
 
 def spread(
     stored: Stored, group: shardplug.Group | None, device: torch.device | str = "cpu"
 ) -> Tensor:
-    """Plain if saved so, or on one rank. Otherwise in even shares of its most cut dim."""
+    """An empty tensor for a stored one, cut evenly along the dim that was cut most.
+
+    It is plain if it was saved so, or if there is only one rank.
+    """
     shape = stored.shape
     if not (stored.sharded and shape and group and group.size > 1):
         return torch.empty(shape, dtype=stored.dtype, device=device)

@@ -1,6 +1,7 @@
 """Blocks of tensors: which ones a rank holds, and how to go through one in bounded memory."""
 
 import math
+import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class Box(NamedTuple):
         return [math.prod(self.sizes[dim + 1 :]) for dim in range(len(self.sizes))]
 
     def overlap(self, other: "Box") -> "Box | None":
+        """The box that the two share, if any."""
         starts = tuple(map(max, self.offsets, other.offsets))
         edges = zip(*self, *other, starts, strict=True)
         sizes = tuple(min(i + m, j + n) - start for i, m, j, n, start in edges)
@@ -55,7 +57,8 @@ class Box(NamedTuple):
             return
         dim = next(dim for dim, size in enumerate(self.sizes) if size > 1)
         size, stride = self.sizes[dim], outer.strides[dim]
-        step = max(1, size - -(-(span - limit) // stride))
+        surplus = (span - limit + stride - 1) // stride  # slices along `dim` that do not fit
+        step = max(1, size - surplus)
         for at in range(0, size, step):
             offsets, sizes = list(self.offsets), list(self.sizes)
             offsets[dim], sizes[dim] = offsets[dim] + at, min(step, size - at)
@@ -68,6 +71,11 @@ def check_tiling(boxes: Iterable[Box], shape: Sequence[int]) -> None:
     if shards or 0 not in shape:
         spec = shardplug.EnumerableShardingSpec(shards)
         spec.build_metadata(torch.Size(shape), shardplug.TensorProperties())
+
+
+def check_byte_order() -> None:
+    if sys.byteorder != "little":
+        raise NotImplementedError("checkpoints are little-endian, and this machine is not")
 
 
 def check_storable(x: Tensor, name: str) -> None:

@@ -65,6 +65,7 @@ def _select(state: Any, key: str) -> dict[str, Stored]:
 def _steps(
     reader: Reader, tensors: dict[str, Stored], plan: _safetensors.Plan, draft: str, out: str
 ) -> Generator[int, None, None]:
+    """Write `draft` and rename it to `out`, yielding the number of bytes after each step."""
     with _safetensors.new_file(draft) as descriptor:
         _safetensors.write(descriptor, plan.header)
         for stored in map(tensors.__getitem__, plan.starts):

@@ -40,7 +40,7 @@ def opened(path: str, team: Team, writing: bool) -> Iterator["Folder"]:
 
 
 class Folder:
-    """Only the first rank of a team calls these methods."""
+    """A checkpoint's folder and its lock. Only the first rank of a team locks or changes it."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -59,12 +59,11 @@ class Folder:
             if writing:
                 raise
             return  # a copy needs no lock file
+        mode = fcntl.LOCK_EX if writing else fcntl.LOCK_SH
         deadline = time.monotonic() + settings.timeout()
         while True:
             try:
-                fcntl.flock(
-                    self._lock, (fcntl.LOCK_EX if writing else fcntl.LOCK_SH) | fcntl.LOCK_NB
-                )
+                fcntl.flock(self._lock, mode | fcntl.LOCK_NB)
                 return
             except BlockingIOError:
                 if time.monotonic() > deadline:
@@ -119,7 +118,7 @@ class Folder:
         sync_folder(self.path)
 
     def tidy(self) -> None:
-        """Delete the files of every known save but the manifest's. A failure can wait."""
+        """Delete the files of every known save but the manifest's. The next save tries again."""
         with suppress(OSError, CheckpointError):
             if (current := self._current()) is None:
                 return
@@ -133,13 +132,14 @@ class Folder:
                 write(self._lock, "".join(current).encode())
 
     def _noted(self) -> set[str]:
+        """The ids of the saves that the lock file lists."""
         if self._lock is None:
             return set()
         notes = os.pread(self._lock, os.fstat(self._lock).st_size, 0).decode(errors="replace")
         return {line for line in notes.split() if re.fullmatch(SAVE_ID, line)}
 
     def _current(self) -> set[str] | None:
-        """The manifest's id, if there is a manifest. None if it is too damaged to tell."""
+        """The manifest's id in a set, which is empty if there is none. None if it is damaged."""
         try:
             data = _manifest.read_bytes(self.path)
         except FileNotFoundError:
@@ -178,6 +178,7 @@ def make_folder(path: str) -> None:
 
 
 def sync_folder(path: str) -> None:
+    """Make the names in a folder outlast a crash."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -12,6 +12,7 @@ from shardplug_checkpoint._team import Team
 
 
 def load(state: Any, path: str, process_group: Any) -> None:
+    """Fill `state` from the checkpoint in a folder."""
     team, path = Team.of(process_group), _folder.absolute(path)
     team.agree("load", {"the path": path})
     with _folder.opened(path, team, writing=False):
@@ -31,6 +32,7 @@ def load(state: Any, path: str, process_group: Any) -> None:
 
 
 def _check(reader: Reader, fills: list[Fill]) -> Iterator[int]:
+    """Read all that `_copy` will, and see that tied tensors were saved with equal values."""
     for fill in fills:
         for box in _boxes.held(fill.target):
             yield from (values.nbytes for _, values in reader.parts(fill.stored, box))
@@ -46,6 +48,7 @@ def _check(reader: Reader, fills: list[Fill]) -> Iterator[int]:
 
 
 def _copy(reader: Reader, fills: list[Fill]) -> Iterator[int]:
+    """Fill this rank's part of each tensor, yielding the number of bytes after each step."""
     for fill in fills:
         for box, view in _boxes.held(fill.target).items():
             yield from reader.fill(fill.stored, box, view)

@@ -30,6 +30,8 @@ def file_name(save_id: str, rank: int) -> str:
 
 
 class File(NamedTuple):
+    """What one rank wrote. The header is all that precedes the data."""
+
     size: int
     header_size: int
     header_crc32: str
@@ -116,6 +118,7 @@ def open_regular(path: str) -> int:
 
 
 def read_bytes(folder: str) -> bytes:
+    """The folder's manifest, unchecked."""
     path = os.path.join(folder, NAME)
     try:
         with open(open_regular(path), "rb") as file:
@@ -157,14 +160,14 @@ def read(folder: str) -> Manifest:
 def _parse(fields: dict[str, Any]) -> Manifest:
     save_id, block_size = fields["id"], fields["block_size"]
     _require(re.fullmatch(SAVE_ID, save_id), f"{save_id!r} is not the id of a save")
-    _require(_counts(block_size) and 0 < block_size <= 2**26, "its block size is out of range")
+    _require(_are_sizes(block_size) and 0 < block_size <= 2**26, "its block size is out of range")
     _require(block_size % 16 == 0, "its block size is not a multiple of 16")
     files = {}
     for name, row in fields["files"].items():
         own = re.fullmatch(rf"shards-{save_id}-[0-9]{{5,}}\.safetensors", name)
         _require(own, f"{name!r} is not the name of one of its own files, inside its folder")
         file = files[name] = File(*(row[field] for field in File._fields))
-        _require(_counts(*file[:2]) and file.header_size <= file.size, f"{name} has bad sizes")
+        _require(_are_sizes(*file[:2]) and file.header_size <= file.size, f"{name} has bad sizes")
     rows = fields["tensors"].items()
     tensors = {name: _stored(name, row, files, block_size) for name, row in rows}
     state = _values.decode(fields["state"], tensors.__getitem__)
@@ -173,12 +176,12 @@ def _parse(fields: dict[str, Any]) -> Manifest:
 
 def _stored(name: str, row: dict[str, Any], files: dict[str, File], block_size: int) -> Stored:
     dtype, shape, pieces = _values.dtype_named(row["dtype"]), row["shape"], []
-    _require(_counts(*shape), f"{name!r} has a bad shape")
+    _require(_are_sizes(*shape), f"{name!r} has a bad shape")
     for fields in row["pieces"]:
         box = Box(tuple(fields["offsets"]), tuple(fields["sizes"]))
         piece = Piece(box, *(fields[field] for field in Piece._fields[1:]))
         _require(piece.file in files, f"{name!r} is in {piece.file!r}, not in one of its own files")
-        _require(_counts(*box.offsets, *box.sizes, piece.start), f"{name!r} has a bad piece")
+        _require(_are_sizes(*box.offsets, *box.sizes, piece.start), f"{name!r} has a bad piece")
         size, file = box.numel * dtype.itemsize, files[piece.file]
         inside = file.header_size <= piece.start < piece.start + size <= file.size
         _require(inside, f"{name!r} lies outside the data of {piece.file}")
@@ -192,7 +195,8 @@ def _stored(name: str, row: dict[str, Any], files: dict[str, File], block_size: 
     return Stored(name, dtype, torch.Size(shape), bool(row["sharded"]), pieces)
 
 
-def _counts(*values: object) -> bool:
+def _are_sizes(*values: object) -> bool:
+    """Whether all are whole numbers that torch can take as sizes."""
     return all(type(value) is int and 0 <= value < 2**63 for value in values)
 
 

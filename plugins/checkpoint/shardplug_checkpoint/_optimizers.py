@@ -77,13 +77,13 @@ class Lookalikes:
 
     def take(self, state: list[Stored]) -> Tensor | None:
         """The next of the tensors being loaded that was saved as this state was."""
-        for stored in sorted(state, key=lambda each: -len(each.shape) - each.shape.numel())[:1]:
-            if candidates := self._by_cut.get(_cut(stored)):
-                later = (x for x in candidates if self._order[id(x)] > self._last)
-                found = next(later, candidates[0])
-                self._last = self._order[id(found)]
-                return found
-        return None
+        largest = max(state, key=lambda each: len(each.shape) + each.shape.numel(), default=None)
+        if largest is None or not (candidates := self._by_cut.get(_cut(largest))):
+            return None
+        later = (x for x in candidates if self._order[id(x)] > self._last)
+        found = next(later, candidates[0])
+        self._last = self._order[id(found)]
+        return found
 
 
 def _cut(stored: Stored) -> Hashable:

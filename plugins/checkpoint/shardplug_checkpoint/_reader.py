@@ -1,7 +1,6 @@
 """Reads any box of a stored tensor, a few checked blocks at a time."""
 
 import os
-import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,9 +19,10 @@ _MOST_OPEN = 128  # files; half of the lowest usual limit
 
 
 class Reader:
+    """The checkpoint in a folder. Every value that it gives out has passed its checksum."""
+
     def __init__(self, folder: str) -> None:
-        if sys.byteorder != "little":
-            raise NotImplementedError("checkpoints are little-endian, and this machine is not")
+        _boxes.check_byte_order()
         self.folder = folder
         self.manifest = _manifest.read(folder)
         room = STEP + 2 * self.manifest.block_size
@@ -77,6 +77,7 @@ class Reader:
         return out
 
     def _part(self, file: FileIO, stored: Stored, piece: Piece, box: Box) -> Tensor:
+        """A box of a piece, as a view of the buffer, into which its whole blocks are read."""
         block, width, span = self.manifest.block_size, stored.dtype.itemsize, box.span(piece.box)
         start = span.start * width // block * block
         stop = min(-(-span.stop * width // block) * block, piece.box.numel * width)
@@ -90,6 +91,7 @@ class Reader:
         return values.as_strided(box.sizes, piece.box.strides, span.start - start // width)
 
     def _next(self, file: FileIO, size: int) -> memoryview:
+        """The file's next `size` bytes, in the buffer."""
         data = rest = self._buffer[:size].numpy().data
         while rest:
             if not (count := file.readinto(rest)):
@@ -99,6 +101,7 @@ class Reader:
 
     @contextmanager
     def _open(self, name: str) -> Iterator[FileIO]:
+        """A file whose size is right. Errors in the block are made to name it."""
         path, expected = os.path.join(self.folder, name), self.manifest.files[name].size
         kept = self._kept.get(name)
         try:

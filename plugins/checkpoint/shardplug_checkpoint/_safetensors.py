@@ -80,6 +80,7 @@ def new_file(path: str) -> Iterator[int]:
 
 
 def write(descriptor: int, data: bytes | memoryview) -> None:
+    """Write all of `data`, of which the system may take only a part at a time."""
     rest = memoryview(data)
     while rest:
         rest = rest[os.write(descriptor, rest) :]

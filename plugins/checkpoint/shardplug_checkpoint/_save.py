@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import reprlib
-import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator
@@ -32,6 +31,7 @@ Part = tuple[str, Box]
 
 
 def save(state: Any, path: str, process_group: Any) -> None:
+    """Replace the checkpoint in a folder, all at once."""
     team, path = Team.of(process_group), _folder.absolute(path)
     with team.together():
         _values.check_root(state)
@@ -43,10 +43,10 @@ def save(state: Any, path: str, process_group: Any) -> None:
     except MismatchError as error:
         raise MismatchError(f"{error}. {_REMEDY}") from None
     # In one order on every rank, since a pending sum is taken here.
-    tensors = {key: _settled(found[key]) for key in sorted(found, key=repr)}
-    names, views, holders = _share_out(tensors, team)
+    tensors = {key: _summed(found[key]) for key in sorted(found, key=repr)}
+    names, views, holders = _find_parts(tensors, team)
     distinct = {name: tensors[key] for key, name in names.items()}
-    writers = _writers(holders, distinct, team.size)
+    writers = _choose_writers(holders, distinct, team.size)
 
     with _folder.opened(path, team, writing=True) as folder:
         try:
@@ -71,8 +71,7 @@ def save(state: Any, path: str, process_group: Any) -> None:
 
 def _survey(tree: Any) -> tuple[dict[Path, Tensor], dict[str, str]]:
     """The tensors, and a description of every leaf for the ranks to compare."""
-    if sys.byteorder != "little":
-        raise NotImplementedError("checkpoints are little-endian, and this machine is not")
+    _boxes.check_byte_order()
     tensors, facts = {}, dict[str, list[str]]()
     for key, value in _values.leaves(tree, Tensor):
         name = name_of(key)
@@ -92,17 +91,18 @@ def _survey(tree: Any) -> tuple[dict[Path, Tensor], dict[str, str]]:
     return tensors, {name: " and ".join(sorted(each)) for name, each in facts.items()}
 
 
-def _settled(x: Tensor) -> Tensor:
+def _summed(x: Tensor) -> Tensor:
     return shardplug.full_tensor(x) if isinstance(x, shardplug.PartialTensor) else x
 
 
-def _share_out(
+def _find_parts(
     tensors: dict[Path, Tensor], team: Team
 ) -> tuple[dict[Path, str], dict[Part, Tensor], dict[Part, list[int]]]:
     """Each tensor's name, which tied ones share; the parts held here; and every part's holders."""
     with team.together():
         first: dict[Any, int] = {}
         held = [_boxes.held(x) for x in tensors.values()]
+        # For each tensor, the index of the first that is the same memory on this rank.
         twins = [first.setdefault(_boxes.identity(x), i) for i, x in enumerate(tensors.values())]
     reports = team.exchange([twins, [list(boxes) for boxes in held]])
     names, views, holders = {}, {}, {}
@@ -129,6 +129,7 @@ def _share_out(
 
 
 def _check_cover(name: str, x: Tensor, boxes: Iterable[Box]) -> None:
+    """Raise unless the boxes that the team holds make up the tensor exactly."""
     if sum(box.numel for box in boxes) < x.numel():
         raise ValueError(
             f"cannot save {name!r}: some of its shards are on ranks outside the process group. "
@@ -143,7 +144,7 @@ def _check_cover(name: str, x: Tensor, boxes: Iterable[Box]) -> None:
         ) from None
 
 
-def _writers(
+def _choose_writers(
     holders: dict[Part, list[int]], tensors: dict[str, Tensor], size: int
 ) -> dict[Part, int]:
     """A rank for each part. One that several hold goes to whichever has least to write."""
@@ -161,7 +162,7 @@ def _entry(part: Part) -> str:
 
 
 class _Writer:
-    """Writes the parts that fell to this rank, and sums the rest to compare with their writers'."""
+    """Writes the parts that fell to this rank, and checksums the rest, to compare replicas."""
 
     def __init__(self, views: dict[Part, Tensor], mine: list[Part]) -> None:
         self._views = {_entry(part): view for part, view in views.items()}
@@ -169,6 +170,7 @@ class _Writer:
         self._sums: dict[str, str] = {}
 
     def steps(self, path: str) -> Generator[int, None, None]:
+        """Do the work, yielding the number of bytes after each step."""
         for entry in self._views:
             if entry not in self._plan.starts:
                 yield from map(len, self._chunks(entry))
@@ -181,6 +183,7 @@ class _Writer:
                         yield len(chunk)
 
     def report(self) -> list[Any]:
+        """For `_index`: the fields of a `File`, where each entry starts, and the checksums."""
         header, starts, size = self._plan
         return [[size, len(header), f"{zlib.crc32(header):08x}"], starts, self._sums]
 

@@ -16,6 +16,7 @@ from shardplug.errors import CheckpointError, MismatchError
 _ROUND = 1.0  # seconds of work between two meetings
 _QUIET = 2.0  # seconds before progress is first shown
 _LOG_EVERY = 10.0  # seconds between lines of progress, where they go to a file
+#: Errors that keep their type on the other ranks.
 _KINDS = {
     kind.__name__: kind
     for kind in (CheckpointError, MismatchError, KeyError, TypeError, ValueError, TimeoutError)
@@ -23,7 +24,10 @@ _KINDS = {
 
 
 class Team:
-    """A group, or with None this process alone."""
+    """A group, or with None this process alone.
+
+    `together` is like `Group.agreeing`, but keeps an `OSError` and its errno on the other ranks.
+    """
 
     def __init__(self, group: shardplug.Group | None) -> None:
         self.group = group
@@ -94,6 +98,7 @@ class Team:
 
 
 def _describe(error: Exception) -> list[Any]:
+    """An error as JSON: its kind, text, errno and file name."""
     if isinstance(error, OSError) and error.errno:
         return ["", error.strerror, error.errno, error.filename]
     kind = next((name for name, kind in _KINDS.items() if isinstance(error, kind)), "")

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+#: The keys and indices that lead to a value.
 Path = tuple[Any, ...]
 
-_NUMERIC = "biufc"
+_NUMERIC = "biufc"  # NumPy's kinds of dtype: bool, int, unsigned, float and complex
 
 
 def name_of(path: Path) -> str:
