@@ -120,6 +120,9 @@ def test_ranks_that_would_plan_differently_change_nothing():
             shard_module(model, shardplug.ShardingPlan({"0": EmbeddingBagSharder(**options)}))
     assert not any(isinstance(p, ShardedTensor) for p in model.parameters())
     assert not model[0].rank_local
+    with pytest.raises(ValueError, match="src_rank"):
+        EmbeddingBagSharder(src_rank=7).shard(model[0])
+    assert not model[0].rank_local
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The modules. Sharding does not replace them: it gives them a router."""
+"""The collections of tables. Sharding keeps the module, and gives it a `Router`."""
 
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
@@ -93,10 +93,11 @@ class Collection(nn.Module):
             )
         return ranks <= own
 
-    def _listed(self) -> list[Feature]:
+    def _feature_list(self) -> list[Feature]:
         return [Feature(name, table, self[table]) for name, table in self._features.items()]
 
     def _run(self, router: Router, prepare: Callable[[], list[_Job]]) -> list[Tensor]:
+        """Each feature's output. If `prepare` refuses this rank's batch, all ranks raise."""
         tables = self._tables()
         try:
             router.check(tables)
@@ -122,10 +123,10 @@ class EmbeddingBagCollection(Collection):
         `batch` is a `KeyedJaggedTensor`, or maps each feature to its table's arguments:
         `(ids, offsets)`, `(ids, offsets, weights)` or 2-D ids.
         """
-        features = self._listed()
+        features = self._feature_list()
         tables: list[Any] = [feature.table for feature in features]
         if self._router is None:
-            return torch.cat(list(map(_pool_here, tables, read_bags(batch, features))), 1)
+            return torch.cat(list(map(_pool_unsharded, tables, read_bags(batch, features))), 1)
         outputs = self._run(
             self._router, lambda: list(map(_pooling_job, tables, read_bags(batch, features)))
         )
@@ -142,7 +143,7 @@ class EmbeddingCollection(Collection):
 
         `batch` is a `KeyedJaggedTensor`, or maps each feature to ids of any shape.
         """
-        features = self._listed()
+        features = self._feature_list()
         tables = [feature.table for feature in features]
         if self._router is None:
             rows = [
@@ -155,14 +156,14 @@ class EmbeddingCollection(Collection):
         return dict(zip(self._features, rows, strict=True))
 
 
-def _pool_here(table: nn.EmbeddingBag, bags: Bags) -> Tensor:
+def _pool_unsharded(table: nn.EmbeddingBag, bags: Bags) -> Tensor:
     if not bags.batch:  # torch's kernels do not all take a batch of none
-        return _nothing(table.weight[:0], bags)
+        return _empty_bags(table.weight[:0], bags)
     offsets = bags.offsets if table.include_last_offset else bags.offsets[:-1]
     return table(bags.ids, offsets, bags.weights)
 
 
-def _nothing(no_rows: Tensor, bags: Bags) -> Tensor:
+def _empty_bags(no_rows: Tensor, bags: Bags) -> Tensor:
     """The zeros that bags without ids give, connected to whatever needs a gradient."""
     zero = no_rows.sum() + (0 if bags.weights is None else bags.weights.sum())
     return zero.expand(bags.batch, no_rows.shape[1])
@@ -171,15 +172,14 @@ def _nothing(no_rows: Tensor, bags: Bags) -> Tensor:
 def _pooling_job(table: nn.EmbeddingBag, bags: Bags) -> _Job:
     ids, offsets, weights = bags
     dtype = table.weight.dtype
-    if table.mode == "max" or (
-        weights is not None and weights.requires_grad and torch.is_grad_enabled()
-    ):
+    learns_weights = weights is not None and weights.requires_grad and torch.is_grad_enabled()
+    if table.mode == "max" or learns_weights:
         # Their gradients depend on the rows themselves, so fetch those and pool them here.
         request, places, padding = _distinct(ids, table.padding_idx)
 
         def pool(rows: Tensor) -> Tensor:
             if not len(ids):
-                return _nothing(rows[:0].to(dtype), bags)
+                return _empty_bags(rows[:0].to(dtype), bags)
             return F.embedding_bag(
                 places,
                 rows.to(dtype),

@@ -15,6 +15,8 @@ Table = nn.EmbeddingBag | nn.Embedding
 
 
 class Feature(NamedTuple):
+    """A feature and its table. It prints as errors name it."""
+
     name: str
     table_name: str
     table: Table
@@ -47,6 +49,7 @@ def read_ids(batch: Any, features: list[Feature]) -> list[Tensor]:
 
 
 def _values(batch: Any, features: list[Feature]) -> list[Any]:
+    """What the batch has for each feature."""
     if hasattr(batch, "lengths") and hasattr(batch, "weights_or_none"):
         batch = _unpack_jagged(batch)
     if not isinstance(batch, Mapping):
@@ -145,6 +148,7 @@ def _weights(feature: Feature, weights: Any, shape: torch.Size) -> Tensor:
 
 
 def _check_values(features: list[Feature], ids: list[Tensor], offsets: list[Tensor | None]) -> None:
+    """Raise unless every id is in its table, and the offsets rise from 0 to the number of ids."""
     if ids[0].is_meta:
         return
     # All the numbers are read at once, so that an accelerator is waited for once.
@@ -158,11 +162,16 @@ def _check_values(features: list[Feature], ids: list[Tensor], offsets: list[Tens
         for value in itertools.islice(numbers, 2 if x.numel() else 0):
             if not 0 <= value < rows:
                 raise IndexError(f"{feature} has the id {value}, but the table has {rows} rows")
-        if cuts is not None and (found := list(itertools.islice(numbers, 3))) != [0, len(x), 0]:
-            first, last, _ = found
-            fault = f"start at {first}" if first else "fall, or pass the end of the ids"
-            fault = f"end at {last}" if last != len(x) else fault
-            fault = "describe no bag" if len(cuts) == 1 else fault
+        if cuts is None:
+            continue
+        first, last, falls = itertools.islice(numbers, 3)
+        if first or last != len(x) or falls:
+            if len(cuts) == 1:
+                fault = "describe no bag"
+            elif last != len(x):
+                fault = f"end at {last}"
+            else:
+                fault = f"start at {first}" if first else "fall, or pass the end of the ids"
             raise ValueError(
                 f"the offsets of {feature} {fault}. They must rise from 0, and cover its "
                 f"{len(x)} ids"

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardplug import ShardedTensor
 from shardplug_recsys._bags import Bags
 
 try:
@@ -19,7 +20,13 @@ except ImportError:
     COMPILED = False
 
 
+def local(x: Tensor) -> Tensor:
+    """This rank's part of a table or of its state, which is all of a replicated one."""
+    return x.local_tensor() if isinstance(x, ShardedTensor) else x
+
+
 def compiled_for(table: Tensor) -> bool:
+    """Whether the compiled kernels can update it."""
     return COMPILED and table.is_cpu and table.dtype is torch.float32 and table.is_contiguous()
 
 
@@ -118,5 +125,6 @@ def _add_rows(table: Tensor, rows: Tensor, change: Tensor, scale: float) -> None
 
 
 def _arrays(bags: Bags) -> tuple[Any, Any, Any]:
+    """Bags as the compiled kernels take them."""
     weights = None if bags.weights is None else bags.weights.float().numpy()
     return bags.ids.numpy(), bags.offsets.numpy(), weights

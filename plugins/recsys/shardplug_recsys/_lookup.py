@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shardplug import ShardedTensor
 from shardplug.errors import CollectiveError
 from shardplug_recsys import _kernels
 from shardplug_recsys._bags import Bags, singles
 from shardplug_recsys._inputs import Table
 from shardplug_recsys._optimizer import FusedOptimizer, SparseGradient
 from shardplug_recsys._router import Route, Router
+
+# Weights travel among the ids, as integers with the same bits.
+_BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
 class Request(NamedTuple):
@@ -49,13 +51,15 @@ def look_up(
     if not lookup.trained:
         return lookup.answers()
     if optimizer is None:
-        inputs = [_local(tables[name].weight) for name in lookup.trained]
+        inputs = [_kernels.local(tables[name].weight) for name in lookup.trained]
     else:  # the tables stay out of the graph, and so never get a `.grad`
         inputs = [torch.empty(0, device=lookup.device, requires_grad=True)]
     return _Differentiable.apply(lookup, *inputs)
 
 
 class _Differentiable(torch.autograd.Function):
+    """Puts a look-up whose ids have been sent into the autograd graph."""
+
     @staticmethod
     def forward(ctx: Any, lookup: "_Lookup", *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.lookup, answers = lookup, lookup.answers()
@@ -70,20 +74,21 @@ class _Differentiable(torch.autograd.Function):
 
 
 class _Lookup:
+    """One call's state on this rank, from `send` through `answers` to `backward`."""
+
     def __init__(
         self, router: Router, tables: Mapping[str, Table], optimizer: FusedOptimizer | None
     ) -> None:
         self.router, self.group, self.optimizer = router, router.group, optimizer
-        self.parts: dict[str, Tensor] = {}
-        self.trained: dict[str, None] = {}
-        self.facts: dict[str, str] = {}
+        self.parts: dict[str, Tensor] = {}  # what this rank holds of each table
+        self.trained: dict[str, None] = {}  # the tables that get gradients, as an ordered set
+        self.facts: dict[str, str] = {}  # what the ranks must agree on
         for name, table in tables.items():
-            part = self.parts[name] = _local(table.weight).detach()
+            part = self.parts[name] = _kernels.local(table.weight).detach()
             if trained := torch.is_grad_enabled() and table.weight.requires_grad:
                 self.trained[name] = None
-            self.facts[f"the table {name!r}"] = (
-                f"{part.dtype} with{'out' * (not trained)} gradients"
-            )
+            gradients = "with gradients" if trained else "without gradients"
+            self.facts[f"the table {name!r}"] = f"{part.dtype} {gradients}"
         self.device = part.device
         wide = any(part.dtype is torch.float64 for part in self.parts.values())
         self.dtype = torch.float64 if wide else torch.float32
@@ -102,7 +107,7 @@ class _Lookup:
             self.router.refuse(error)
         sizes = [sum(x.shape[0] for x in run) for run in runs]
         incoming, self.serial = self.router.announce(sizes, self.facts)
-        with self._in_step():
+        with self._failing_together():
             data = self.group.all_to_all(
                 torch.cat([x for run in runs for x in run]), sizes, incoming
             )
@@ -113,7 +118,7 @@ class _Lookup:
 
     def answers(self) -> list[Tensor]:
         """Pool for every rank, and put together what they pooled for this one."""
-        with self._in_step():
+        with self._failing_together():
             asked, awaited = self._answered(self.received), self._answered(self.sent)
             sizes, incoming = (
                 [sum(x.bags.batch * len(x.route.columns) for x in orders) for orders in by_rank]
@@ -139,7 +144,7 @@ class _Lookup:
 
     def backward(self, grads: Sequence[Tensor]) -> list[Tensor | None]:
         """Send gradients to the holders. Returns the parts' gradients, unless they are fused."""
-        with self._in_step():
+        with self._failing_together():
             sent, received = (
                 [[x for x in orders if x.route.table in self.trained] for orders in by_rank]
                 for by_rank in (self.sent, self.received)
@@ -171,9 +176,10 @@ class _Lookup:
         if self.optimizer is not None:
             self.optimizer._step_after_backward(self.parts, found)
             return [None]
-        return [_dense(self.parts[name], gradients) for name, gradients in found.items()]
+        return [_dense_gradient(self.parts[name], gradients) for name, gradients in found.items()]
 
     def _routes(self, source: int, holder: int) -> list[Route]:
+        """The routes on which the rank `source` sends ids to the rank `holder`."""
         # A replica needs other ranks' ids only to make the same update.
         return [
             route
@@ -182,6 +188,7 @@ class _Lookup:
         ]
 
     def _answered(self, by_rank: list[list[_Order]]) -> list[list[_Order]]:
+        """The orders that get an answer. Each rank answers itself from a replicated table."""
         return [
             [x for x in orders if rank == self.group.rank or not x.route.replicated]
             for rank, orders in enumerate(by_rank)
@@ -197,6 +204,7 @@ class _Lookup:
         return [torch.tensor(sizes, dtype=torch.int64, device=self.device), *arrays]
 
     def _unpack(self, run: Tensor, routes: list[Route]) -> list[_Order]:
+        """The reverse of `_pack`."""
         count = 3 * len(routes)
         arrays = run[count:].split(run[:count].tolist()) if routes else ()
         orders = []
@@ -210,7 +218,7 @@ class _Lookup:
         return torch.empty(size, dtype=self.dtype, device=self.device)
 
     @contextmanager
-    def _in_step(self) -> Iterator[None]:
+    def _failing_together(self) -> Iterator[None]:
         """If this rank fails between collectives, say for lack of memory, no other may wait."""
         try:
             yield
@@ -220,14 +228,8 @@ class _Lookup:
             self.group.give_up(f"a look-up on rank {self.group.rank} ended in {error!r}")
 
 
-_BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
-
-
-def _local(weight: Tensor) -> Tensor:
-    return weight.local_tensor() if isinstance(weight, ShardedTensor) else weight
-
-
 def _order(route: Route, request: Request) -> _Order:
+    """The ids of a request that are among a route's rows, counted from the first of those."""
     if route.has_all_rows:
         return _Order(route, request.bags)
     if not request.ascending:
@@ -254,7 +256,8 @@ def _window(x: Tensor, first: int, count: int, columns: range) -> Tensor:
     return x[first : first + count, columns.start : columns.stop]
 
 
-def _dense(part: Tensor, gradients: list[SparseGradient]) -> Tensor:
+def _dense_gradient(part: Tensor, gradients: list[SparseGradient]) -> Tensor:
+    """The sum of the gradients, in the shape of `part`."""
     total = torch.zeros(part.shape, dtype=_kernels.wide(part.dtype), device=part.device)
     for bags, grads, _, scale in gradients:
         _kernels.add(total, bags, grads, scale)

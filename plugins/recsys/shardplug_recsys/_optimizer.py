@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from shardplug import Layout, ShardedTensor, from_layout, layout_of
+from shardplug import Layout, from_layout, layout_of
 from shardplug_recsys import _kernels
 from shardplug_recsys._bags import Bags, joined
 from shardplug_recsys._router import Router
@@ -20,7 +20,10 @@ _IDS_FOR_THREADS = 20_000
 
 
 class SparseGradient(NamedTuple):
-    """Each bag's rows get `scale` times its row of `grads`, whose column `first` is their 0."""
+    """A gradient for only some rows: each bag's rows get `scale` times its row of `grads`.
+
+    `grads` may be wider than this rank's part of the table, which then starts at column `first`.
+    """
 
     bags: Bags
     grads: Tensor
@@ -32,7 +35,8 @@ class _Pending(dict[str, tuple[Tensor, list[SparseGradient]]]):
     """What one backward pass has found so far: by table, this rank's part and its gradients."""
 
 
-# Only the autograd engine keeps these alive, so a pass that fails leaves nothing behind.
+# By optimizer and backward pass. Only the autograd engine keeps these alive, so a pass that fails
+# leaves nothing behind.
 _passes: WeakValueDictionary[tuple[int, int], _Pending] = WeakValueDictionary()
 
 
@@ -125,6 +129,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _update(
         self, part: Tensor, state: dict[str, Tensor], gradients: list[SparseGradient]
     ) -> None:
+        """One step on this rank's part of a table. SGD is the rule that has no state."""
         settings, (_, _, first, scale) = self.param_groups[0], gradients[0]
         lr = float(settings["lr"])
         torch.autograd.graph.increment_version(part)  # the compiled kernels write unseen
@@ -138,8 +143,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             return
         if state["sum"].device != part.device:  # the module was moved after it was sharded
             state["sum"] = state["sum"].to(part.device)
-        sums = state["sum"]
-        sums = sums.local_tensor() if isinstance(sums, ShardedTensor) else sums
+        sums = _kernels.local(state["sum"])
         _kernels.adagrad(
             part, sums, bags, grads, first=first, scale=scale, lr=lr, eps=settings["eps"]
         )
@@ -150,7 +154,7 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _zero_sums(weight: Tensor, by_row: bool) -> Tensor:
-    """Cut as the table is. A row's one sum is on every rank that has some of that row."""
+    """Adagrad's state, cut as the table is. A row's one sum is on all of its holders."""
     layout, shape = layout_of(weight), weight.shape[:1] if by_row else weight.shape
     if layout and by_row:
         layout = Layout(shape, 0, layout.split) if layout.split and layout.dim == 0 else None

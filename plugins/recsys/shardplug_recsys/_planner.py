@@ -110,6 +110,7 @@ def plan_tables(tables: Mapping[str, Needs], used: Sequence[int], limit: int | N
 
 
 def _with_slack(total: int, ranks: int) -> int:
+    """An even share of `total`, and the slack on top."""
     return total * (100 + _SLACK_PERCENT) // (100 * ranks)
 
 
@@ -124,21 +125,22 @@ class _Draft:
         self.work = [0] * len(used)
         self.share = _with_slack(sum(x.work for x in tables.values()), len(used))
 
-        def turn(name: str) -> tuple[int, ...]:
-            x = tables[name]
-            # What cannot give way goes first. If memory is short, narrow rows fill the last gaps.
-            freedom = {"table_wise": 1, "row_wise": 2, None: 2}.get(
-                x.placement if x.placement is None or isinstance(x.placement, str) else "", 0
-            )
-            size = x.nbytes(*x.shape)
-            if room:
-                return freedom, -x.work, -size
-            return freedom, -(x.nbytes(1, x.shape[1]) if freedom == 2 else size)
-
-        cuts = {name: self._place(tables[name]) for name in sorted(tables, key=turn)}
+        order = sorted(tables, key=lambda name: self._turn(tables[name]))
+        cuts = {name: self._place(tables[name]) for name in order}
         self.plan = TablePlan({name: cuts[name] for name in tables})
 
+    def _turn(self, x: Needs) -> tuple[int, ...]:
+        """A key to sort by. The tables that leave the planner the least choice go first."""
+        divisible = x.placement in (None, "row_wise")
+        choice = 2 if divisible else 1 if x.placement == "table_wise" else 0
+        size = x.nbytes(*x.shape)
+        if self.room:
+            return choice, -x.work, -size
+        # Memory is short, so keep the narrowest rows to fill the last gaps.
+        return choice, -(x.nbytes(1, x.shape[1]) if divisible else size)
+
     def _place(self, x: Needs) -> Cut:
+        """Cut a table, and add its bytes and work to the ranks'."""
         cut = _costed(x, self._choose(x))
         parts = len(self.ranks) if cut.kind == "replicated" else 1
         for rank in self.ranks:
@@ -211,6 +213,7 @@ def _even(length: int, count: int) -> tuple[int, ...]:
 
 
 def _costed(x: Needs, cut: Cut) -> Cut:
+    """The cut with each rank's bytes filled in."""
     rows, columns = x.shape
     nbytes = (x.nbytes(rows, n) if cut.dim else x.nbytes(n, columns) for n in cut.sizes)
     return replace(cut, nbytes=tuple(nbytes))

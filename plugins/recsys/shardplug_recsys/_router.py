@@ -22,7 +22,7 @@ class Route(NamedTuple):
     rows: range
     columns: range
     grad_columns: range
-    """Those of the gradient that the holder needs."""
+    """The gradient's columns that the holder needs. For row-wise Adagrad, that is all of them."""
     has_all_rows: bool
     replicated: bool
 
@@ -47,8 +47,9 @@ class Router:
             cut = plan.cuts[name]
             for rank, (rows, columns) in cut.parts().items():
                 grads = range(cut.shape[1]) if whole_grad_rows else columns
-                flags = len(rows) == cut.shape[0], cut.kind == "replicated"
-                self.routes[rank].append(Route(feature, name, rows, columns, grads, *flags))
+                has_all_rows, replicated = len(rows) == cut.shape[0], cut.kind == "replicated"
+                route = Route(feature, name, rows, columns, grads, has_all_rows, replicated)
+                self.routes[rank].append(route)
         self._layouts = {name: _bare_layout(table) for name, table in tables.items()}
         self._what = f"looking up the features {list(features)}"
         self._identity = zlib.crc32(f"{features} {plan.cuts} {whole_grad_rows}".encode())
@@ -90,7 +91,8 @@ class Router:
         return incoming, next(self._serials)
 
     def _greet(self, sizes: Sequence[int], digest: int) -> list[list[int]]:
-        # Its size is the same for every collection, so that ranks in different ones can tell.
+        """Send each rank its size and our digest. Returns their sizes for us, and their digests."""
+        # This message is as long for every collection, so that ranks in different ones can tell.
         pairs, twos = [[size, digest] for size in sizes], [2] * self.group.size
         received = self.group.all_to_all(torch.tensor(pairs, device="cpu"), twos, twos)
         return received.view(-1, 2).t().tolist()

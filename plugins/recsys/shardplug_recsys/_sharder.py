@@ -19,6 +19,8 @@ from shardplug_recsys._optimizer import RULES, FusedOptimizer
 from shardplug_recsys._planner import KINDS, Needs, Placement, TablePlan, plan_tables
 from shardplug_recsys._router import Router
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
 
 class EmbeddingBagSharder(shardplug.Sharder):
     """Spreads a collection's embedding tables over the ranks, each of which has its own batch.
@@ -56,9 +58,8 @@ class EmbeddingBagSharder(shardplug.Sharder):
             raise ValueError(f"eps must be a number above 0, not {eps!r}")
         if memory_per_rank is not None and not _at_least(memory_per_rank, 1):
             raise ValueError(f"memory_per_rank must be a number of bytes, not {memory_per_rank!r}")
-        if not isinstance(
-            lengths := {} if bag_lengths is None else bag_lengths, Mapping
-        ) or not all(_at_least(length, 0) for length in lengths.values()):
+        lengths = {} if bag_lengths is None else bag_lengths
+        if not (isinstance(lengths, Mapping) and all(_at_least(n, 0) for n in lengths.values())):
             raise ValueError(f"bag_lengths must map features to numbers of ids, not {lengths!r}")
         self.optimizer, self.lr, self.eps, self.placement = optimizer, lr, eps, placement
         self.bag_lengths = dict(lengths)
@@ -117,8 +118,13 @@ class EmbeddingBagSharder(shardplug.Sharder):
             for name, table in tables.items():
                 facts[f"the placement of {name!r}"] = plan.placement[name]
                 facts[f"the table {name!r}"] = repr(table)
-        module.rank_local = True
-        self._cut(module, plan, group)
+        # Set first, so that shard_module leaves each rank's generator alone.
+        was_local, module.rank_local = module.rank_local, True
+        try:
+            self._cut(module, plan, group)
+        except BaseException:
+            module.rank_local = was_local
+            raise
         module.plan, module.optimizer = plan, None
         whole_grad_rows = self.optimizer == "rowwise_adagrad"
         module._router = Router(group, plan, tables, features, whole_grad_rows)
@@ -130,7 +136,9 @@ class EmbeddingBagSharder(shardplug.Sharder):
         return module
 
     def _cut(self, module: Collection, plan: TablePlan, group: Group) -> None:
+        """Give each table the layout that the plan says."""
         tables = module._tables()
+        # Tables that some rank does not have whole, and so cannot simply keep as a replica.
         lacking = [
             name
             for name, table in tables.items()
@@ -147,14 +155,13 @@ class EmbeddingBagSharder(shardplug.Sharder):
                 specs[f"{name}.weight"] = Layout.owned(cut.shape, 0, group).sharding_spec
         shardplug.shard_module(module, ShardingPlan(specs), self.src_rank, group.process_group)
         for name, table in tables.items():
-            weight = table.weight
             if plan.cuts[name].kind == "replicated" and name in lacking:
-                whole = shardplug.full_tensor(weight.detach())
-                weight = table.weight = nn.Parameter(whole, weight.requires_grad)
-            sharded = isinstance(weight, shardplug.ShardedTensor)
-            _kernels.prefer_huge_pages(weight.local_tensor() if sharded else weight)  # type: ignore[attr-defined]
+                whole = shardplug.full_tensor(table.weight.detach())
+                table.weight = nn.Parameter(whole, table.weight.requires_grad)
+            _kernels.prefer_huge_pages(_kernels.local(table.weight))
 
     def _needs(self, module: nn.Module, ranks: int) -> dict[str, Needs]:
+        """Check a collection against the options, and describe its tables for the planner."""
         if not isinstance(module, Collection):
             raise TypeError(
                 f"{type(self).__name__} shards an EmbeddingBagCollection or an "
@@ -217,9 +224,6 @@ def _check_tables(module: Collection, tables: Mapping[str, Table]) -> None:
             "a collection cannot be sharded if it has parameters beside its tables' weights, as "
             "nothing would average their gradients. Move them to its parent"
         )
-
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def _checked_placement(name: str, wish: Any, rows: int, ranks: int) -> Placement | None:
