@@ -48,7 +48,8 @@ def main():
         "--save", metavar="FOLDER", help="write the model here, for `shardplug generate`"
     )
     args = parser.parse_args()
-    say = print if shardplug.group_of().rank == 0 else lambda *_: None
+    first = shardplug.group_of().rank == 0
+    say = print if first else lambda *_: None
 
     model = from_pretrained(args.model, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
@@ -66,8 +67,8 @@ def main():
 
     say(f"after: {ask(model, tokenizer, question)}")
     if args.save:
-        model.save_pretrained(args.save)
-        if shardplug.group_of().rank == 0:
+        model.save_pretrained(args.save)  # every rank takes part in gathering the weights
+        if first:
             tokenizer.save_pretrained(args.save)
 
 

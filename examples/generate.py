@@ -12,38 +12,25 @@ import torch
 import transformers
 
 import shardplug
-from shardplug import ChunkShardingSpec, EnumerableShardingSpec, ShardingPlan, ShardMetadata
+from shardplug import ChunkShardingSpec, ShardingPlan
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def llama_plan(config, world_size):
     """Attention is split by KV head, the MLP by hidden unit and the embedding by token."""
-    ranks = range(world_size)
-    # Three KV heads on two ranks: 0 and 1 on the first, 2 on the second.
-    cuts = [-(-rank * config.num_key_value_heads // world_size) for rank in range(world_size + 1)]
-
-    def by_head(dim, width):
-        def box(along, across):
-            return [along, across] if dim == 0 else [across, along]
-
-        return EnumerableShardingSpec(
-            [
-                ShardMetadata(box(a * width, 0), box((b - a) * width, config.hidden_size), rank)
-                for rank, a, b in zip(ranks, cuts, cuts[1:], strict=False)
-            ]
-        )
-
-    keys = config.head_dim
-    queries = keys * config.num_attention_heads // config.num_key_value_heads
+    ranks, heads = range(world_size), config.num_key_value_heads
+    # One placement for each KV head. Of three on two ranks, the first rank gets two.
+    owners = [head * world_size // heads for head in range(heads)]
+    head_rows, head_columns = ChunkShardingSpec(0, owners), ChunkShardingSpec(1, owners)
     rows, columns = ChunkShardingSpec(0, ranks), ChunkShardingSpec(1, ranks)
     return ShardingPlan(
         {
             "model.embed_tokens.weight": rows,
-            "model.layers.*.self_attn.q_proj.weight": by_head(0, queries),
-            "model.layers.*.self_attn.k_proj.weight": by_head(0, keys),
-            "model.layers.*.self_attn.v_proj.weight": by_head(0, keys),
-            "model.layers.*.self_attn.o_proj.weight": by_head(1, queries),
+            "model.layers.*.self_attn.q_proj.weight": head_rows,
+            "model.layers.*.self_attn.k_proj.weight": head_rows,
+            "model.layers.*.self_attn.v_proj.weight": head_rows,
+            "model.layers.*.self_attn.o_proj.weight": head_columns,
             "model.layers.*.mlp.gate_proj.weight": rows,
             "model.layers.*.mlp.up_proj.weight": rows,
             "model.layers.*.mlp.down_proj.weight": columns,
@@ -105,7 +92,6 @@ def main():
     os.environ["SHARDPLUG_FALLBACK"] = "error"  # an op that would gather its weights raises instead
     transformers.logging.disable_progress_bar()
 
-    shardplug.init()
     group = shardplug.group_of()
     tokenizer, model = load(args.model, group)
     chat = [{"role": "user", "content": args.prompt}]
