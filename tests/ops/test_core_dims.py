@@ -3,10 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.ops.test_losses import split
+from tests.ops.helpers import split
 
 import shardplug
 from shardplug import ChunkShardingSpec, full_tensor
+from shardplug.errors import MismatchError
 from shardplug.testing import assert_collectives, assert_equals_dense, sample_specs
 
 BY_POSITION = {
@@ -64,6 +65,59 @@ def test_one_singular_matrix_raises_on_every_rank(op):
     with pytest.raises(dense.type, match="Batch element 2"):
         op(split(x))
     assert torch.equal(full_tensor(split(x)), x), "the group must still work"
+
+
+linalg = torch.linalg
+# An op, and a value to fill the one matrix that it must reject.
+REJECTIONS = {
+    "eigh": (linalg.eigh, torch.nan),
+    "eigvalsh": (linalg.eigvalsh, torch.nan),
+    "svd": (linalg.svd, torch.nan),
+    "pinv": (linalg.pinv, torch.nan),
+    "cond": (linalg.cond, torch.nan),
+    "matrix_rank": (linalg.matrix_rank, torch.nan),
+    "nuclear norm": (lambda x: linalg.norm(x, "nuc", (1, 2)), torch.nan),
+    "matrix_power": (lambda x: x.matrix_power(-1), 0),
+    "cholesky_inverse": (torch.cholesky_inverse, 0),
+    "inv_ex": (lambda x: linalg.inv_ex(x, check_errors=True), 0),
+    "cholesky_ex": (lambda x: linalg.cholesky_ex(x, check_errors=True), 0),
+    "solve_ex": (lambda x: linalg.solve_ex(x, x, check_errors=True), 0),
+    "lstsq": (lambda x: linalg.lstsq(x, x, driver="gelsd").solution, torch.nan),
+    "lu_unpack": (lambda x: torch.lu_unpack(x, x.sum(2).int()), 9),
+    "max_unpool": (lambda x: F.max_unpool1d(x, x.long(), 2), 99),
+}
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("name", REJECTIONS)
+def test_a_value_that_one_kernel_rejects_raises_alike_on_every_rank(name):
+    op, bad = REJECTIONS[name]
+    x = torch.eye(3).repeat(2, 1, 1)  # the last rank holds nothing
+    assert_equals_dense(op, x, gradients=False, limit=2)
+    x[1] = bad
+    with pytest.raises(RuntimeError) as dense:
+        op(x)
+    with pytest.raises(RuntimeError) as sharded:
+        op(split(x))
+    assert sharded.type is dense.type
+    assert split(torch.ones(3)).sum() == 3, "the group must still work"
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_plain_indices_that_differ_between_ranks_raise(dim):
+    x, index = split(torch.zeros(2, 2), dim), torch.full((2, 2), torch.distributed.get_rank())
+    for call in [
+        lambda: x.gather(1, index),
+        lambda: x.scatter_(1, index, 1),
+        lambda: x.index_add_(1, index[0], torch.ones(2, 2)),
+        lambda: x.index_fill_(1, index[0], 1),
+        lambda: x.put_(index, torch.ones(2, 2)),
+        lambda: F.cross_entropy(x, index[0]),
+    ]:
+        with pytest.raises(MismatchError, match="from_local"):
+            call()
+    assert not full_tensor(x).any()
 
 
 @pytest.mark.ranks(3)

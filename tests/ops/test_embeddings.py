@@ -99,3 +99,29 @@ def test_bad_ids_raise_on_every_rank(look_up, dim):
     with pytest.raises(RuntimeError, match="offsets"):
         F.embedding_bag(IDS % 4, table, torch.tensor([0, 5, 2]))
     assert look_up(torch.tensor([[3]]), table).sum() == 2
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("look_up", [F.embedding, F.embedding_bag])
+def test_sparse_gradients_keep_their_values(look_up):
+    assert_equals_dense(
+        lambda ids, table: look_up(ids, table, sparse=True, padding_idx=1),
+        IDS.view(4, 2),
+        torch.randn(5, 3),
+        limit=12,
+    )
+
+
+@pytest.mark.ranks(2)
+def test_a_zero_keeps_its_sign():
+    assert_equals_dense(lambda table: F.embedding(IDS, table).signbit(), -torch.zeros(5, 2))
+
+
+@pytest.mark.ranks(3)
+def test_second_gradients_where_a_rank_looks_nothing_up():
+    def gradient(ids, table):
+        return torch.autograd.grad(F.embedding(ids, table).sin().sum(), table, create_graph=True)
+
+    spec = ChunkShardingSpec(0, range(3))
+    specs = [(None, spec), (spec, None), (spec, spec)]
+    assert_equals_dense(gradient, torch.tensor([0, 3]), torch.randn(4, 2), specs=specs)

@@ -1,16 +1,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from tests.ops.helpers import split
 
 import shardplug
-from shardplug import ChunkShardingSpec, full_tensor
+from shardplug import full_tensor
 from shardplug.errors import MismatchError
 from shardplug.testing import assert_equals_dense
-
-
-def split(x, dim=0):
-    ranks = range(torch.distributed.get_world_size())
-    return shardplug.shard_tensor(x, ChunkShardingSpec(dim, ranks), src_rank=None)
 
 
 @pytest.mark.ranks(1, 3)

@@ -15,6 +15,7 @@ DRAWS = {
     "others": lambda x: [x.clone().exponential_(), x.clone().cauchy_(), x.clone().geometric_(0.3)],
     "integers": lambda x: (torch.randint_like(x, 3, 9), x.long().random_(5)),
     "normal": lambda x: torch.normal(x, x.abs()),
+    "normal of two dtypes": lambda x: torch.normal(x, x.abs().double()).dtype,
     "kaiming": nn.init.kaiming_uniform_,
     "xavier": nn.init.xavier_normal_,
     "orthogonal": nn.init.orthogonal_,

@@ -73,3 +73,33 @@ def test_only_results_travel(name):
     assert 0 < across.bytes < 100
     assert beside.calls == 0
     assert isinstance(x.mean(0), PartialTensor)
+
+
+@pytest.mark.ranks(3)
+def test_a_scan_through_masked_values_has_finite_gradients():
+    x = torch.tensor([1.0, 2.0, -math.inf, -math.inf, -math.inf, 3.0])
+    assert_equals_dense(lambda x: x.logcumsumexp(0), x)
+    assert_equals_dense(lambda x: x.logcumsumexp(0)[3:], x.roll(-2))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    "function",
+    [
+        linalg.vector_norm,
+        torch.prod,
+        torch.std,
+        lambda x: x.cumsum(0),
+        lambda x: x.logcumsumexp(0),
+        lambda x: x.max(0).values,
+        lambda x: torch.cat([x, x[:1]]),
+        lambda x: x[torch.tensor([3, 0])],
+        lambda x: x.scatter(0, torch.tensor([3]), 2),
+    ],
+)
+def test_second_gradients_of_a_vector_with_an_empty_shard(function):
+    def gradient(x):
+        return torch.autograd.grad(function(x).sin().sum(), x, create_graph=True)
+
+    spec = ChunkShardingSpec(0, [0, 1])
+    assert_equals_dense(gradient, torch.randn(4, dtype=torch.float64), specs=[[spec]])

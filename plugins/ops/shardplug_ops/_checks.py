@@ -1,36 +1,88 @@
-"""Checks of tensors' values that pass or fail on every rank alike.
+"""Errors that depend on a tensor's values, raised on every rank alike.
 
-A kernel that finds a bad index raises only on the rank that holds it, which breaks the group.
+A kernel raises only on the rank that holds the bad value, and that would break the group.
 """
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import LinAlgError
 
-from shardplug import ShardedTensor, layout_of
+from shardplug import Group, ShardedTensor, group_of, op_name, sharded_op
+from shardplug.errors import CollectiveError
+from shardplug_ops._family import Op
+
+_INDICES = "the indices (a plain tensor must be the same on every rank; for others, use from_local)"
 
 
-def first_outside(x: Tensor, low: float, high: float) -> float | None:
-    """An element that is not in `low` to `high` inclusive, if any. One all-reduce if sharded."""
-    if x.is_meta:
-        return None
-    local = (x.local_tensor() if isinstance(x, ShardedTensor) else x).detach()
-    if not local.is_floating_point():
-        local = local.long()  # a bound may not fit in a narrow type
-    outside = ~((local >= low) & (local <= high))
-    if (layout := layout_of(x)) is None:
-        return local[outside][0].item() if outside.any() else None
-    if not layout.group.all_reduce(outside.sum().view(1)).item():
-        return None
-    return next(
-        value for found in layout.group.exchange(local[outside][:1].tolist()) for value in found
-    )
+def check_range(
+    what: str, x: Tensor, low: int, high: int, group: Group, error: type[Exception], message: str
+) -> None:
+    """Raise `error` unless all of `x` is from `low` to `high`. `{}` in the message is the value.
+
+    Plain integers are indices, and must also be the same on every rank.
+    """
+    local = x.local_tensor() if isinstance(x, ShardedTensor) else x
+    if local.is_meta:
+        return
+    with group.agreeing(what) as facts:
+        for extreme in local.detach().aminmax() if local.numel() else ():
+            if not low <= (value := extreme.item()) <= high:
+                raise error(message.format(value))
+        if local is x and not x.is_floating_point():
+            facts[_INDICES] = checksum(x)
 
 
 def check_index(
-    index: Tensor, dim: int, size: int, error: type[Exception], negative: bool = False
+    index: Tensor, dim: int, size: int, group: Group, error: type[Exception], negative: bool = False
 ) -> None:
-    """Raise `error` unless all of `index` lies in a dim of this size."""
+    """Raise `error` unless `index` fits a dim of this size. `negative` ones count from its end."""
     if index.dtype not in (torch.int32, torch.int64) and index.numel():
         raise error(f"Expected dtype int32 or int64 for index, but got {index.dtype}")
-    if (bad := first_outside(index, -size * negative, size - 1)) is not None:
-        raise error(f"index {bad} is out of bounds for dimension {dim} with size {size}")
+    message = f"index {{}} is out of bounds for dimension {dim} with size {size}"
+    check_range("indexing", index, -size if negative else 0, size - 1, group, error, message)
+
+
+def checksum(index: Tensor) -> str:
+    """A short text that differs between different integer tensors."""
+    digest = hashlib.sha1(index.cpu().numpy().tobytes()).hexdigest()[:12]
+    return f"the shape {list(index.shape)} with checksum {digest}"
+
+
+@contextmanager
+def failing_together(op: Op, group: Group) -> Iterator[None]:
+    """If a kernel at the end of the block fails on some ranks, raise its error on all.
+
+    `Group.agreeing` would give the others a plain RuntimeError, and programs catch LinAlgError.
+    """
+    try:
+        yield
+    except CollectiveError:
+        raise
+    except RuntimeError as error:
+        group.exchange([isinstance(error, LinAlgError), str(error)])
+        raise
+    for rank, failure in enumerate(group.exchange(None)):
+        if failure:
+            is_linalg, message = failure
+            kind = LinAlgError if is_linalg else RuntimeError
+            raise kind(f"{op_name(op)}, in the shard of rank {rank}: {message}")
+
+
+def fallible(rule: Op) -> Op:
+    """`rule`, for an op whose kernel rejects values that only running it can find."""
+
+    def apply(op: Op, *rule_args: Any, priority: int = 0, **options: Any) -> Op:
+        implementation = rule(op, *rule_args, **options)
+
+        def together(types: Any, args: Any, kwargs: Any, process_group: Any) -> Any:
+            with failing_together(op, group_of(process_group)):
+                return implementation(types, args, kwargs, process_group)
+
+        return sharded_op(op, priority=priority)(together)
+
+    return apply

@@ -1,12 +1,15 @@
 """A family of ops: a few rules, each with a table of names."""
 
+import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
-from shardplug import rules, sharded_op
+from shardplug import op_name, rules, sharded_op
 
 Op = Callable[..., Any]
 _F = TypeVar("_F", bound=Op)
@@ -30,25 +33,24 @@ class Family:
     """Collects implementations.
 
     Names are separated by spaces: "abs F.gelu linalg.det". A bare name is `torch.X`, or else the
-    method, and covers the op's other spellings. "abs[_]" is both `abs` and `abs_`.
+    method, and covers the op's other spellings. "abs[_]" is both `abs` and `abs_`. Names that
+    this release of torch lacks are skipped.
     """
 
     def __init__(self) -> None:
         self.implementations: list[Op] = []
-        self.missing: list[str] = []
-        """Names that this release of torch lacks."""
 
     def rule(self, rule: Op, names: str, *args: Any, **options: Any) -> None:
         """Apply one of `shardplug.rules` to each op."""
         self.implementations += [
-            rule(op, *args, priority=PRIORITY, **options) for op in self._find(names)
+            rule(op, *args, priority=PRIORITY, **options) for op in _find(names)
         ]
 
     def describes(self, names: str, **options: Any) -> Callable[[_F], _F]:
         """Make the function the ops' description, as `rules.labelled` takes it."""
 
         def register(describe: _F) -> _F:
-            self.rule(rules.labelled, names, _declining(describe), **options)
+            self.rule(rules.labelled, names, _declining(describe, None), **options)
             return describe
 
         return register
@@ -61,23 +63,26 @@ class Family:
 
         def register(function: _F) -> _F:
             self.implementations += [
-                _implementation(op, function, otherwise and otherwise(op))
-                for op in self._find(names)
+                _implementation(op, function, otherwise and otherwise(op)) for op in _find(names)
             ]
             return function
 
         return register
 
-    def _find(self, names: str) -> list[Op]:
-        ops = []
-        for word in names.split():
-            stem = word.removesuffix("[_]")
-            for name in (word,) if stem == word else (stem, f"{stem}_"):
-                if (op := _look_up(name)) is None:
-                    self.missing.append(name)
-                else:
-                    ops.append(op)
-        return list(dict.fromkeys(ops))
+
+def is_in_place(op: Op) -> bool:
+    """Whether this is the form of an op that writes its first argument, such as `tril_`."""
+    return op_name(op).endswith("_")
+
+
+def delivered(op: Op, input: Tensor, result: Tensor) -> Tensor:
+    """A result that was computed out of place, copied into `input` if the op is in place."""
+    return input.copy_(result) if is_in_place(op) else result
+
+
+def _find(names: str) -> list[Op]:
+    words = re.sub(r"(\S+)\[_\]", r"\1 \1_", names).split()
+    return [op for op in dict.fromkeys(map(_look_up, words)) if op is not None]
 
 
 def _look_up(name: str) -> Any:
@@ -89,13 +94,10 @@ def _look_up(name: str) -> Any:
 
 
 def _implementation(op: Op, function: Op, otherwise: Op | None) -> Op:
+    attempt = _declining(functools.partial(function, op), NotImplemented)
+
     def call(types: Any, args: Any, kwargs: Any, process_group: Any) -> Any:
-        try:
-            result = function(op, *args, **kwargs)
-        except TypeError:
-            if _binds(function, (op, *args), kwargs):
-                raise
-            result = NotImplemented
+        result = attempt(*args, **kwargs)
         if result is NotImplemented and otherwise:
             return otherwise(types, args, kwargs, process_group)
         return result
@@ -104,20 +106,21 @@ def _implementation(op: Op, function: Op, otherwise: Op | None) -> Op:
     return sharded_op(op, priority=PRIORITY)(call)
 
 
-def _declining(describe: Op) -> Op:
+def _declining(function: Op, refusal: Any) -> Op:
+    """`function`, which returns `refusal` for an overload that its parameters do not cover."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            return describe(*args, **kwargs)
+            return function(*args, **kwargs)
         except TypeError:
-            if _binds(describe, args, kwargs):
+            if _binds(function, args, kwargs):
                 raise
-            return None
+            return refusal
 
     return call
 
 
 def _binds(function: Op, args: Any, kwargs: Any) -> bool:
-    """False for an overload that the function does not cover, which is left to the fallback."""
     try:
         inspect.signature(function).bind(*args, **kwargs)
     except TypeError:

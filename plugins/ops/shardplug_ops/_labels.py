@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardplug import layout_of
-from shardplug.rules import Label
+from shardplug.rules import Dims, Label
 
 
 def leading(x: Tensor, core: int) -> list[Label]:
@@ -17,6 +17,11 @@ def leading(x: Tensor, core: int) -> list[Label]:
 def apart_from(x: Tensor, dims: Collection[int]) -> list[Label]:
     """Every dim may be split but these, which are counted from 0."""
     return [None if dim in dims else dim for dim in range(x.ndim)]
+
+
+def each_element(x: Tensor, *args: object, **kwargs: object) -> Dims:
+    """The description of an op whose result starts with the dims of `x`, which may all be split."""
+    return Dims({x: range(x.ndim)}, range(x.ndim))
 
 
 def present(*pairs: tuple[object, Sequence[Label]]) -> dict[Tensor, Sequence[Label]]:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import Layout, Split, from_layout, full_tensor, layout_of, rules
-from shardplug_ops._lookup import with_a_slice
-from shardplug_ops._shapes import split_of
+from shardplug import Split, full_tensor, layout_of, rules
+from shardplug_ops._local import never_empty, pack, unpack
+from shardplug_ops._shapes import split_of, split_once
 
 
 def reduced_locally(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,23 +24,27 @@ def crosses_ranks(x: Tensor, dims: list[int]) -> bool:
     return layout.dim is None or layout.dim in dims
 
 
-def by_rank(x: Any, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+def split_within(x: Tensor, dims: list[int]) -> Tensor | None:
+    """`x` with one split dim, if that is among `dims`. A grid is moved to find out."""
+    if crosses_ranks(x, dims) and crosses_ranks(x := split_once(x), dims):
+        return x
+    return None
+
+
+def by_rank(x: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     """Each rank's `reduce(local tensor)`, which keeps dims, joined along the split dim.
 
     Ranks that hold nothing run it too, on zeros, so that all build the same graph.
     """
-    dim, split = split_of(x)
-    return joined(x, reduce(with_a_slice(x.local_tensor(), dim)), [min(n, 1) for n in split.sizes])
+    local, dim, split = unpack(x)
+    return joined(x, reduce(never_empty(local, dim)), [min(n, 1) for n in split.sizes])
 
 
 def joined(x: Tensor, part: Tensor, sizes: list[int]) -> Tensor:
     """The first `sizes[rank]` slices of each rank's part, along `x`'s split dim, on every rank."""
     dim, split = split_of(x)
     parts = Split(zip(sizes, range(len(sizes)), strict=True), split.group)
-    shape = [parts.length if d == dim else size for d, size in enumerate(part.shape)]
-    return full_tensor(
-        from_layout(part.narrow(dim, 0, parts.local_size), Layout(shape, dim, parts))
-    )
+    return full_tensor(pack(part.narrow(dim, 0, parts.local_size), dim, parts))
 
 
 def result_dtype(op: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> torch.dtype:

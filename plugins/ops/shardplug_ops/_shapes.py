@@ -5,19 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch._prims_common import canonicalize_dim
 
-from shardplug import Layout, Split, from_layout, layout_of, to_local
+from shardplug import Group, Layout, Split, from_layout, layout_of, rules, to_local
 
 
 def wrap_dim(dim: Any, ndim: int) -> int:
     """A dim counted from 0. As in torch, a 0-dim tensor accepts 0 and -1."""
-    dim, ndim = operator.index(dim), max(ndim, 1)
-    if not -ndim <= dim < ndim:
-        raise IndexError(
-            f"Dimension out of range (expected to be in range of [{-ndim}, {ndim - 1}], "
-            f"but got {dim})"
-        )
-    return dim % ndim
+    return canonicalize_dim(ndim, operator.index(dim))
 
 
 def wrap_dims(dims: Any, ndim: int) -> list[int]:
@@ -35,6 +30,16 @@ def sharded_layout(x: Tensor) -> Layout:
     layout = layout_of(x)
     assert layout is not None
     return layout
+
+
+def first_layout(*values: Any) -> Layout:
+    """The layout of the first sharded tensor in nested arguments, which must have one."""
+    return next(filter(None, map(layout_of, rules.tensors_in(values))))
+
+
+def even_layout(shape: Sequence[int], dim: int, group: Group) -> Layout:
+    """`dim` split evenly over the group."""
+    return Layout(shape, dim, Split.even(shape[dim], group))
 
 
 def split_of(x: Tensor) -> tuple[int, Split]:
@@ -55,4 +60,4 @@ def split_once(x: Tensor) -> Tensor:
     layout = sharded_layout(x)
     if layout.split:
         return x
-    return moved_to(x, Layout(x.shape, 0, Split.even(len(x), layout.group)))
+    return moved_to(x, even_layout(x.shape, 0, layout.group))

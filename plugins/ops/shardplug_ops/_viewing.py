@@ -10,8 +10,8 @@ from torch import Tensor
 
 from shardplug import Layout, Split, layout_of, op_name, rules
 from shardplug.errors import UnsupportedOpError
-from shardplug_ops._family import Family, Op
-from shardplug_ops._shapes import moved_to, sharded_layout
+from shardplug_ops._family import Family, Op, is_in_place
+from shardplug_ops._shapes import even_layout, moved_to, sharded_layout
 
 # A plan takes the tensor and gives the view.
 Plan = Callable[[Any], Any]
@@ -24,11 +24,11 @@ def planned(family: Family, names: str) -> Callable[[Callable[..., Plan]], Calla
         cached = functools.lru_cache(maxsize=4096, typed=True)(planner)
 
         def plan(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Plan:
-            args, kwargs = frozen(args), dict(zip(kwargs, frozen(kwargs.values()), strict=True))
+            args, kwargs = _frozen(args), {name: _frozen(value) for name, value in kwargs.items()}
             if (layout := layout_of(input)) is None:
                 return lambda x: op(x, *args, **kwargs)
             found = cached(op, layout, *args, **kwargs)
-            return _unless_it_keeps_a_gradient(found) if op_name(op).endswith("_") else found
+            return _unless_it_keeps_a_gradient(found) if is_in_place(op) else found
 
         family.rule(
             lambda op, **options: rules.view(op, functools.partial(plan, op), **options), names
@@ -50,23 +50,19 @@ def _unless_it_keeps_a_gradient(in_place: Plan) -> Plan:
     return plan
 
 
-def frozen(values: Any) -> tuple[Any, ...]:
-    """Arguments that can be a cache key: lists as tuples, and tensors as the numbers they hold."""
-    return tuple(map(_frozen, values))
-
-
 def _frozen(value: Any) -> Any:
+    """An argument as a cache key: lists as tuples, and tensors as the numbers they hold."""
     if isinstance(value, Tensor):
         return tuple(value.tolist()) if value.ndim else operator.index(value)
-    return frozen(value) if isinstance(value, list | tuple) else value
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
-def like(meta: Tensor, dim: int, split: Split) -> Layout:
+def view_layout(meta: Tensor, dim: int, split: Split) -> Layout:
     """The layout of a view that the meta tensor describes."""
     return Layout(meta.shape, dim, split, meta.stride())
 
 
-def stand_in(x: Tensor, target: Layout, name: str) -> Tensor:
+def guarded_move(x: Tensor, target: Layout, name: str) -> Tensor:
     """A guarded copy of `x` in another layout, of which true views can then be taken."""
     source: Any = x
     copy: Any = moved_to(x, target.with_strides(sharded_layout(x).strides).fresh)
@@ -75,8 +71,8 @@ def stand_in(x: Tensor, target: Layout, name: str) -> Tensor:
 
 def after_move(op: Op, layout: Layout, dim: int, view: Plan) -> Plan:
     """The plan for a view that is only possible once `dim` is split evenly."""
-    target = Layout(layout.shape, dim, Split.even(layout.shape[dim], layout.group))
-    return lambda x: view(stand_in(x, target, op_name(op)))
+    target = even_layout(layout.shape, dim, layout.group)
+    return lambda x: view(guarded_move(x, target, op_name(op)))
 
 
 def declined(x: Tensor) -> Any:

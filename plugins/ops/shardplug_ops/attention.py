@@ -33,7 +33,7 @@ def _describe(
 _attend = rules.lift(F.scaled_dot_product_attention, _describe)
 
 
-def _attention(
+def _rearranged(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -44,6 +44,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    """The calls that `_by_kernel` declines: dropout, and grouped heads that lie apart."""
     if enable_gqa and not query.shape[-3] == key.shape[-3] == value.shape[-3]:
         if any(query.shape[-3] % x.shape[-3] for x in (key, value)):
             raise RuntimeError("the number of key and value heads must divide that of query heads")
@@ -60,8 +61,8 @@ def _attention(
     return _attend(query, key, value, attn_mask, is_causal=is_causal, scale=scale)
 
 
-@family.describes("F.scaled_dot_product_attention", otherwise=_attention)
-def _as_it_is(
+@family.describes("F.scaled_dot_product_attention", otherwise=_rearranged)
+def _by_kernel(
     query: Tensor,
     key: Tensor,
     value: Tensor,

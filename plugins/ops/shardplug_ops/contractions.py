@@ -22,8 +22,8 @@ family.rule(rules.einsum, "outer ger", "i,j->ij")
 family.rule(rules.composite, "Tensor.__rmatmul__")
 
 
-def _plus(
-    term: Tensor | None, inputs: dict[Tensor, Sequence[Label]], output: Sequence[Label]
+def _contraction(
+    inputs: dict[Tensor, Sequence[Label]], output: Sequence[Label], term: Tensor | None = None
 ) -> Dims:
     """A contraction over the labels that the output lacks, with a term broadcast onto it."""
     sizes = {k: n for x, labels in inputs.items() for k, n in zip(labels, x.shape, strict=False)}
@@ -40,14 +40,14 @@ def _plus(
 @family.describes("F.linear")
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Dims:
     batch, out = list(range(input.ndim - 1)), ["out"] * (weight.ndim - 1)
-    return _plus(bias, {input: [*batch, "in"], weight: [*out, "in"]}, [*batch, *out])
+    return _contraction({input: [*batch, "in"], weight: [*out, "in"]}, [*batch, *out], bias)
 
 
 @family.describes("F.bilinear")
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Dims:
     batch = list(range(input1.ndim - 1))
     inputs: Any = {input1: [*batch, "i"], input2: [*batch, "j"], weight: "oij"}
-    return _plus(bias, inputs, [*batch, "o"])
+    return _contraction(inputs, [*batch, "o"], bias)
 
 
 @family.describes("matmul linalg.matmul")
@@ -55,7 +55,7 @@ def _matmul(input: Tensor, other: Tensor) -> Dims:
     batch, (left, right) = rules.broadcast(input.shape[:-2], other.shape[:-2])
     rows, columns = ["i"] * (input.ndim > 1), ["j"] * (other.ndim > 1)
     inputs: Any = {input: [*left, *rows, "k"], other: [*right, "k", *columns]}
-    return _plus(None, inputs, [*batch, *rows, *columns])
+    return _contraction(inputs, [*batch, *rows, *columns])
 
 
 def _grouped(
@@ -85,17 +85,20 @@ def _grouped_mm(
     return Dims({a: [None, "k"], b: [None, "k", "j"]}, [None, "j"], summed={"k"})
 
 
-def _added_product(one: str, other: str, output: str) -> Any:
+def _added_product(one: str, other: str, output: str) -> Op:
+    """The description of `input + product`, from the labels of its factors and its result."""
+
     def describe(input: Tensor, *factors: Tensor, **named: Any) -> Dims | None:
-        tensors = [*factors, *(named[name] for name in sorted(named) if name not in _SCALARS)]
+        # Sorted, the names are in the op's order: mat1 and mat2, or mat and vec.
+        names = sorted(named.keys() - {"alpha", "beta", "out_dtype"})
+        tensors = [*factors, *(named[name] for name in names)]
         if len(tensors) != 2 or not all(isinstance(x, Tensor) for x in tensors):
             return None
-        return _plus(input, {tensors[0]: one, tensors[1]: other}, output)
+        return _contraction({tensors[0]: one, tensors[1]: other}, output, input)
 
     return describe
 
 
-_SCALARS = ("alpha", "beta", "out_dtype")
 family.describes("addmm[_]")(_added_product("ik", "kj", "ij"))
 family.describes("addmv[_]")(_added_product("ik", "k", "i"))
 family.describes("addr[_]")(_added_product("i", "j", "ij"))
@@ -125,7 +128,7 @@ def _tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Dims | None:
         output = [label for label in output if label not in (("a", i), ("b", j))]
         # A dim of size 1 is broadcast against the other.
         left[i] = right[j] = at if a.shape[i] == b.shape[j] else None
-    return _plus(None, {a: left, b: right}, output)
+    return _contraction({a: left, b: right}, output)
 
 
 @family.serves("linalg.vecdot")
@@ -136,7 +139,7 @@ def _vecdot(op: Op, input: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
 
 @family.serves("linalg.multi_dot")
 def _multi_dot(op: Op, tensors: Sequence[Tensor]) -> Tensor:
-    op([torch.empty(x.shape, dtype=x.dtype, device="meta") for x in tensors])
+    op([torch.empty(x.shape, dtype=x.dtype, device="meta") for x in tensors])  # checks shapes
     return functools.reduce(torch.matmul, tensors)
 
 
@@ -177,7 +180,7 @@ def _einsum_dims(equation: Any, *operands: Any) -> Dims:
     if not arrow:
         result = "..." + "".join(sorted(c for c in string.ascii_letters if terms.count(c) == 1))
     spelt = [
-        _spell(term, x.ndim - len(term) + 3)
+        _spell(term, x.ndim - len(term.replace("...", "")))
         for term, x in zip(terms.split(","), operands, strict=True)
     ]
     sizes: dict[Label, int] = {}
@@ -191,9 +194,10 @@ def _einsum_dims(equation: Any, *operands: Any) -> Dims:
         x: [None if n == 1 != sizes[k] else k for k, n in zip(labels, x.shape, strict=True)]
         for labels, x in zip(spelt, operands, strict=True)
     }
-    return _plus(None, inputs, _spell(result, sum(isinstance(k, int) for k in sizes)))
+    return _contraction(inputs, _spell(result, sum(isinstance(k, int) for k in sizes)))
 
 
 def _spell(term: str, dots: int) -> list[Label]:
+    """A term's letters, with its ellipsis as `dots` dims that are numbered from the end."""
     before, ellipsis, after = term.partition("...")
     return [*before, *(range(-dots, 0) if ellipsis else ()), *after]

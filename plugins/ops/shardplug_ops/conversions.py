@@ -14,8 +14,8 @@ family = Family()
 family.rule(rules.composite, "Tensor.__contains__ Tensor.module_load")
 
 
-def _stand_in(x: Any) -> Any:
-    """For an operand that gives only its dtype and device."""
+def _placeholder(x: Any) -> Any:
+    """An empty plain tensor in place of a sharded one that gives only its dtype and device."""
     if isinstance(x, ShardedTensor):
         return torch.empty(0, dtype=x.dtype, device=x.device)
     return x
@@ -34,7 +34,7 @@ def _in_format(layout: Layout, memory_format: torch.memory_format | None) -> Lay
 """)
 def _cast(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs:
-        args, kwargs = rules.map_tensors(_stand_in, (args, kwargs))
+        args, kwargs = rules.map_tensors(_placeholder, (args, kwargs))
     if not isinstance(input, ShardedTensor):
         return op(input, *args, **kwargs)
     memory_format = kwargs.pop("memory_format", None)
@@ -82,7 +82,7 @@ def _like(op: Op, input: Tensor, *args: Any, **options: Any) -> Any:
 @family.serves("new new_empty new_empty_strided new_full new_ones new_tensor new_zeros")
 def _new(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     args, kwargs = rules.map_tensors(full_tensor, (args, kwargs))
-    return op(_stand_in(input), *args, **kwargs)
+    return op(_placeholder(input), *args, **kwargs)
 
 
 @family.serves("""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardplug import rules
 from shardplug.rules import Dims, Label
+from shardplug_ops._checks import fallible
 from shardplug_ops._family import Family, Op
 from shardplug_ops._labels import apart_from, if_channels_last, is_split_on, leading, present
 
@@ -84,15 +85,21 @@ def _spatial(core: int, input: Tensor, *args: Any, **kwargs: Any) -> Dims:
 
 _POOLS = """
     F.adaptive_avg_pool{0}d F.adaptive_max_pool{0}d F.adaptive_max_pool{0}d_with_indices
-    F.avg_pool{0}d F.lp_pool{0}d F.max_pool{0}d F.max_pool{0}d_with_indices F.max_unpool{0}d
-    max_pool{0}d
+    F.avg_pool{0}d F.lp_pool{0}d F.max_pool{0}d F.max_pool{0}d_with_indices max_pool{0}d
 """
 for _core, _others in {
     1: "adaptive_max_pool1d max_pool1d_with_indices",
-    2: "F.fold nn.max_unpool2d",
-    3: "F.unfold nn.max_unpool3d pixel_shuffle pixel_unshuffle",
+    2: "F.fold",
+    3: "F.unfold pixel_shuffle pixel_unshuffle",
 }.items():
     family.describes(f"{_POOLS.format(_core)} {_others}")(functools.partial(_spatial, _core))
+# These reject an index that lies outside the result.
+for _core, _names in {
+    1: "F.max_unpool1d",
+    2: "F.max_unpool2d nn.max_unpool2d",
+    3: "F.max_unpool3d nn.max_unpool3d",
+}.items():
+    family.rule(fallible(rules.labelled), _names, functools.partial(_spatial, _core))
 
 
 @family.describes("F.interpolate")

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from shardplug import rules
 from shardplug_ops._family import Family, Op
+from shardplug_ops._labels import each_element
 
 family = Family()
 
@@ -51,14 +51,10 @@ for _form, _names in {
     family.rule(rules.elementwise, " ".join(map(_form.format, _names.split())))
 
 
-@family.serves("where")
+@family.serves("where", otherwise=rules.elementwise)
 def _where(op: Op, condition: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if not args and not kwargs:
-        return condition.nonzero(as_tuple=True)
-    return _select((), (condition, *args), kwargs, None)
-
-
-_select = rules.elementwise(torch.where)
+    """With only a condition, `where` is another op."""
+    return NotImplemented if args or kwargs else condition.nonzero(as_tuple=True)
 
 
 @family.describes("prelu")
@@ -70,8 +66,7 @@ def _prelu(input: Tensor, weight: Tensor) -> rules.Dims:
 
 @family.describes("bucketize")
 def _bucketize(input: Any, boundaries: Tensor, **options: Any) -> rules.Dims:
-    labels = list(range(getattr(input, "ndim", 0)))
-    return rules.Dims({input: labels}, labels)
+    return each_element(input) if isinstance(input, Tensor) else rules.Dims({})
 
 
 @family.describes("isin")

@@ -15,20 +15,20 @@ from shardplug import (
     Layout,
     PartialTensor,
     Split,
-    from_layout,
     full_tensor,
     layout_of,
     replicated,
     rules,
 )
+from shardplug_ops._checks import check_range, checksum
 from shardplug_ops._family import Family, Op
-from shardplug_ops._lookup import check_indices, checksum, with_a_slice
-from shardplug_ops._shapes import moved_to, split_of, split_once
+from shardplug_ops._local import never_empty, pack, unpack
+from shardplug_ops._shapes import even_layout, first_layout, moved_to, split_of, split_once
 
 family = Family()
 
 
-def _checked(
+def _check_look_up(
     name: str, ids: Tensor, weight: Tensor, padding_idx: int | None, *more: Any
 ) -> int | None:
     """Check a look-up on every rank, and return `padding_idx` counted from 0."""
@@ -40,8 +40,8 @@ def _checked(
     rows = len(weight)
     if padding_idx is not None and not -rows <= padding_idx < rows:
         raise AssertionError(f"padding_idx {padding_idx} must be within the {rows} rows")
-    layouts = filter(None, map(layout_of, (weight, ids, *more)))
-    check_indices(name, ids, 0, rows, next(layouts).group)
+    message = f"{name}: index {{}} is out of range for the size {rows}"
+    check_range(name, ids, 0, rows - 1, first_layout(weight, ids, more).group, IndexError, message)
     return None if padding_idx is None else padding_idx % rows
 
 
@@ -55,20 +55,20 @@ def _renorm(weight: Tensor, ids: Tensor, max_norm: float | None, norm_type: floa
 
 
 def _by_batch(ids: Tensor, weight: Tensor, **options: Any) -> rules.Dims:
-    return rules.Dims({ids: range(ids.ndim)}, range(ids.ndim))
+    return rules.Dims({ids: range(ids.ndim)}, range(ids.ndim), pad=True)
 
 
 _embed_own_ids = rules.lift(F.embedding, _by_batch)
 
 
-def _by_columns(weight: Any, look_up: Any) -> Tensor:
-    split = split_of(weight)[1]
-    out = look_up(with_a_slice(weight.local_tensor(), 1))
-    layout = Layout((*out.shape[:-1], split.length), -1, split)
-    return from_layout(out if split.local_size else out[..., :0].clone(), layout)
+def _by_columns(weight: Tensor, look_up: Op) -> Tensor:
+    """Each rank looks up every id in the columns that it has."""
+    table, _, split = unpack(weight)
+    out = look_up(never_empty(table, 1))
+    return pack(out if split.local_size else out[..., :0].clone(), -1, split)
 
 
-def _as_the_ids(out: Tensor, ids: Layout | None) -> Tensor:
+def _split_like_ids(out: Tensor, ids: Layout | None) -> Tensor:
     """Give each rank the rows of its own ids, rather than all rows."""
     if ids and ids.split and ids.dim is not None and ids.dim < out.ndim - 1:
         return moved_to(out, Layout(out.shape, ids.dim, ids.split))
@@ -86,7 +86,7 @@ def _embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    padding_idx = _checked("embedding", input, weight, padding_idx)
+    padding_idx = _check_look_up("embedding", input, weight, padding_idx)
     _renorm(weight, input, max_norm, norm_type)
     options: Any = {"padding_idx": padding_idx, "scale_grad_by_freq": scale_grad_by_freq}
     if layout_of(weight) is None:
@@ -100,10 +100,13 @@ def _embedding(
         return _by_columns(weight, lambda table: op(ids, table, **options))
     held, rows = split.locate(ids.flatten())
     options["padding_idx"] = _own_row(split, padding_idx)
-    found = op(rows[held], with_a_slice(weight.local_tensor(), 0), **options)
-    term = found.new_zeros(ids.numel(), found.shape[1]).index_put((held,), found)
+    table, rows = weight.local_tensor(), rows[held]
+    # With no ids, the kernel has no second gradient.
+    found = op(rows, table, **options) if len(rows) else table[:0]
+    # Adding -0.0 changes nothing, not even the sign of a zero.
+    term = found.new_full((ids.numel(), found.shape[1]), -0.0).index_put((held,), found)
     total = PartialTensor.from_local(term.view(*ids.shape, found.shape[1]), split.group)
-    return _as_the_ids(total, layout_of(input))
+    return _split_like_ids(total, layout_of(input))
 
 
 def _own_row(split: Split, row: int | None) -> int | None:
@@ -134,7 +137,9 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor:
-    padding_idx = _checked("embedding_bag", input, weight, padding_idx, offsets, per_sample_weights)
+    padding_idx = _check_look_up(
+        "embedding_bag", input, weight, padding_idx, offsets, per_sample_weights
+    )
     options: Any = {
         "mode": mode,
         "scale_grad_by_freq": scale_grad_by_freq,
@@ -151,8 +156,8 @@ def _embedding_bag(
     _check_bags(ids, weight, offsets, scales, {**options, "sparse": sparse}, group)
     _renorm(weight, ids, max_norm, norm_type)
     scales = None if scales is None else replicated(scales, group)
-    if scale_grad_by_freq and layout.dim != 1:
-        weight = moved_to(weight, Layout(weight.shape, 1, Split.even(weight.shape[1], group)))
+    if scale_grad_by_freq and layout.dim != 1:  # the kernel must see all the ids to count them
+        weight = moved_to(weight, even_layout(weight.shape, 1, group))
     weight = split_once(weight)
     if split_of(weight)[0] == 1:
         return _by_columns(
@@ -163,7 +168,7 @@ def _embedding_bag(
     else:
         edges = offsets if include_last_offset else F.pad(offsets, (0, 1), value=len(ids))
     total = _pool_rows(weight, ids.flatten(), edges.long(), scales, mode, padding_idx)
-    return _as_the_ids(total, layout_of(input) if input.ndim == 2 else None)
+    return _split_like_ids(total, layout_of(input) if input.ndim == 2 else None)
 
 
 def _check_bags(
@@ -186,11 +191,11 @@ def _check_bags(
 
 
 def _pool_rows(
-    weight: Any, ids: Tensor, edges: Tensor, scales: Any, mode: str, padding_idx: int | None
+    weight: Tensor, ids: Tensor, edges: Tensor, scales: Any, mode: str, padding_idx: int | None
 ) -> Tensor:
     """Each rank pools the rows that it has. Bag i is `ids[edges[i]:edges[i + 1]]`."""
-    split = split_of(weight)[1]
-    table = with_a_slice(weight.local_tensor(), 0)
+    table, _, split = unpack(weight)
+    table = never_empty(table, 0)
     counted = torch.arange(len(ids), device=ids.device) < edges[-1]
     if padding_idx is not None:
         counted &= ids != padding_idx

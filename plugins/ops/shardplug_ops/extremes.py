@@ -7,15 +7,24 @@ from torch import Tensor
 
 from shardplug import rules
 from shardplug_ops._family import Family, Op
-from shardplug_ops._lookup import with_a_slice
-from shardplug_ops._reducing import by_rank, crosses_ranks, finished, joined, reduced_locally
-from shardplug_ops._shapes import split_of, split_once, wrap_dim, wrap_dims
+from shardplug_ops._local import never_empty, unpack
+from shardplug_ops._reducing import (
+    by_rank,
+    finished,
+    joined,
+    reduced_locally,
+    split_within,
+)
+from shardplug_ops._shapes import split_of, wrap_dim, wrap_dims
 
 family = Family()
 
 
 class _Extreme(torch.autograd.Function):
-    """`amax` or `amin`. All ties share the gradient equally, however many each rank has."""
+    """`amax` or `amin`. All ties share the gradient equally, however many each rank has.
+
+    With `nan_ties`, NaNs count as ties, as they do for `max` and `min` of a whole tensor.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, op: Op, dims: list[int], nan_ties: bool) -> Tensor:
@@ -31,26 +40,19 @@ class _Extreme(torch.autograd.Function):
         return grad / ties.sum(ctx.dims, keepdim=True) * ties, None, None, None
 
 
-def _over_split(x: Tensor, dims: list[int]) -> Any:
-    """`x` with one split dim, if that is among `dims`. Else None."""
-    if crosses_ranks(x, dims) and crosses_ranks(x := split_once(x), dims):
-        return x
-    return None
-
-
 @family.serves("amax amin", otherwise=reduced_locally)
 def _amax(
     op: Op, input: Tensor, dim: Any = (), keepdim: bool = False, nan_ties: bool = False
 ) -> Any:
     dims = wrap_dims(dim, input.ndim)
-    if (x := _over_split(input, dims)) is None:
+    if (x := split_within(input, dims)) is None:
         return NotImplemented
     return finished(_Extreme.apply(x, op, dims, nan_ties), dims, keepdim)
 
 
 @family.serves("aminmax", otherwise=reduced_locally)
 def _aminmax(op: Op, input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
-    if (x := _over_split(input, wrap_dims(dim, input.ndim))) is None:
+    if (x := split_within(input, wrap_dims(dim, input.ndim))) is None:
         return NotImplemented
     low, high = (_amax(end, x, dim, keepdim, dim is None) for end in (torch.amin, torch.amax))
     return torch.return_types.aminmax((low, high))
@@ -66,34 +68,36 @@ def _max(
     if dim is None:
         return _amax(torch.amax if largest else torch.amin, input, nan_ties=True)
     dim = wrap_dim(dim, input.ndim)
-    if (x := _over_split(input, [dim])) is None:
+    if (x := split_within(input, [dim])) is None:
         return NotImplemented
-    values, indices = op(with_a_slice(x.local_tensor(), dim), dim, True)
-    best = _best(op, x, values, _global(x, indices))
+    local, _, _ = unpack(x)
+    values, indices = op(never_empty(local, dim), dim, True)
+    best = _best(op, x, values, _global_indices(x, indices))
     return type(op(values, dim))([finished(part, [dim], keepdim) for part in best])
 
 
 @family.serves("argmax argmin", otherwise=reduced_locally)
 def _argmax(op: Op, input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     dims = wrap_dims(dim, input.ndim)
-    if input.dtype is torch.bool or (x := _over_split(input.detach(), dims)) is None:
+    if input.dtype is torch.bool or (x := split_within(input.detach(), dims)) is None:
         return NotImplemented
     extreme = torch.max if op is torch.argmax else torch.min
     if dim is not None:
         return extreme(x, dim, keepdim).indices
-    dim, split = split_of(x)
-    local = with_a_slice(x.local_tensor(), dim)
+    # Over all dims: this rank's winner, with its flat index in the whole tensor.
+    local, dim, split = unpack(x)
+    local = never_empty(local, dim)
     value, flat = extreme(local.flatten(), 0)
     inner = local.shape[dim + 1 :].numel()
     outer, row = flat // inner // local.shape[dim], flat // inner % local.shape[dim]
-    index = (outer * split.length + _global(x, row)) * inner + flat % inner
+    index = (outer * split.length + _global_indices(x, row)) * inner + flat % inner
     ones = (1,) * x.ndim
     return finished(_best(extreme, x, value.view(ones), index.view(ones))[1], dims, keepdim)
 
 
-def _global(x: Tensor, indices: Tensor) -> Tensor:
+def _global_indices(x: Tensor, indices: Tensor) -> Tensor:
     """Indices into the local tensor's split dim, as indices into the whole."""
-    return with_a_slice(split_of(x)[1].positions(indices.device), 0)[indices]
+    return never_empty(split_of(x)[1].positions(indices.device), 0)[indices]
 
 
 def _best(op: Op, x: Tensor, values: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,12 +114,14 @@ def _topk(
     op: Op, input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Any:
     dim = wrap_dim(dim, input.ndim)
-    if (x := _over_split(input, [dim])) is None:
+    if (x := split_within(input, [dim])) is None:
         return NotImplemented
     if not 0 <= k <= x.shape[dim]:
         raise RuntimeError(f"selected index k out of range: {k} of {x.shape[dim]}")
-    sizes = [min(size, k) for size in split_of(x)[1].sizes]
-    local = x.local_tensor()
+    local, _, split = unpack(x)
+    sizes = [min(size, k) for size in split.sizes]
     values, indices = op(local, min(k, local.shape[dim]), dim, largest)
     best, at = op(joined(x, values, sizes), k, dim, largest, sorted)
-    return torch.return_types.topk((best, joined(x, _global(x, indices), sizes).gather(dim, at)))
+    return torch.return_types.topk(
+        (best, joined(x, _global_indices(x, indices), sizes).gather(dim, at))
+    )

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 import shardplug
-from shardplug import Layout, ShardedTensor, Split, full_tensor, rules, settings
+from shardplug import Layout, ShardedTensor, full_tensor, rules, settings
 from shardplug.errors import FallbackWarning, UnsupportedOpError
 from shardplug_ops._family import Op
-from shardplug_ops._shapes import sharded_layout
+from shardplug_ops._shapes import even_layout, sharded_layout
 
 
 def gather_and_run(func: Op, args: Any, kwargs: dict[str, Any], process_group: Any) -> Any:
@@ -91,7 +91,7 @@ class _Copy:
         group = self.layout.group
         layout = Layout.owned((), 0, group)
         if out.ndim:
-            layout = Layout(out.shape, 0, Split.even(len(out), group))
+            layout = even_layout(out.shape, 0, group)
         copy = shardplug.from_layout(shardplug.to_local(out, layout), layout)
         place = out.shape, out.stride(), out.storage_offset()
         same_kind = out.dtype == self.whole.dtype and not (out.is_conj() or out.is_neg())

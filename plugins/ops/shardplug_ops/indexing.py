@@ -18,9 +18,10 @@ from shardplug import (
     rules,
     to_local,
 )
+from shardplug_ops._checks import check_index
 from shardplug_ops._family import Family, Op
-from shardplug_ops._lookup import check_indices, from_owners, with_a_slice
-from shardplug_ops._shapes import split_of, split_once, wrap_dim
+from shardplug_ops._local import from_owners, never_empty, unpack
+from shardplug_ops._shapes import first_layout, split_of, split_once, wrap_dim
 from shardplug_ops._viewing import Plan
 from shardplug_ops.slicing import ALL, Index, as_slices, slice_plan, sliced
 
@@ -32,6 +33,7 @@ _MASKS = (torch.bool, torch.uint8)
 
 
 def _plan_getitem(input: Tensor, index: Any) -> Plan:
+    """An index of only Python integers, slices, None and Ellipsis has a cached plan."""
     items = index if type(index) is tuple else (index,)
     key = tuple((i.start, i.stop, i.step) if type(i) is slice else i for i in items)
     parts = (p for i in items for p in ((i.start, i.stop, i.step) if type(i) is slice else (i,)))
@@ -132,6 +134,7 @@ def _width(index: Any) -> int:
 
 
 def _separate(items: list[Any], ndim: int) -> tuple[Index, Indices]:
+    """The items with whole slices in place of tensors, and the tensors by dim of that view."""
     spare = ndim - sum(_width(item) for item in items if item is not None and item is not ...)
     if spare < 0:
         raise IndexError(f"too many indices for a tensor of dimension {ndim}")
@@ -168,19 +171,13 @@ def _check_mask(x: Tensor, dim: int, mask: Tensor) -> None:
         )
 
 
-def _group(*values: Any) -> Group | None:
-    layouts = filter(None, map(layout_of, rules.tensors_in(values)))
-    return next((layout.group for layout in layouts), None)
-
-
 def _check(x: Tensor, indices: Indices, group: Group, negative: bool = True) -> None:
     try:
         torch.broadcast_shapes(*(index.shape for index in indices.values()))
     except RuntimeError as error:
         raise IndexError(f"indexing tensors could not be broadcast together: {error}") from None
     for dim, index in indices.items():
-        size = x.shape[dim]
-        check_indices(f"indexing dim {dim}", index, -size * negative, size, group)
+        check_index(index, dim, x.shape[dim], group, IndexError, negative)
 
 
 def _front(dims: tuple[int, ...]) -> int:
@@ -188,47 +185,49 @@ def _front(dims: tuple[int, ...]) -> int:
     return dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
 
 
-def _key(dims: tuple[int, ...], tensors: Any) -> tuple[Any, ...]:
+def _key(dims: tuple[int, ...], tensors: Any, gap: slice | None = slice(None)) -> tuple[Any, ...]:
+    """The index that has each tensor at its dim, and `gap` at the dims between them."""
     by_dim = dict(zip(dims, tensors, strict=True))
-    return tuple(by_dim.get(dim, slice(None)) for dim in range(dims[-1] + 1))
+    return tuple(by_dim.get(dim, gap) for dim in range(dims[-1] + 1))
 
 
-def _labels(x: Tensor, dims: tuple[int, ...], tensors: Any) -> tuple[dict[Tensor, Any], list[Any]]:
+def _read_dims(x: Tensor, dims: tuple[int, ...], tensors: Any) -> rules.Dims:
     batch, labels = rules.broadcast(*(index.shape for index in tensors))
     own = [None if dim in dims else dim for dim in range(x.ndim)]
     output: list[Any] = [dim for dim in own if dim is not None]
     output[_front(dims) : _front(dims)] = batch
-    return {x: own, **dict(zip(tensors, labels, strict=True))}, output
+    return rules.Dims({x: own, **dict(zip(tensors, labels, strict=True))}, output)
 
 
 def _local_read(x: Tensor, dims: tuple[int, ...], tensors: Any) -> Tensor:
     return x[_key(dims, tensors)]
 
 
-_read_beside_split = rules.lift(_local_read, lambda *args: rules.Dims(*_labels(*args)))
+_read_beside_split = rules.lift(_local_read, _read_dims)
 
 
 def _read(x: Tensor, indices: Indices, negative: bool = True) -> Tensor:
     dims, tensors = tuple(indices), list(indices.values())
-    if (group := _group(x, tensors)) is None:
+    if not any(map(layout_of, (x, *tensors))):
         return _local_read(x, dims, tensors)
+    group = first_layout(x, tensors).group
     _check(x, indices, group, negative)
     if not isinstance(x, ShardedTensor) or split_of(x := split_once(x))[0] not in dims:
         return _read_beside_split(x, dims, tensors)
     # Each rank reads the rows that it has, so only the result travels.
     local, held, tensors = _located(x, indices)
-    values = _local_read(with_a_slice(local, split_of(x)[0]), dims, tensors)
+    values = _local_read(never_empty(local, split_of(x)[0]), dims, tensors)
     after = values.ndim - _front(dims) - held.ndim
     return from_owners(values, held.reshape(held.shape + (1,) * after), group)
 
 
-def _located(x: Any, indices: Indices) -> tuple[Tensor, Tensor, list[Tensor]]:
+def _located(x: Tensor, indices: Indices) -> tuple[Tensor, Tensor, list[Tensor]]:
     """The local tensor, which of the indexed places it holds, and the indices into it."""
-    dim, split = split_of(x)
+    local, dim, split = unpack(x)
     tensors = list(torch.broadcast_tensors(*map(full_tensor, indices.values())))
     at = list(indices).index(dim)
     held, tensors[at] = split.locate(tensors[at] % max(split.length, 1))
-    return x.local_tensor(), held, tensors
+    return local, held, tensors
 
 
 def _write(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> None:
@@ -255,27 +254,24 @@ def _write(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> None
     front, batch = _front(dims), tensors[0].shape
     shape[front:front] = batch
     value = _without_leading_ones(value, len(shape))
-    value.expand(shape)
+    value.expand(shape)  # raises if it does not fit, before anything is sent
     if layout.dim in dims:
         local, held, tensors = _located(x, indices)
         mine = replicated(value, layout.group).expand(shape)[_key((front,), [held])]
         _put(local, dims, [index[held] for index in tensors], mine, accumulate)
     else:
-        kept = sum(dim not in dims for dim in range(layout.dim or 0))
-        target = Layout(shape, kept + len(batch) * (kept >= front), layout.split)
-        _put(x.local_tensor(), dims, tensors, to_local(value.expand(shape), target), accumulate)  # type: ignore[attr-defined]
+        local, split_dim, split = unpack(x)
+        kept = sum(dim not in dims for dim in range(split_dim))
+        target = Layout(shape, kept + len(batch) * (kept >= front), split)
+        _put(local, dims, tensors, to_local(value.expand(shape), target), accumulate)
 
 
 def _put(x: Tensor, dims: tuple[int, ...], tensors: Any, value: Tensor, accumulate: bool) -> None:
-    by_dim = dict(zip(dims, tensors, strict=True))
-    index = [by_dim.get(dim) for dim in range(dims[-1] + 1)]
-    torch.ops.aten.index_put_(x, index, value, accumulate)
+    torch.ops.aten.index_put_(x, _key(dims, tensors, gap=None), value, accumulate)
 
 
 def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:
     extra = value.ndim - ndim
-    return (
-        value.reshape(value.shape[extra:])
-        if extra > 0 and value.shape[:extra].numel() == 1
-        else value
-    )
+    if extra > 0 and value.shape[:extra].numel() == 1:
+        return value.reshape(value.shape[extra:])
+    return value

@@ -6,18 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import (
-    Layout,
-    ShardedTensor,
-    Split,
-    from_layout,
-    full_tensor,
-    layout_of,
-    rules,
-    to_local,
-)
+from shardplug import ShardedTensor, Split, full_tensor, layout_of, rules, to_local
 from shardplug_ops._family import Family, Op
-from shardplug_ops._shapes import split_of, split_once, wrap_dim
+from shardplug_ops._local import cat_local, pack, unpack
+from shardplug_ops._shapes import even_layout, first_layout, wrap_dim
 
 family = Family()
 
@@ -28,7 +20,7 @@ def _is_skipped(x: Tensor) -> bool:
 
 
 def _cat_along_split(tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    first = next(filter(None, map(layout_of, tensors)))
+    first = first_layout(tensors)
     if first.dim is None or wrap_dim(dim, len(first.shape)) != first.dim:
         return NotImplemented
     dim, shape = first.dim, list(first.shape)
@@ -45,11 +37,11 @@ def _cat_along_split(tensors: Sequence[Tensor], dim: int = 0) -> Any:
             )
         layout = layout_of(x)
         if layout is None or layout.dim != dim:
-            layout = Layout(shape, dim, Split.even(shape[dim], first.group))
+            layout = even_layout(shape, dim, first.group)
         assert layout.split
         runs += layout.split.runs()
         parts.append(to_local(x, layout))
-    return _along(torch.cat(parts, dim), dim, Split(runs, first.group))
+    return pack(cat_local(parts, dim), dim, Split(runs, first.group))
 
 
 @family.describes("cat concat concatenate", otherwise=_cat_along_split)
@@ -58,16 +50,11 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> rules.Dims | None:
     if not joined or any(x.ndim != joined[0].ndim or not x.ndim for x in joined):
         return rules.Dims({})
     ndim = joined[0].ndim
-    first = next(filter(None, map(layout_of, tensors)))
+    first = first_layout(tensors)
     if first.dim == wrap_dim(dim, ndim) and len(first.shape) == ndim and first.shape[dim]:
         return None
     labels = [None if d == wrap_dim(dim, ndim) else d for d in range(ndim)]
     return rules.Dims(dict.fromkeys(joined, labels), labels)
-
-
-def _along(local: Tensor, dim: int, split: Split) -> Tensor:
-    shape = [split.length if d == dim else size for d, size in enumerate(local.shape)]
-    return from_layout(local, Layout(shape, dim, split))
 
 
 @family.serves("stack")
@@ -100,16 +87,15 @@ def _column_stack(op: Op, tensors: Sequence[Tensor]) -> Tensor:
 
 
 @family.serves("repeat")
-def _repeat(op: Op, input: Any, *sizes: Any, repeats: Sequence[int] | None = None) -> Tensor:
+def _repeat(op: Op, input: Tensor, *sizes: Any, repeats: Sequence[int] | None = None) -> Tensor:
     if repeats is None:
         repeats = sizes[0] if isinstance(sizes[0], Sequence) else sizes
     if not input.ndim:
         return full_tensor(input).repeat(repeats)
-    input = split_once(input)
-    local = input.local_tensor().repeat(repeats)
-    dim, split = split_of(input)
+    local, dim, split = unpack(input)
+    local = local.repeat(repeats)
     dim += local.ndim - input.ndim
-    return _along(local, dim, Split(split.runs() * int(repeats[dim]), split.group))
+    return pack(local, dim, Split(split.runs() * int(repeats[dim]), split.group))
 
 
 @family.serves("tile")
@@ -119,7 +105,7 @@ def _tile(op: Op, input: Tensor, dims: Sequence[int]) -> Tensor:
 
 @family.serves("repeat_interleave")
 def _repeat_interleave(
-    op: Op, input: Any, repeats: Any, dim: int | None = None, *, output_size: int | None = None
+    op: Op, input: Tensor, repeats: Any, dim: int | None = None, *, output_size: int | None = None
 ) -> Any:
     if isinstance(repeats, Tensor):
         repeats = full_tensor(repeats)
@@ -127,11 +113,10 @@ def _repeat_interleave(
         return op(full_tensor(input), repeats, dim, output_size=output_size)
     if dim is None:
         input, dim = input.flatten(), 0
-    input = split_once(input)
-    dim, (split_dim, split) = wrap_dim(dim, input.ndim), split_of(input)
-    local = input.local_tensor()
+    dim = wrap_dim(dim, input.ndim)
+    local, split_dim, split = unpack(input)
     if dim != split_dim:
-        return _along(op(local, repeats, dim, output_size=output_size), split_dim, split)
+        return pack(op(local, repeats, dim, output_size=output_size), split_dim, split)
     counts = torch.as_tensor(repeats, device=local.device)
     if counts.numel() not in (1, split.length) or counts.ndim > 1 or bool((counts < 0).any()):
         raise RuntimeError(f"repeats must be one count or {split.length}, and none negative")
@@ -140,4 +125,4 @@ def _repeat_interleave(
     if output_size not in (None, sum(size for size, _ in runs)):
         raise RuntimeError(f"output_size is {output_size}, which is not the sum of the repeats")
     local = op(local, counts[split.positions(local.device)], dim)
-    return _along(local, dim, Split(runs, split.group))
+    return pack(local, dim, Split(runs, split.group))

@@ -1,5 +1,6 @@
 """Factorisations and solvers, which need whole matrices and run along the batch dims."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,31 +8,42 @@ from torch import Tensor
 
 from shardplug import full_tensor, rules
 from shardplug.rules import Dims
+from shardplug_ops._checks import failing_together, fallible
 from shardplug_ops._family import Family, Op
 from shardplug_ops._labels import leading
+from shardplug_ops._shapes import first_layout
 
 family = Family()
 
-# How many dims each tensor operand needs whole.
-for _core, _names in {
-    2: """
-        cholesky cholesky_inverse cholesky_solve det geqrf logdet lu matrix_exp matrix_power
-        pinverse qr slogdet svd triangular_solve
-        linalg.cholesky_ex linalg.det linalg.eig linalg.eigh linalg.eigvals
-        linalg.eigvalsh linalg.inv_ex linalg.ldl_factor_ex linalg.lu linalg.lu_factor_ex
-        linalg.matrix_exp linalg.matrix_power linalg.slogdet linalg.solve_triangular linalg.svd
-        linalg.svdvals
-    """,
-    1: "linalg.vander",
-    (2, 0, 0): "linalg.matrix_rank linalg.pinv",
-    (2, 1, 2): "linalg.ldl_solve linalg.lu_solve",
-    (2, 2, 1): "lu_solve",
-}.items():
-    family.rule(rules.batched, _names, _core)
-# For an empty batch these give no gradient at all, where the other ranks would have one.
+# The number is how many dims each tensor operand needs whole.
+family.rule(rules.batched, "linalg.vander", 1)
 family.rule(
-    rules.batched, "linalg.cond linalg.householder_product orgqr ormqr", (2, 1, 2), pad=True
+    rules.batched,
+    """
+    cholesky_solve det geqrf logdet lu matrix_exp qr slogdet
+    linalg.det linalg.lu linalg.matrix_exp linalg.slogdet linalg.solve_triangular
+    """,
+    2,
 )
+
+# These reject some matrices: singular ones, those that are not finite, or bad pivots.
+_fallible = fallible(rules.batched)
+family.rule(
+    _fallible,
+    """
+    cholesky cholesky_inverse matrix_power pinverse svd triangular_solve
+    linalg.eig linalg.eigh linalg.eigvals linalg.eigvalsh linalg.matrix_power linalg.svd
+    linalg.svdvals
+    """,
+    2,
+)
+family.rule(_fallible, "linalg.matrix_rank linalg.pinv", (2, 0, 0))
+family.rule(_fallible, "linalg.ldl_solve linalg.lu_solve", (2, 1, 2))
+family.rule(_fallible, "lu_solve", (2, 2, 1))
+
+# For an empty batch these give no gradient at all, where the other ranks would have one.
+family.rule(_fallible, "linalg.cond", 2, pad=True)
+family.rule(rules.batched, "linalg.householder_product orgqr ormqr", (2, 1, 2), pad=True)
 
 
 @family.describes("linalg.qr")
@@ -40,7 +52,6 @@ def _qr(A: Tensor, mode: str = "reduced") -> Dims:
     return Dims({A: batch}, outputs=[None if mode == "r" else batch, batch])
 
 
-@family.describes("lu_unpack")
 def _lu_unpack(
     LU_data: Tensor, LU_pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True
 ) -> Dims:
@@ -49,14 +60,35 @@ def _lu_unpack(
     return Dims({LU_data: batch, LU_pivots: batch if unpack_pivots else []}, outputs=outputs)
 
 
+family.rule(fallible(rules.labelled), "lu_unpack", _lu_unpack)
+
+
+def _check_status(name: str, info: Tensor) -> None:
+    """Raise on every rank what torch raises for the status that an `_ex` op reports."""
+    torch._linalg_check_errors(full_tensor(info), name, is_matrix=not info.ndim)
+
+
+@family.serves(
+    "linalg.cholesky_ex linalg.inv_ex linalg.ldl_factor_ex linalg.lu_factor_ex",
+    otherwise=functools.partial(rules.batched, core=2),
+)
+def _with_status(op: Op, *args: Any, check_errors: bool = False, **kwargs: Any) -> Any:
+    """With `check_errors`, the kernel would raise only on the rank that has the bad matrix."""
+    if not check_errors:
+        return NotImplemented
+    found = op(*args, **kwargs)
+    _check_status(op.__name__.replace("_", ".", 1), found.info)
+    return found
+
+
 @family.serves("""
     inverse linalg.cholesky linalg.inv linalg.ldl_factor linalg.lu_factor linalg.solve
 """)
-def _checked(op: Op, *args: Any, **kwargs: Any) -> Any:
+def _without_status(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Run the form that reports failure in a tensor, so that a bad matrix raises on every rank."""
     name = op.__name__.removeprefix("linalg_").replace("inverse", "inv")
     *values, info = getattr(torch.linalg, f"{name}_ex")(*args, **kwargs)
-    torch._linalg_check_errors(full_tensor(info), f"linalg.{name}", is_matrix=not info.ndim)
+    _check_status(f"linalg.{name}", info)
     return values[0] if len(values) == 1 else getattr(torch.return_types, op.__name__)(values)
 
 
@@ -87,13 +119,15 @@ _solve_matrices = rules.lift(torch.linalg.solve_ex, _solve_dims)
 
 
 @family.serves("linalg.solve_ex")
-def _solve(op: Op, A: Tensor, B: Tensor, **options: Any) -> Any:
+def _solve(op: Op, A: Tensor, B: Tensor, *, check_errors: bool = False, **options: Any) -> Any:
     if A.ndim < 2 or not B.ndim:
         return NotImplemented
     B, vectors = _as_matrices(A, B)
     if vectors and not options.get("left", True):
         return NotImplemented
     result, info = found = _solve_matrices(A, B, **options)
+    if check_errors:
+        _check_status("linalg.solve_ex", info)
     return type(found)((result.squeeze(-1) if vectors else result, info))
 
 
@@ -116,7 +150,9 @@ def _lstsq(op: Op, A: Tensor, B: Tensor, rcond: Any = None, *, driver: str | Non
         return NotImplemented
     vectors = B.ndim < A.ndim
     driver = (driver or ("gelsy" if A.device.type == "cpu" else "gels")).lower()
-    found = _lstsq_matrices(A, B.unsqueeze(-1) if vectors else B, rcond=rcond, driver=driver)
+    B = B.unsqueeze(-1) if vectors else B
+    with failing_together(op, first_layout(A, B).group):
+        found = _lstsq_matrices(A, B, rcond=rcond, driver=driver)
     solution, residuals, *rest = found
     if not residuals.requires_grad:  # a placeholder
         residuals.requires_grad_(solution.requires_grad)

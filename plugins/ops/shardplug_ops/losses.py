@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from shardplug import full_tensor, rules
+from shardplug import Group, full_tensor, rules
 from shardplug.rules import Dims
-from shardplug_ops._checks import first_outside
+from shardplug_ops._checks import check_range
 from shardplug_ops._family import Family, Op
-from shardplug_ops._labels import apart_from
+from shardplug_ops._labels import each_element
+from shardplug_ops._shapes import first_layout
 from shardplug_ops.scattering import pick
 
 family = Family()
@@ -65,7 +66,7 @@ def _unreduced(op: Op) -> Op:
     return rules.lift(op, describe)
 
 
-def _check_values(name: str, input: Tensor, target: Tensor) -> None:
+def _check_values(name: str, input: Tensor, target: Tensor, group: Group) -> None:
     """What the kernel would find on one rank alone."""
     bounds = []
     if name == "binary_cross_entropy":
@@ -74,10 +75,8 @@ def _check_values(name: str, input: Tensor, target: Tensor) -> None:
         classes = input.shape[-1] if input.ndim else 1
         bounds = [("target", target, -(name == "multilabel_margin_loss"), classes - 1)]
     for what, x, low, high in bounds:
-        if (bad := first_outside(x, low, high)) is not None:
-            raise RuntimeError(
-                f"{name}: elements of {what} should be between {low} and {high}, but one is {bad}"
-            )
+        message = f"{name}: elements of {what} should be between {low} and {high}, but one is {{}}"
+        check_range(name, x, low, high, group, RuntimeError, message)
 
 
 @family.serves(" ".join(_KERNELS))
@@ -85,23 +84,20 @@ def _loss(op: Op, *args: Any, **kwargs: Any) -> Any:
     at, _ = _BY_NAME[op.__name__]
     if len(args) <= at:
         return NotImplemented
-    _check_values(op.__name__, *args[:2])
+    _check_values(op.__name__, args[0], args[1], first_layout(args, kwargs).group)
     return _reduced(_unreduced(op)(*args[:at], _NONE, *args[at + 1 :], **kwargs), args[at])
 
 
-def _looked_up(weight: Tensor, target: Tensor) -> Tensor:
+def _looked_up(target: Tensor, weight: Tensor) -> Tensor:
     return weight[target]
 
 
-def _look_up_dims(weight: Tensor, target: Tensor) -> Dims:
-    labels = apart_from(target, [])
-    return Dims({target: labels}, labels)
+_weights_of = rules.lift(_looked_up, each_element)
 
 
-_weights_of = rules.lift(_looked_up, _look_up_dims)
-
-
-def _class_targets(input: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+def _class_targets(
+    input: Tensor, target: Tensor, ignore_index: int, group: Group
+) -> tuple[Tensor, Tensor]:
     """The targets, checked and with class 0 for those that are ignored, and which those are."""
     if input.ndim == 1 and target.shape == (1,):
         target = target.squeeze(0)
@@ -116,8 +112,8 @@ def _class_targets(input: Tensor, target: Tensor, ignore_index: int) -> tuple[Te
         raise RuntimeError(f"expected class targets to be Long or Byte, but found {target.dtype}")
     ignored = target.long() == ignore_index
     target = target.long().masked_fill(ignored, 0)
-    if (bad := first_outside(target, 0, input.shape[input.ndim > 1] - 1)) is not None:
-        raise IndexError(f"Target {bad} is out of bounds.")
+    last = input.shape[input.ndim > 1] - 1
+    check_range("the loss", target, 0, last, group, IndexError, "Target {} is out of bounds.")
     return target, ignored
 
 
@@ -150,7 +146,8 @@ def _classify(
         *(reduction, ignore_index, smoothing)[: 2 + from_logits],
     )
     if not soft:
-        target, ignored = _class_targets(input, target, ignore_index)
+        group = first_layout(input, target, weight).group
+        target, ignored = _class_targets(input, target, ignore_index, group)
     scores = input.to(torch.promote_types(model.dtype, torch.float32))
     scores = scores.log_softmax(dim) if from_logits else scores
 
@@ -164,7 +161,7 @@ def _classify(
         return _reduced(-over_classes(scores * target), reduction).to(model.dtype)
     losses, shares = -pick(scores, dim, target.unsqueeze(dim)).squeeze(dim), ~ignored
     if weight is not None:
-        shares = _weights_of(weight, target).to(scores.dtype).masked_fill(ignored, 0)
+        shares = _weights_of(target, weight).to(scores.dtype).masked_fill(ignored, 0)
         losses = losses * shares
     if smoothing > 0:
         losses = losses * (1 - smoothing) - over_classes(scores) * (smoothing / classes)
@@ -173,15 +170,10 @@ def _classify(
     return (total / shares.sum() if reduction == _MEAN else total).to(model.dtype)
 
 
-@functools.cache
-def _body(op: Op) -> Op:
-    return rules.composite(op)
-
-
-@family.serves("F.linear_cross_entropy")
+@family.serves("F.linear_cross_entropy", otherwise=rules.composite)
 def _linear_cross_entropy(op: Op, *args: Any, options: Any = None, **kwargs: Any) -> Any:
     # The options only choose a kernel that saves memory, and it needs all the classes.
-    return _body(op)((), args, kwargs, None)
+    return NotImplemented if options is None else op(*args, **kwargs)
 
 
 def _ctc_dims(log_probs: Tensor, *args: Any) -> Dims:
@@ -205,6 +197,7 @@ def _ctc_loss(
 ) -> Any:
     if log_probs.ndim != 3:
         return NotImplemented
+    group = first_layout(log_probs, targets, input_lengths, target_lengths).group
     frames, lengths = (
         full_tensor(x) if isinstance(x, Tensor) else torch.tensor(x, device="cpu")
         for x in (input_lengths, target_lengths)
@@ -212,8 +205,8 @@ def _ctc_loss(
     if targets.ndim == 1:
         targets = pad_sequence(list(full_tensor(targets).split(lengths.tolist())), batch_first=True)
     for name, x, most in ("input", frames, len(log_probs)), ("target", lengths, targets.shape[1]):
-        if (bad := first_outside(x, 0, most)) is not None:
-            raise RuntimeError(f"Expected {name}_lengths to be from 0 to {most}, but one is {bad}")
+        message = f"Expected {name}_lengths to be from 0 to {most}, but one is {{}}"
+        check_range("ctc_loss", x, 0, most, group, RuntimeError, message)
     losses = _ctc_by_sample(log_probs, targets, frames, lengths, blank, _NONE, zero_infinity)
     if reduction == _MEAN:
         losses = losses / lengths.clamp(min=1).to(losses.device)

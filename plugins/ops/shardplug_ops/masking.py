@@ -16,7 +16,7 @@ from shardplug import (
     replicated,
     to_local,
 )
-from shardplug_ops._family import Family, Op
+from shardplug_ops._family import Family, Op, delivered
 
 family = Family()
 
@@ -82,4 +82,4 @@ def _masked_scatter(op: Op, input: Tensor, mask: Tensor, source: Tensor) -> Tens
             raise RuntimeError("Number of elements of source < number of ones in mask")
         mine = replicated(source, group).flatten()[sum(counts[: group.rank]) :]
         result = from_layout(to_local(values, layout).masked_scatter(mask, mine), layout)
-    return input.copy_(result) if op.__name__.endswith("_") else result
+    return delivered(op, input, result)

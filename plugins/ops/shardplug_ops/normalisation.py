@@ -32,7 +32,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + bias
 
 
-def _tiny(*tensors: Tensor | None) -> list[Any]:
+def _one_element(*tensors: Tensor | None) -> list[Any]:
     """Stand-ins on which a kernel shows what dtypes it accepts and gives, under autocast too."""
     return [x if x is None else x.new_ones(1) for x in tensors]
 
@@ -74,7 +74,7 @@ def _layer_norm(
 ) -> Any:
     if not (dims := _split_features(input, normalized_shape, weight, bias)):
         return _LAYER_KERNELS[op](input, normalized_shape, weight, bias, eps)
-    model = op(*_tiny(input), [1], *_tiny(weight, bias), eps)
+    model = op(*_one_element(input), [1], *_one_element(weight, bias), eps)
     x = widened(input)
     var, mean = _moments(x, dims)
     scale = (var + eps).rsqrt()
@@ -101,7 +101,7 @@ def _rms_norm(
 ) -> Tensor:
     if not (dims := _split_features(input, normalized_shape, weight)):
         return _LAYER_KERNELS[op](input, normalized_shape, weight, eps)
-    model = op(*_tiny(input), [1], *_tiny(weight), eps)
+    model = op(*_one_element(input), [1], *_one_element(weight), eps)
     x = widened(input)
     eps = torch.finfo(x.dtype).eps if eps is None else eps
     scale = (x.square().mean(dims, keepdim=True) + eps).rsqrt()
@@ -165,7 +165,7 @@ def _group_norm(
 ) -> Tensor:
     if not _spans_ranks(input):
         return _group_norm_locally(input, num_groups, weight, bias, eps)
-    model = op(input.new_ones(1, 1), 1, *_tiny(weight, bias))
+    model = op(input.new_ones(1, 1), 1, *_one_element(weight, bias))
     return _typed_as(model, *_grouped(input, weight, bias, num_groups, eps))
 
 
@@ -177,7 +177,7 @@ def _native_group_norm(
         return NotImplemented
     if not _spans_ranks(input):
         return _native_group_norm_locally(input, weight, bias, group, eps)
-    model = op(input.new_ones(1, 1), *_tiny(weight, bias), 1, 1, 1, 1, eps)
+    model = op(input.new_ones(1, 1), *_one_element(weight, bias), 1, 1, 1, 1, eps)
     return _typed_as(model, *_grouped(input, weight, bias, group, eps))
 
 
@@ -238,7 +238,7 @@ def _batch_norm(
         return NotImplemented
     if training and input.numel():
         settings = (True, momentum, eps) if native else (True, momentum, eps, cudnn_enabled)
-        model = op(input.new_ones(1, 1, 2), *_tiny(*vectors), *settings)
+        model = op(input.new_ones(1, 1, 2), *_one_element(*vectors), *settings)
         dims = [0] * (op is not torch.instance_norm) + list(range(2, input.ndim))
         return _typed_as(model, *_by_own_statistics(input, dims, *vectors, momentum, eps))
     if training and (native or op is torch.instance_norm):
@@ -248,6 +248,5 @@ def _batch_norm(
         return out
     # What the kernel saves when it is not training depends on the device.
     running = rules.map_tensors(full_tensor, (running_mean, running_var))
-    return out, *op(input.new_ones(1, input.shape[1]), None, None, *running, False, momentum, eps)[
-        1:
-    ]
+    _, *saved = op(input.new_ones(1, input.shape[1]), None, None, *running, False, momentum, eps)
+    return out, *saved

@@ -101,10 +101,8 @@ def _pairwise_distance(
 
 @family.serves("cosine_similarity")
 def _cosine_similarity(op: Op, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
-    dtype, shape = (
-        torch.promote_types(x1.dtype, x2.dtype),
-        torch.broadcast_shapes(x1.shape, x2.shape),
-    )
+    dtype = torch.promote_types(x1.dtype, x2.dtype)
+    shape = torch.broadcast_shapes(x1.shape, x2.shape)
     if eps < 0 or not dtype.is_floating_point:
         return NotImplemented
 

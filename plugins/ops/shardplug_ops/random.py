@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import ShardedTensor, full_tensor, op_name, rules
-from shardplug_ops._family import Family, Op
+from shardplug import ShardedTensor, full_tensor, rules
+from shardplug_ops._family import Family, Op, is_in_place
 from shardplug_ops._shapes import sharded_layout
 
 family = Family()
@@ -22,7 +22,8 @@ family.rule(
 _SELU_FLOOR = 1.7580993408473766
 
 
-def _drawn(like: Tensor, fill: Any, dtype: torch.dtype | None = None) -> Tensor:
+def _drawn(like: Tensor, fill: Op, dtype: torch.dtype | None = None) -> Tensor:
+    """`rules.random_like`, for a plain tensor too."""
     if isinstance(like, ShardedTensor):
         return rules.random_like(like, fill, dtype)
     values = torch.empty_like(like, dtype=dtype)
@@ -79,7 +80,7 @@ def _normal(op: Op, mean: Any, std: Any = 1.0, *, generator: Any = None) -> Tens
     if not bool(torch.all(std >= 0) if isinstance(std, Tensor) else std >= 0):
         raise RuntimeError("normal expects all elements of std to be >= 0")
     # As in dense torch, the result is in the graph, and passes on zero gradients.
-    out = mean + std
+    out = (mean + std).to((mean if isinstance(mean, Tensor) else std).dtype)
     noise = _drawn(out.detach(), lambda block: block.normal_(generator=generator))
     return out.copy_((mean + std * noise).detach())
 
@@ -90,8 +91,8 @@ def _dropout(op: Op, input: Tensor, p: float, train: bool) -> Tensor:
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {p}")
     if not (train and p and input.numel()):
         return input
-    name = op_name(op)
-    multiply, add = (Tensor.mul_, Tensor.add_) if name.endswith("_") else (torch.mul, torch.add)
+    name = op.__name__
+    multiply, add = (Tensor.mul_, Tensor.add_) if is_in_place(op) else (torch.mul, torch.add)
     if p == 1:
         return multiply(input, 0)
     like = input

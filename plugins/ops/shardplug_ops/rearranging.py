@@ -11,11 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardplug import Layout, ShardedTensor, Split, from_layout, rules
+from shardplug import ShardedTensor, Split, rules
 from shardplug.rules import Dims
-from shardplug_ops._family import Family, Op
+from shardplug_ops._family import Family, Op, delivered
 from shardplug_ops._labels import apart_from
-from shardplug_ops._shapes import sharded_layout, split_of, split_once, wrap_dim, wrap_dims
+from shardplug_ops._local import pack, unpack
+from shardplug_ops._shapes import sharded_layout, wrap_dim, wrap_dims
 
 family = Family()
 
@@ -24,27 +25,15 @@ def _listed(value: Any) -> list[int]:
     return [operator.index(item) for item in (value if isinstance(value, Sequence) else [value])]
 
 
-def _parts(x: Tensor) -> tuple[Tensor, int, Split]:
-    """The local tensor, and how it is split."""
-    x = split_once(x)
-    assert isinstance(x, ShardedTensor)
-    return x.local_tensor(), *split_of(x)
-
-
-def _joined(local: Tensor, dim: int, split: Split, strides: Any = None) -> Tensor:
-    shape = [split.length if d == dim else size for d, size in enumerate(local.shape)]
-    return from_layout(local, Layout(shape, dim, split, strides))
-
-
 @family.serves("flip")
 def _flip(op: Op, input: Tensor, dims: Any) -> Tensor:
     dims = _listed(dims) and wrap_dims(dims, input.ndim)
     if not dims:
         return input.clone()
-    local, dim, split = _parts(input)
+    local, dim, split = unpack(input)
     if dim in dims:
         split = Split(reversed(split.runs()), split.group)
-    return _joined(local.flip(dims), dim, split, sharded_layout(input).fresh.strides)
+    return pack(local.flip(dims), dim, split, sharded_layout(input).fresh.strides)
 
 
 @family.serves("flipud fliplr")
@@ -73,13 +62,13 @@ def _roll(op: Op, input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
         return input.clone()
     if not dims:
         return input.flatten().roll(shifts, 0).reshape(input.shape).clone()
-    local, dim, split = _parts(input)
+    local, dim, split = unpack(input)
     for index, shift in enumerate(shifts):
         if dims[index] == dim:
             start = -shift % split.length
             shifts[index] = -split.local_position(start)
             split = Split([*split.runs(start), *split.runs(0, start)], split.group)
-    return _joined(local.roll(shifts, dims), dim, split)
+    return pack(local.roll(shifts, dims), dim, split)
 
 
 def _pad_dims(input: Tensor, pad: Sequence[int], *args: Any) -> Dims:
@@ -107,7 +96,7 @@ def _pad_with_constant(op: Op, input: Tensor, pad: Any, value: Any = 0) -> Any:
         raise RuntimeError(f"pad must have two widths for each of at most {input.ndim} dims: {pad}")
     if not pad:
         return input.clone()
-    local, dim, split = _parts(input)
+    local, dim, split = unpack(input)
     pad += [0] * (2 * input.ndim - len(pad))
     at = 2 * (input.ndim - 1 - dim)
     before, after = pad[at : at + 2]
@@ -120,14 +109,14 @@ def _pad_with_constant(op: Op, input: Tensor, pad: Any, value: Any = 0) -> Any:
     pad[at : at + 2] = [width * (owner == group.rank) for width, owner in ends]
     first, last = split.local_position(start), split.local_position(stop)
     local = torch.constant_pad_nd(local.narrow(dim, first, last - first), pad, value)
-    return _joined(local, dim, Split([ends[0], *runs, ends[1]], group))
+    return pack(local, dim, Split([ends[0], *runs, ends[1]], group))
 
 
 @family.serves("tril[_] triu[_]")
 def _triangle(op: Op, input: Tensor, diagonal: int = 0) -> Tensor:
     if input.ndim < 2:
         raise RuntimeError(f"{op.__name__}: input tensor must have at least 2 dimensions")
-    local, dim, split = _parts(input)
+    local, dim, split = unpack(input)
     rows, columns = (
         split.positions(local.device)
         if d == dim
@@ -136,8 +125,8 @@ def _triangle(op: Op, input: Tensor, diagonal: int = 0) -> Tensor:
     )
     edge = rows[:, None] + diagonal
     blank = columns > edge if op.__name__.startswith("tril") else columns < edge
-    result = _joined(local.masked_fill(blank, 0), dim, split)
-    return input.copy_(result) if op.__name__.endswith("_") else result
+    result = pack(local.masked_fill(blank, 0), dim, split)
+    return delivered(op, input, result)
 
 
 @family.serves("diag_embed")
@@ -145,7 +134,7 @@ def _diag_embed(op: Op, input: Tensor, offset: int = 0, dim1: int = -2, dim2: in
     dims = wrap_dim(dim1, input.ndim + 1), wrap_dim(dim2, input.ndim + 1)
     if not input.ndim or dims[0] == dims[1]:
         return NotImplemented
-    local, dim, split = _parts(input)
+    local, dim, split = unpack(input)
     if dim == input.ndim - 1:
         columns = torch.arange(split.length, device=local.device)
         blank = split.positions(local.device)[:, None] != columns
@@ -153,7 +142,7 @@ def _diag_embed(op: Op, input: Tensor, offset: int = 0, dim1: int = -2, dim2: in
     else:
         square = local.diag_embed()
     above, below = max(offset, 0), max(-offset, 0)
-    padded = F.pad(_joined(square, dim, split), [above, below, below, above])
+    padded = F.pad(pack(square, dim, split), [above, below, below, above])
     return padded.movedim((-2, -1), dims).contiguous()
 
 

@@ -1,4 +1,4 @@
-"""Sums, products, moments and norms. Over the split dim, only each rank's result travels."""
+"""Sums, products, moments, norms and softmax. Over the split dim, only ranks' results travel."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardplug import rules
+from shardplug_ops._checks import fallible
 from shardplug_ops._family import Family, Op
 from shardplug_ops._reducing import (
     by_rank,
@@ -15,12 +16,13 @@ from shardplug_ops._reducing import (
     finished,
     reduced_locally,
     result_dtype,
+    split_within,
     widened,
 )
 from shardplug_ops._shapes import split_once, wrap_dims
 
 family = Family()
-family.rule(rules.composite, "norm")
+family.rule(rules.composite, "norm F.softmax F.log_softmax F.softmin F.gumbel_softmax")
 
 
 def _across(names: str) -> Callable[[Op], Op]:
@@ -75,10 +77,8 @@ def _count_nonzero(op: Op, input: Tensor, dim: Any = None) -> Any:
 @family.serves("sum_to_size")
 def _sum_to_size(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     shape = op(torch.empty(input.shape, device="meta"), *args, **kwargs).shape
-    padded = (1,) * (input.ndim - len(shape)) + shape
-    dims = [
-        d for d, size in enumerate(padded) if size != input.shape[d] or d < len(padded) - len(shape)
-    ]
+    extra = input.ndim - len(shape)
+    dims = [d for d, size in enumerate(input.shape) if d < extra or size != shape[d - extra]]
     return finished(input.sum(dims, keepdim=True).reshape(shape), [], True) if dims else input
 
 
@@ -100,11 +100,9 @@ def _prod(
     x = split_once(widened(input, dtype))
 
     def product(x: Tensor) -> Tensor:
-        return (
-            x.prod(dtype=x.dtype).view((1,) * x.ndim)
-            if dim is None
-            else x.prod(dim, True, dtype=x.dtype)
-        )
+        if dim is None:
+            return x.prod(dtype=x.dtype).view((1,) * x.ndim)
+        return x.prod(dim, True, dtype=x.dtype)
 
     if not crosses_ranks(x, dims):
         return op(x, dim, keepdim, dtype=dtype)
@@ -116,7 +114,7 @@ def _logical(op: Op, input: Tensor, dim: Any = None, keepdim: bool = False) -> A
     dims = wrap_dims(dim, input.ndim)
     if dim in ((), []):
         return (input != 0).to(result_dtype(op, input))
-    if not crosses_ranks(input, dims) or not crosses_ranks(x := split_once(input), dims):
+    if (x := split_within(input, dims)) is None:
         return NotImplemented
     return op(by_rank(x, lambda local: op(local, dims, True)), dims, keepdim)
 
@@ -201,7 +199,7 @@ def _vector_norm(
     return finished(norm, dims, keepdim, real)
 
 
-@_across("linalg.matrix_norm")
+@family.serves("linalg.matrix_norm", otherwise=fallible(reduced_locally))  # some norms take an SVD
 def _matrix_norm(
     op: Op,
     input: Tensor,
@@ -214,7 +212,7 @@ def _matrix_norm(
     dims = wrap_dims(dim, input.ndim)
     if ord not in ("fro", 1, -1, math.inf, -math.inf) or not crosses_ranks(input, dims):
         return NotImplemented
-    result_dtype(op, input, ord, dim, dtype=dtype)
+    result_dtype(op, input, ord, dim, dtype=dtype)  # checks the arguments
     if ord == "fro":
         return torch.linalg.vector_norm(input, 2, dims, keepdim, dtype=dtype)
     summed, compared = reversed(dims) if math.isinf(ord) else dims
@@ -232,7 +230,7 @@ def _norm(
     *,
     dtype: Any = None,
 ) -> Any:
-    result_dtype(op, input, ord, dim, dtype=dtype)
+    result_dtype(op, input, ord, dim, dtype=dtype)  # checks the arguments
     dims = wrap_dims(dim, input.ndim)
     if ord is not None and len(dims) == 2:
         return torch.linalg.matrix_norm(input, ord, dims, keepdim, dtype=dtype)
@@ -254,6 +252,3 @@ def _softmax(op: Op, input: Tensor, dim: int, dtype: Any = None) -> Any:
     powers = x.exp()
     total = powers.sum(dim, keepdim=True)
     return (x - total.log() if "log" in op.__name__ else powers / total).to(dtype)
-
-
-family.rule(rules.composite, "F.softmax F.log_softmax F.softmin F.gumbel_softmax")

@@ -10,8 +10,8 @@ from torch import Tensor
 from shardplug import Layout, Split, op_name
 from shardplug.rules import View
 from shardplug_ops._family import Family, Op
-from shardplug_ops._shapes import moved_to, sharded_layout, wrap_dims
-from shardplug_ops._viewing import Plan, after_move, declined, like, planned, stand_in
+from shardplug_ops._shapes import even_layout, moved_to, sharded_layout, wrap_dims
+from shardplug_ops._viewing import Plan, after_move, declined, guarded_move, planned, view_layout
 
 family = Family()
 
@@ -20,7 +20,7 @@ _MAX_RUNS = 4096
 
 
 @planned(family, "view reshape flatten unflatten ravel")
-def reshaped(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
+def _reshape(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
     if any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
         return lambda x: _retyped(x, *args, **kwargs)
     meta = layout.meta()
@@ -32,7 +32,7 @@ def reshaped(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
         return lambda x: _reshaped_copy(x.clone(memory_format=torch.contiguous_format), out.shape)
     if target := _refolded(layout, out.shape):
         return View(target.with_strides(out.stride()), Tensor.view, *(target.local_shape or [()]))
-    return lambda x: _by_moving(x, out.shape, lambda x, to: stand_in(x, to, op_name(op)))
+    return lambda x: _by_moving(x, out.shape, lambda x, to: guarded_move(x, to, op_name(op)))
 
 
 def _reshaped_copy(x: Tensor, shape: torch.Size) -> Tensor:
@@ -46,7 +46,7 @@ def _by_moving(x: Tensor, shape: torch.Size, move: Callable[[Tensor, Layout], Te
     layout = sharded_layout(x)
 
     def even(shape: Sequence[int], dim: int) -> Layout:
-        return Layout(shape, dim, Split.even(shape[dim], layout.group))
+        return even_layout(shape, dim, layout.group)
 
     def outermost(shape: Sequence[int]) -> int:
         return next((dim for dim, size in enumerate(shape) if size > 1), 0)
@@ -70,7 +70,7 @@ def _refolded(layout: Layout, shape: Sequence[int]) -> Layout | None:
     if tuple(shape) == layout.shape:
         return layout.bare
     if not math.prod(shape):
-        return Layout(shape, 0, Split.even(shape[0], group))
+        return even_layout(shape, 0, group)
     if layout.split is None or layout.dim is None:
         return None if layout.shape else Layout.owned(shape, layout.boxes[0].rank, group)
     # In row-major order, ownership is a pattern that repeats once for each outer index.
@@ -101,12 +101,10 @@ def _retyped(x: Tensor, dtype: torch.dtype) -> Any:
         return View(layout, Tensor.view, dtype)(x)
     out = layout.meta(x.dtype).view(dtype)
     if layout.split and layout.dim is not None and layout.dim != x.ndim - 1:
-        return View(like(out, layout.dim, layout.split), Tensor.view, dtype)(x)
-    return (
-        after_move(Tensor.view, layout, 0, lambda x: x.view(dtype))(x)
-        if x.ndim > 1
-        else NotImplemented
-    )
+        return View(view_layout(out, layout.dim, layout.split), Tensor.view, dtype)(x)
+    if x.ndim <= 1:
+        return NotImplemented
+    return after_move(Tensor.view, layout, 0, lambda x: x.view(dtype))(x)
 
 
 @family.serves("view_as reshape_as")
@@ -118,8 +116,10 @@ def _reshaped_as(op: Op, input: Tensor, other: Tensor) -> Tensor:
 def _unsqueeze(op: Op, layout: Layout, dim: int) -> Plan:
     out = layout.meta().unsqueeze(dim)
     if layout.split is None or layout.dim is None:
-        return reshaped(op, layout, dim) if op is torch.unsqueeze else declined
-    return View(like(out, layout.dim + (dim % out.ndim <= layout.dim), layout.split), op, dim)
+        return _reshape(op, layout, dim) if op is torch.unsqueeze else declined
+    return View(
+        view_layout(out, layout.dim + (dim % out.ndim <= layout.dim), layout.split), op, dim
+    )
 
 
 @planned(family, "squeeze[_]")
@@ -129,9 +129,11 @@ def _squeeze(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
     named = wrap_dims(asked if len(asked) != 1 else asked[0], len(layout.shape))
     gone = tuple(dim for dim in named if layout.shape[dim] == 1 and out.ndim < len(layout.shape))
     if layout.split is None or layout.dim is None or layout.dim in gone:
-        return reshaped(Tensor.view, layout, out.shape) if op is torch.squeeze else declined
+        return _reshape(Tensor.view, layout, out.shape) if op is torch.squeeze else declined
     # The dims are named, since a local tensor may have other dims of size 1.
-    return View(like(out, layout.dim - sum(d < layout.dim for d in gone), layout.split), op, gone)
+    return View(
+        view_layout(out, layout.dim - sum(d < layout.dim for d in gone), layout.split), op, gone
+    )
 
 
 @family.serves("atleast_1d atleast_2d atleast_3d VF.atleast_1d VF.atleast_2d VF.atleast_3d")

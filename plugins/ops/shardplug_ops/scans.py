@@ -6,19 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import Layout, Split, from_layout, replicated, rules
+from shardplug import Split, from_layout, replicated, rules
 from shardplug_ops._family import Family, Op
+from shardplug_ops._local import cat_local, pack, unpack
 from shardplug_ops._reducing import crosses_ranks, result_dtype, widened
-from shardplug_ops._shapes import sharded_layout, split_of, wrap_dim
+from shardplug_ops._shapes import sharded_layout, wrap_dim
 
 family = Family()
 family.rule(rules.along, "cummax cummin")
+
+
+def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    """Unlike `torch.logaddexp`, this has a second gradient where one term is -inf."""
+    return torch.stack([a, b]).logsumexp(0)
+
 
 # How a scan combines two values, and the value that changes nothing.
 _MONOIDS: dict[Op, tuple[Op, float]] = {
     torch.cumsum: (torch.add, 0),
     torch.cumprod: (torch.mul, 1),
-    torch.logcumsumexp: (torch.logaddexp, -math.inf),
+    torch.logcumsumexp: (_logaddexp, -math.inf),
 }
 
 
@@ -28,15 +35,19 @@ def _scan(op: Op, input: Tensor, dim: int, **options: Any) -> Any:
     if not crosses_ranks(input, [dim]) or sharded_layout(input).split is None:
         return NotImplemented
     dtype = result_dtype(op, input, dim, **options)
-    x: Any = widened(input, dtype)
-    split = split_of(x)[1]
+    x = widened(input, dtype)
+    if op is torch.logcumsumexp and x.requires_grad and not x.is_complex():
+        # A run that starts with -inf gets NaN gradients, though dense does so only at the start.
+        masked = x == -math.inf
+        x = x.masked_fill(masked & ((~masked).cumsum(dim) > 0), -math.inf)
+    local, _, split = unpack(x)
     sizes = [stop - start for start, stop in split.spans]
-    scanned = torch.cat([op(run, dim) for run in x.local_tensor().split(sizes or [0], dim)], dim)
+    scanned = cat_local([op(run, dim) for run in local.split(sizes or [0], dim)], dim)
     counts = torch.tensor(sizes, dtype=torch.int64, device=x.device)
 
+    # Each run is then combined with the total of all runs before it.
     runs = Split([(1, owner) for owner in split.owners], split.group)
-    shape = [runs.length if d == dim else size for d, size in enumerate(x.shape)]
-    totals = from_layout(scanned.index_select(dim, counts.cumsum(0) - 1), Layout(shape, dim, runs))
+    totals = pack(scanned.index_select(dim, counts.cumsum(0) - 1), dim, runs)
     combine, neutral = _MONOIDS[op]
     through = op(replicated(totals, split.group), dim)
     before = torch.cat([torch.full_like(through.narrow(dim, 0, 1), neutral), through], dim)

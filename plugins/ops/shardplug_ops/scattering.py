@@ -7,31 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardplug import (
-    ShardedTensor,
-    from_layout,
-    full_tensor,
-    replicated,
-    rules,
-)
+from shardplug import from_layout, full_tensor, replicated, rules
 from shardplug.rules import Dims
-from shardplug_ops._checks import check_index, first_outside
-from shardplug_ops._family import Family, Op
-from shardplug_ops._labels import apart_from, is_split_on
-from shardplug_ops._lookup import check_indices, from_owners, with_a_slice
-from shardplug_ops._shapes import sharded_layout, split_of, wrap_dim
+from shardplug_ops._checks import check_index, check_range
+from shardplug_ops._family import Family, Op, delivered, is_in_place
+from shardplug_ops._labels import apart_from, each_element, is_split_on
+from shardplug_ops._local import from_owners, never_empty, unpack, with_extra_slice
+from shardplug_ops._shapes import first_layout, sharded_layout, wrap_dim
 
 family = Family()
 
 
 def _size(x: Tensor, dim: int) -> int:
     return x.shape[dim] if x.ndim else 1
-
-
-def _with_spare(local: Tensor, dim: int) -> Tensor:
-    """With one more slice along `dim`, for the indices that another rank owns."""
-    shape = [1 if d == dim else size for d, size in enumerate(local.shape)]
-    return torch.cat([local, local.new_zeros(shape)], dim)
 
 
 def _cropped(x: Tensor, index: Tensor, keep: int | None = None) -> Tensor:
@@ -64,18 +52,15 @@ def _locally(op: Op) -> Op:
 
 
 def pick(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    """`gather`, for an index that is known to be in range."""
+    """`gather`, for an index that has been checked."""
     if not (input.ndim and index.ndim and index.numel()):
         return _locally(torch.gather)(input, dim, index)
     input = _cropped(input, index, dim)
-    if not (isinstance(input, ShardedTensor) and is_split_on(input, [dim])):
+    if not is_split_on(input, [dim]):
         return _locally(torch.gather)(input, dim, index)
-    _, split = split_of(input)
-    if not isinstance(index, ShardedTensor):
-        # Each rank's own targets, passed as a plain tensor, would give nonsense here.
-        check_indices("gather", index, 0, split.length, split.group)
+    local, _, split = unpack(input)
     held, position = split.locate(full_tensor(index))
-    found = with_a_slice(input.local_tensor(), dim).gather(dim, position)
+    found = never_empty(local, dim).gather(dim, position)
     return from_owners(found, held, split.group)
 
 
@@ -84,7 +69,7 @@ def _gather(op: Op, input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool
     if sparse_grad:
         return NotImplemented
     dim = wrap_dim(dim, input.ndim)
-    check_index(index, dim, _size(input, dim), RuntimeError)
+    check_index(index, dim, _size(input, dim), first_layout(input, index).group, RuntimeError)
     return pick(input, dim, index)
 
 
@@ -96,7 +81,7 @@ def _take_along_dim(op: Op, input: Tensor, indices: Tensor, dim: int | None = No
         return NotImplemented
     dim = wrap_dim(dim, input.ndim)
     size = input.shape[dim]
-    check_index(indices, dim, size, RuntimeError, negative=True)
+    check_index(indices, dim, size, first_layout(input, indices).group, RuntimeError, negative=True)
     pairs = enumerate(zip(input.shape, indices.shape, strict=True))
     shape = [-1 if d == dim else torch.broadcast_shapes((m,), (n,))[0] for d, (m, n) in pairs]
     return pick(input.expand(shape), dim, (indices % max(size, 1)).expand(shape))
@@ -105,35 +90,37 @@ def _take_along_dim(op: Op, input: Tensor, indices: Tensor, dim: int | None = No
 @family.serves("put[_]")
 def _put(op: Op, input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     write = torch.index_add if accumulate else torch.index_copy
-    check_index(index, 0, input.numel(), IndexError, negative=True)
+    group = first_layout(input, index, source).group
+    check_index(index, 0, input.numel(), group, IndexError, negative=True)
     result = write(input.flatten(), 0, index.flatten() % max(input.numel(), 1), source.flatten())
     result = result.reshape(input.shape)
-    return input.copy_(result) if op.__name__.endswith("_") else result.clone()
+    return input.copy_(result) if is_in_place(op) else result.clone()
 
 
 @family.serves("scatter[_] scatter_add[_] scatter_reduce[_]")
 def _scatter(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    dim = wrap_dim(dim, input.ndim)
-    check_index(index, dim, _size(input, dim), RuntimeError)
+    dim, group = wrap_dim(dim, input.ndim), first_layout(input, index, args, kwargs).group
+    check_index(index, dim, _size(input, dim), group, RuntimeError)
     if not (input.ndim and index.ndim and index.numel()):
         return _locally(op)(input, dim, index, *args, **kwargs)
     args, kwargs = rules.map_tensors(lambda x: _cropped(x, index) if x.ndim else x, (args, kwargs))
-    _cropped(input.new_empty(()).expand(input.shape), index, dim)
-    if not (isinstance(input, ShardedTensor) and is_split_on(input, [dim])):
+    _cropped(input.new_empty(()).expand(input.shape), index, dim)  # checks that the index fits
+    if not is_split_on(input, [dim]):
         return _locally(op)(input, dim, index, *args, **kwargs)
-    layout, (_, split) = sharded_layout(input), split_of(input)
+    local, _, split = unpack(input)
     held, position = split.locate(full_tensor(index))
 
     def mine(src: Tensor) -> Tensor:
-        src = replicated(src, split.group)
-        # The spare slice must stay finite, or its zero gradient would turn into NaN.
+        src = replicated(src, group)
+        # The extra slice must stay finite, or its zero gradient would turn into NaN.
         return src.masked_fill(~held, 1) if src.ndim else src
 
     args, kwargs = rules.map_tensors(mine, (args, kwargs))
+    # The places that other ranks own go to an extra slice, which is then dropped.
     position = position.masked_fill(~held, split.local_size)
-    local = op(_with_spare(input.local_tensor(), dim), dim, position, *args, **kwargs)
-    result = from_layout(local.narrow(dim, 0, split.local_size).clone(), layout)
-    return input.copy_(result) if op.__name__.endswith("_") else result
+    local = op(with_extra_slice(local, dim), dim, position, *args, **kwargs)
+    result = from_layout(local.narrow(dim, 0, split.local_size).clone(), sharded_layout(input))
+    return delivered(op, input, result)
 
 
 @family.serves("index_add[_] index_copy[_] index_fill[_] index_reduce[_]")
@@ -142,16 +129,17 @@ def _index_write(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **k
     size = _size(input, dim)
     if index.ndim > 1:
         raise IndexError(f"{op.__name__}(): the index must be a vector, not {list(index.shape)}")
+    group = first_layout(input, index, args, kwargs).group
+    check_index(index, dim, size, group, IndexError, negative=fills)
     index = full_tensor(index)
-    check_index(index, dim, size, IndexError, negative=fills)
-    if not (isinstance(input, ShardedTensor) and is_split_on(input, [dim])):
+    if not is_split_on(input, [dim]):
         return _locally(op)(input, dim, index, *args, **kwargs)
-    _, split = split_of(input)
+    local, _, split = unpack(input)
     held, position = split.locate(index.flatten() % max(size, 1))
     (chosen,) = held.nonzero(as_tuple=True)
 
     def mine(source: Tensor) -> Tensor:
-        source = replicated(source, split.group)
+        source = replicated(source, group)
         if fills:
             return source
         if _size(source, dim) != index.numel():
@@ -162,12 +150,12 @@ def _index_write(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **k
         return torch.atleast_1d(source).index_select(dim, chosen)
 
     args, kwargs = rules.map_tensors(mine, (args, kwargs))
-    local = op(input.local_tensor(), dim, position[chosen], *args, **kwargs)
-    return input if op.__name__.endswith("_") else from_layout(local, sharded_layout(input))
+    local = op(local, dim, position[chosen], *args, **kwargs)
+    return input if is_in_place(op) else from_layout(local, sharded_layout(input))
 
 
 @family.serves("diagonal_scatter select_scatter slice_scatter")
-def _embed(op: Op, input: Tensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _scatter_to_view(op: Op, input: Tensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     views: dict[str, Op] = {"diagonal_scatter": torch.diagonal, "select_scatter": torch.select}
     result = input.clone()
     part = views.get(op.__name__, _sliced)(result, *args, **kwargs)
@@ -184,12 +172,7 @@ def _sliced(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: i
     return x[(*[slice(None)] * wrap_dim(dim, x.ndim), slice(start, end, step))]
 
 
-def _each_element(input: Tensor, num_classes: int) -> Dims:
-    labels = apart_from(input, [])
-    return Dims({input: labels}, labels)
-
-
-_one_hot_locally = rules.lift(F.one_hot, _each_element)
+_one_hot_locally = rules.lift(F.one_hot, each_element)
 
 
 @family.serves("F.one_hot")
@@ -197,8 +180,9 @@ def _one_hot(op: Op, input: Tensor, num_classes: int = -1) -> Any:
     if not input.numel():
         return NotImplemented
     num_classes = int(input.max()) + 1 if num_classes == -1 else num_classes
-    if (bad := first_outside(input, 0, num_classes - 1)) is not None:
-        raise RuntimeError(f"Class values must be from 0 to {num_classes - 1}, but one is {bad}")
+    message = f"Class values must be from 0 to {num_classes - 1}, but one is {{}}"
+    group = sharded_layout(input).group
+    check_range("one_hot", input, 0, num_classes - 1, group, RuntimeError, message)
     return _one_hot_locally(input, num_classes)
 
 

@@ -11,7 +11,7 @@ from shardplug import Layout, Split
 from shardplug.rules import View
 from shardplug_ops._family import Family, Op
 from shardplug_ops._shapes import sharded_layout, wrap_dim
-from shardplug_ops._viewing import Plan, after_move, like, planned, stand_in
+from shardplug_ops._viewing import Plan, after_move, guarded_move, planned, view_layout
 
 family = Family()
 
@@ -32,6 +32,7 @@ def as_slices(index: Index) -> Index:
 
 @functools.lru_cache(maxsize=4096)
 def slice_plan(layout: Layout, index: Index) -> Plan:
+    """How `sliced` serves tensors of this layout."""
     out = layout.meta()[as_slices(index)]
     if not layout.shape:
         return lambda x: x.view(out.shape)
@@ -52,8 +53,7 @@ def slice_plan(layout: Layout, index: Index) -> Plan:
     items[at] = taken[1]
     dim = sum(type(item) is not int for item in items[:at])
     local = as_slices(tuple(items))
-    # Indexing that changes nothing would still make a new as in dense torch.
-    return View(like(out, dim, taken[0]), Tensor.__getitem__, local)
+    return View(view_layout(out, dim, taken[0]), Tensor.__getitem__, local)
 
 
 def _one_for_each_dim(index: Index, ndim: int) -> list[Any]:
@@ -96,7 +96,7 @@ def _after_recut(layout: Layout, step: int, index: Index) -> Plan:
     runs = [(size * step, owner) for size, owner in Split.even(whole, layout.group).runs()]
     split = Split([*runs, (rest, runs[-1][1])], layout.group)
     target = Layout(layout.shape, layout.dim, split)
-    return lambda x: sliced(stand_in(x, target, "a slice with a step"), index)
+    return lambda x: sliced(guarded_move(x, target, "a slice with a step"), index)
 
 
 def _at(dim: int, item: Any) -> Index:
@@ -105,14 +105,14 @@ def _at(dim: int, item: Any) -> Index:
 
 @planned(family, "narrow")
 def _narrow(op: Op, layout: Layout, dim: int, start: int, length: int) -> Plan:
-    op(layout.meta(), dim, start, length)
+    op(layout.meta(), dim, start, length)  # checks the arguments
     start += layout.shape[dim] * (start < 0)
     return slice_plan(layout, _at(wrap_dim(dim, len(layout.shape)), (start, start + length, None)))
 
 
 @planned(family, "select")
 def _select(op: Op, layout: Layout, dim: int, index: int) -> Plan:
-    op(layout.meta(), dim, index)
+    op(layout.meta(), dim, index)  # checks the arguments
     return slice_plan(layout, _at(wrap_dim(dim, len(layout.shape)), int(index)))
 
 
@@ -132,7 +132,7 @@ def _split(op: Op, layout: Layout, *args: Any, dim: int = 0, **kwargs: Any) -> P
         edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
         splits = [Split(split.runs(*edge), layout.group) for edge in edges]
         sizes = [part.local_size for part in splits]
-    layouts = [like(out, layout.dim, part) for out, part in zip(outs, splits, strict=True)]
+    layouts = [view_layout(out, layout.dim, part) for out, part in zip(outs, splits, strict=True)]
     return View(layouts, Tensor.split_with_sizes, sizes, dim)
 
 
@@ -142,7 +142,7 @@ def _unbind(op: Op, layout: Layout, dim: int = 0) -> Plan:
     dim = wrap_dim(dim, len(layout.shape))
     if layout.split and layout.dim is not None and dim != layout.dim:
         kept = layout.dim - (dim < layout.dim)
-        return View([like(out, kept, layout.split) for out in outs], op, dim)
+        return View([view_layout(out, kept, layout.split) for out in outs], op, dim)
     ones = [1] * len(outs)
     return lambda x: tuple(row.squeeze(dim) for row in x.split_with_sizes(ones, dim))
 

@@ -5,16 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import Layout, Split, op_name
+from shardplug import Layout, Split
 from shardplug.rules import View
-from shardplug_ops._family import Family, Op
+from shardplug_ops._family import Family, Op, is_in_place
 from shardplug_ops._shapes import sharded_layout, wrap_dim
-from shardplug_ops._viewing import Plan, after_move, declined, like, planned, probe
+from shardplug_ops._viewing import Plan, after_move, declined, planned, probe, view_layout
 
 family = Family()
 
 
 def _call(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The op may be a property, such as `Tensor.T`."""
     return op(x, *args, **kwargs) if callable(op) else op.__get__(x)
 
 
@@ -23,12 +24,12 @@ def _call(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 )
 def _permute(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
     order = [size - 2 for size in _call(op, probe(len(layout.shape)), *args, **kwargs).shape]
-    in_place = op_name(op).endswith("_")
+    in_place = is_in_place(op)
     if not order:
         return View(layout, lambda x: x if in_place else x.view(x.shape))
     if layout.split is None or layout.dim is None:
         return declined if in_place else after_move(op, layout, 0, lambda x: x.permute(order))
-    target = like(layout.meta().permute(order), order.index(layout.dim), layout.split)
+    target = view_layout(layout.meta().permute(order), order.index(layout.dim), layout.split)
     if in_place:
         return View(target, lambda x: op(x, *args, **kwargs))
     swapped = [dim for at, dim in enumerate(order) if at != dim]
@@ -39,7 +40,7 @@ def _permute(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
 
 @family.serves("adjoint Tensor.mH Tensor.H")
 def _adjoint(op: Op, input: Tensor) -> Tensor:
-    _call(op, probe(input.ndim))
+    _call(op, probe(input.ndim))  # checks the number of dims
     return (input.transpose(-2, -1) if input.ndim else input).conj()
 
 
@@ -58,7 +59,7 @@ def _complex_view(op: Op, input: Tensor) -> Any:
     layout = sharded_layout(input)
     out = op(layout.meta(input.dtype))
     if layout.split and layout.dim is not None and layout.dim < out.ndim:
-        return View(like(out, layout.dim, layout.split), op)(input)
+        return View(view_layout(out, layout.dim, layout.split), op)(input)
     return after_move(op, layout, 0, op)(input) if out.ndim and input.ndim else NotImplemented
 
 
@@ -73,7 +74,7 @@ def _expand(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
     dim, split = layout.dim + out.ndim - len(layout.shape), layout.split
     if out.shape[dim] != split.length:
         split = Split([(out.shape[dim], split.owners[0])], layout.group)
-    target = like(out, dim, split)
+    target = view_layout(out, dim, split)
     return View(target, Tensor.expand, target.local_shape)
 
 
@@ -106,7 +107,9 @@ def _diagonal(op: Op, layout: Layout, offset: int = 0, dim1: int = 0, dim2: int 
     dim1, dim2 = (wrap_dim(dim, len(layout.shape)) for dim in (dim1, dim2))
     dim, split = layout.dim, layout.split
     if split and dim is not None and dim not in (dim1, dim2):
-        return View(like(out, dim - (dim1 < dim) - (dim2 < dim), split), op, offset, dim1, dim2)
+        return View(
+            view_layout(out, dim - (dim1 < dim) - (dim2 < dim), split), op, offset, dim1, dim2
+        )
     if not split or len(set(split.owners)) < len(split.owners):
         return after_move(op, layout, dim or 0, lambda x: x.diagonal(offset, dim1, dim2))
     # With one run a rank, its part of the diagonal is another diagonal of its block.
@@ -114,7 +117,7 @@ def _diagonal(op: Op, layout: Layout, offset: int = 0, dim1: int = 0, dim2: int 
     first = max(-sign * offset, 0)
     along = Split(split.runs(first, first + out.shape[-1]), layout.group)
     start = split.spans[0][0] if split.spans else 0
-    return View(like(out, out.ndim - 1, along), op, offset + sign * start, dim1, dim2)
+    return View(view_layout(out, out.ndim - 1, along), op, offset + sign * start, dim1, dim2)
 
 
 @family.serves("linalg.diagonal")
@@ -127,7 +130,7 @@ def _unfold(op: Op, layout: Layout, dimension: int, size: int, step: int) -> Pla
     out = layout.meta().unfold(dimension, size, step)
     others = [d for d in range(len(layout.shape)) if d != wrap_dim(dimension, len(layout.shape))]
     if layout.split and layout.dim is not None and layout.dim in others:
-        return View(like(out, layout.dim, layout.split), op, dimension, size, step)
+        return View(view_layout(out, layout.dim, layout.split), op, dimension, size, step)
     if not others:
         return declined
     return after_move(op, layout, others[0], lambda x: x.unfold(dimension, size, step))

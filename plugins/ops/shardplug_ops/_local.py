@@ -1,0 +1,53 @@
+"""From a sharded tensor to its local tensor and back, for ops that are written by hand."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardplug import Group, Layout, PartialTensor, ShardedTensor, Split, from_layout, full_tensor
+from shardplug_ops._shapes import split_of, split_once
+
+
+def unpack(x: Tensor) -> tuple[Tensor, int, Split]:
+    """The local tensor, the split dim and its Split. A grid is moved first."""
+    x = split_once(x)
+    assert isinstance(x, ShardedTensor)
+    return x.local_tensor(), *split_of(x)
+
+
+def pack(local: Tensor, dim: int, split: Split, strides: Sequence[int] | None = None) -> Tensor:
+    """The sharded tensor of which `local` is this rank's part."""
+    shape = [*local.shape]
+    shape[dim] = split.length
+    return from_layout(local, Layout(shape, dim, split, strides))
+
+
+def from_owners(values: Tensor, held: Tensor, group: Group) -> Tensor:
+    """A tensor of which each element comes from the one rank where `held` is true."""
+    if values.dtype is torch.bool:
+        return full_tensor(from_owners(values.to(torch.uint8), held, group)).bool()
+    # Adding -0.0 changes nothing, not even the sign of a zero.
+    return PartialTensor.from_local(values.masked_fill(~held, -0.0), group)
+
+
+def cat_local(parts: Sequence[Tensor], dim: int) -> Tensor:
+    """`torch.cat` of local tensors, which stays twice differentiable if one is empty.
+
+    Torch gives an empty vector a constant gradient, so its rank would leave the second backward.
+    """
+    if all(part.ndim == 1 for part in parts):
+        return torch.cat([part.unsqueeze(1) for part in parts]).squeeze(1)
+    return torch.cat(list(parts), dim)
+
+
+def with_extra_slice(local: Tensor, dim: int) -> Tensor:
+    """`local` and then one slice of zeros, along `dim`."""
+    shape = [*local.shape]
+    shape[dim] = 1
+    return cat_local([local, local.new_zeros(shape)], dim)
+
+
+def never_empty(local: Tensor, dim: int) -> Tensor:
+    """`local`, with a slice of zeros if it is empty along `dim`, which many kernels refuse."""
+    return local if local.shape[dim] else with_extra_slice(local, dim)
