@@ -156,3 +156,24 @@ def test_arrays_are_compared():
     assert_equals_dense(lambda x: x.numpy(), torch.arange(5), limit=2)
     with pytest.raises(AssertionError, match="result differs"):
         assert_equals_dense(lambda x: x.numpy() + (type(x) is torch.Tensor), torch.arange(5))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("view", [lambda out: out, torch.Tensor.numpy])
+def test_a_buffer_that_every_call_returns_is_not_compared_with_itself(view):
+    out = torch.empty(4)
+
+    def fill(error):
+        return lambda x: view(out.copy_(full_tensor(x) + error * bool(layout_of(x))))
+
+    assert_equals_dense(fill(0), torch.ones(4), gradients=False)
+    with pytest.raises(AssertionError, match="result differs"):
+        assert_equals_dense(fill(1), torch.ones(4), gradients=False)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("dense", [1.0, 1e40, 1e40j])
+def test_numbers_are_compared_with_float32s_tolerance_beyond_its_range(dense):
+    assert_equals_dense(lambda x: dense * 1.00001 if layout_of(x) else dense, torch.ones(1))
+    with pytest.raises(AssertionError, match="result differs"):
+        assert_equals_dense(lambda x: dense * 2 if layout_of(x) else dense, torch.ones(1))

@@ -85,8 +85,7 @@ def assert_equals_dense(
         gradients and (x.requires_grad if chosen else x.is_floating_point() or x.is_complex())
         for x in tensors.values()
     ]
-
-    outputs: set[str] = set()
+    outputs: set[str] = set()  # the values to differentiate, which the dense call names
 
     def observe(case: Case, note: str) -> dict[str, Any]:
         try:
@@ -96,7 +95,8 @@ def assert_equals_dense(
             error.add_note(note)
             raise
 
-    expected = observe((None,) * len(tensors), "This was the dense call.")
+    dense = observe((None,) * len(tensors), "This was the dense call.")
+    expected = {name: _snapshot(value) for name, value in dense.items()}
     for case in cases:
         layouts = "".join(
             f"\n  {name}: {list(x.shape)}, {_describe(spec, x.shape, group)}"
@@ -130,7 +130,7 @@ def _observe(
 ) -> dict[str, Any]:
     """All that a call gives and does, as plain values under readable names.
 
-    The dense call lists in `outputs` the values to differentiate.
+    The dense call adds to `outputs` the names of the values to differentiate.
     """
     sources = {}
     for (name, x), spec, track in zip(tensors.items(), case, tracked, strict=True):
@@ -157,21 +157,34 @@ def _observe(
 
     ends = [x for name, x in seen.items() if name in outputs and getattr(x, "requires_grad", False)]
     wanted = {name: x for name, x in sources.items() if x.requires_grad}
-    if ends and wanted:
-        generator = torch.Generator().manual_seed(0)
-        weights = [
-            torch.randn(x.shape, dtype=x.dtype, generator=generator, device="cpu").to(x.device)
-            for x in ends
-        ]
-        grads = torch.autograd.grad(ends, list(wanted.values()), weights, allow_unused=True)
-        for (name, x), grad in zip(wanted.items(), grads, strict=True):
-            seen[f"the gradient of {name}"] = None if grad is None else shardplug.full_tensor(grad)
-            alike = grad is None or _cut(grad) == _cut(x)
-            seen[f"whether the gradient of {name} is laid out like it"] = alike
+    return seen | _gradients(ends, wanted) if ends and wanted else seen
+
+
+def _gradients(outputs: Sequence[Tensor], sources: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The gradient of each source, under random output gradients that are the same in each call."""
+    generator = torch.Generator().manual_seed(0)
+    weights = [
+        torch.randn(x.shape, dtype=x.dtype, generator=generator, device="cpu").to(x.device)
+        for x in outputs
+    ]
+    grads = torch.autograd.grad(outputs, list(sources.values()), weights, allow_unused=True)
+    seen: dict[str, Any] = {}
+    for (name, x), grad in zip(sources.items(), grads, strict=True):
+        seen[f"the gradient of {name}"] = None if grad is None else shardplug.full_tensor(grad)
+        alike = grad is None or _cut(grad) == _cut(x)
+        seen[f"whether the gradient of {name} is laid out like it"] = alike
     return seen
 
 
+def _snapshot(value: Any) -> Any:
+    """A copy that later calls cannot change, as they would a buffer that the function reuses."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    return value.copy() if isinstance(value, numpy.ndarray) else value
+
+
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """What is inside nested containers, under names such as "inputs[0]['mask']"."""
     if (items := parts(value)) is None:
         yield name, value
     for key, item in items or ():
@@ -192,30 +205,41 @@ def _cut(x: Tensor) -> object:
 def _first_flaw(
     found: dict[str, Any], expected: dict[str, Any], rtol: float | None, atol: float | None
 ) -> str:
-    for name in {**expected, **found}:
-        ours, dense = (seen.get(name, "nothing") for seen in (found, expected))
+    """A sentence about the first observation that differs, or "" if none does."""
+    for name in expected | found:
+        ours, dense = found.get(name, "nothing"), expected.get(name, "nothing")
         if isinstance(dense, float | complex) and isinstance(ours, type(dense)):
+            # A number gets float32's tolerance, but need not fit in a float32.
+            precision = torch.tensor(dense).dtype
+            ours, dense = (torch.tensor(numpy.asarray(x)) for x in (ours, dense))
+            flaw = _tensor_flaw(ours, dense, precision, rtol, atol)
+        elif isinstance(dense, numpy.ndarray) and isinstance(ours, numpy.ndarray):
             ours, dense = torch.tensor(ours), torch.tensor(dense)
-        if isinstance(dense, numpy.ndarray) and isinstance(ours, numpy.ndarray):
-            ours, dense = torch.tensor(ours), torch.tensor(dense)
-        if not (isinstance(ours, Tensor) and isinstance(dense, Tensor)):
-            if type(ours) is not type(dense) or ours != dense:
-                return f"{name} is {ours!r}, but dense gives {dense!r}"
-            continue
-        ours, dense = ours.detach().to_dense(), dense.detach().to_dense()
-        alike = ours.dtype is dense.dtype and ours.device == dense.device
-        if alike and dense.dtype is not torch.complex32 and torch.equal(ours, dense):
-            continue
-        usual = _TOLERANCES.get(dense.dtype.to_real(), (0, 0))
-        relative, absolute = (
-            (usual[0] if rtol is None else rtol),
-            (usual[1] if atol is None else atol),
-        )
-        try:
-            torch.testing.assert_close(ours, dense, rtol=relative, atol=absolute, equal_nan=True)
-        except AssertionError as error:
-            values = f"\nsharded: {ours}\ndense: {dense}" if dense.numel() <= 64 else ""
-            return f"{name} differs from dense. {error}{values}"
+            flaw = _tensor_flaw(ours, dense, dense.dtype, rtol, atol)
+        elif isinstance(dense, Tensor) and isinstance(ours, Tensor):
+            flaw = _tensor_flaw(ours, dense, dense.dtype, rtol, atol)
+        else:
+            same = type(ours) is type(dense) and ours == dense
+            flaw = "" if same else f"is {ours!r}, but dense gives {dense!r}"
+        if flaw:
+            return f"{name} {flaw}"
+    return ""
+
+
+def _tensor_flaw(
+    ours: Tensor, dense: Tensor, precision: torch.dtype, rtol: float | None, atol: float | None
+) -> str:
+    ours, dense = ours.detach().to_dense(), dense.detach().to_dense()
+    alike = ours.dtype is dense.dtype and ours.device == dense.device
+    if alike and dense.dtype is not torch.complex32 and torch.equal(ours, dense):
+        return ""  # a quick way out, as assert_close is slow
+    usual_rtol, usual_atol = _TOLERANCES.get(precision.to_real(), (0, 0))
+    rtol, atol = usual_rtol if rtol is None else rtol, usual_atol if atol is None else atol
+    try:
+        torch.testing.assert_close(ours, dense, rtol=rtol, atol=atol, equal_nan=True)
+    except AssertionError as error:
+        values = f"\nsharded: {ours}\ndense: {dense}" if dense.numel() <= 64 else ""
+        return f"differs from dense. {error}{values}"
     return ""
 
 

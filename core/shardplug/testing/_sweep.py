@@ -3,7 +3,7 @@
 import functools
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from shardplug._collectives.group import Group
@@ -16,6 +16,8 @@ from shardplug._runtime import group_of
 Case = tuple[ShardingSpec | None, ...]
 #: A kind of cut, and its dim counted from the last, so that equal keys line up as in broadcasting.
 _Key = tuple[str, int]
+#: An offset and a size along one dim.
+_Run = tuple[int, int]
 
 
 def sample_specs(shape: Sequence[int], process_group: Any = None) -> dict[str, ShardingSpec]:
@@ -35,7 +37,11 @@ def sample_specs(shape: Sequence[int], process_group: Any = None) -> dict[str, S
 def sample_cases(
     shapes: Sequence[Sequence[int]], group: Group, limit: int, seed: int = 0
 ) -> list[Case]:
-    """At most `limit` ways to lay out an op's operands, the same on every rank."""
+    """At most `limit` ways to lay out an op's operands, the same on every rank.
+
+    There are four families: all operands cut alike, one cut alone, one kind of cut on different
+    dims, and any mixture.
+    """
     tables = [keyed_specs(tuple(shape), group.ranks) for shape in shapes]
     keys = list(dict.fromkeys(key for table in tables for key in table))
     rng = random.Random(seed)
@@ -46,7 +52,7 @@ def sample_cases(
 
     alike = [tuple(table.get(key) for table in tables) for key in keys]
     alone = [
-        tuple(spec if other == at else None for other in range(len(tables)))
+        one_sharded(spec, at, len(tables))
         for at, table in enumerate(tables)
         for spec in table.values()
     ]
@@ -54,14 +60,34 @@ def sample_cases(
     mixed = [tuple(pick(table, None) for table in tables) for _ in keys]
     # Each family gets an equal share of the limit, and an even spread within it.
     families = [rng.sample(family, len(family)) for family in (alike, alone, crossed, mixed)]
-    chosen: dict[object, Case] = {}
-    for case in itertools.chain(*itertools.zip_longest(*families)):
-        if case and any(case) and len(chosen) < limit:
-            pairs = zip(case, shapes, strict=True)
-            cuts = tuple(spec and Layout.of(spec, shape, group).bare for spec, shape in pairs)
-            chosen.setdefault(cuts, case)
+    in_turn = itertools.chain(*itertools.zip_longest(*families))
+    cases = distinct((case for case in in_turn if case and any(case)), shapes, group)
     # The first failure is the one reported, so the simplest go first.
-    return sorted(chosen.values(), key=lambda case: sum(spec is not None for spec in case))
+    return sorted(itertools.islice(cases, max(limit, 0)), key=count_sharded)
+
+
+def one_sharded(spec: ShardingSpec, at: int, count: int) -> Case:
+    """The case in which only operand `at` of `count` is sharded."""
+    return tuple(spec if index == at else None for index in range(count))
+
+
+def count_sharded(case: Case) -> int:
+    return sum(spec is not None for spec in case)
+
+
+def distinct(
+    cases: Iterable[Case], shapes: Sequence[Sequence[int]], group: Group, by_class: bool = False
+) -> Iterator[Case]:
+    """The first case for each way of cutting. With `by_class`, the specs' classes count too."""
+    seen = set()
+    for case in cases:
+        cuts = tuple(
+            spec and (Layout.of(spec, shape, group).bare, by_class and type(spec))
+            for spec, shape in zip(case, shapes, strict=True)
+        )
+        if cuts not in seen:
+            seen.add(cuts)
+            yield case
 
 
 @functools.lru_cache(1024)
@@ -77,12 +103,12 @@ def keyed_specs(shape: tuple[int, ...], ranks: tuple[int, ...]) -> dict[_Key, Sh
     long = [dim for dim, size in enumerate(shape) if size > 1]
     if len(long) > 1 and len(ranks) > 1:
         quarters = [
-            _part(_part(_whole(shape), long[0], rows), long[-1], columns)
+            {long[0]: rows, long[-1]: columns}
             for rows in _runs(_dealt(shape[long[0]], 2))
             for columns in _runs(_dealt(shape[long[-1]], 2))
         ]
         owners = [ranks[index % len(ranks)] for index in (0, 1, 3, 2)]
-        specs["grid", 0] = _enumerated(quarters, owners)
+        specs["grid", 0] = _enumerated(shape, quarters, owners)
     return specs
 
 
@@ -90,7 +116,7 @@ def _splits(
     shape: Sequence[int], dim: int, ranks: Sequence[int]
 ) -> Iterator[tuple[str, ShardingSpec]]:
     def cut(sizes: Sequence[int], owners: Sequence[int]) -> ShardingSpec:
-        return _enumerated([_part(_whole(shape), dim, run) for run in _runs(sizes)], owners)
+        return _enumerated(shape, [{dim: run} for run in _runs(sizes)], owners)
 
     length, count = shape[dim], len(ranks)
     yield "even", ChunkShardingSpec(dim, ranks)
@@ -104,25 +130,20 @@ def _splits(
 
 
 def _dealt(length: int, count: int) -> list[int]:
+    """`count` sizes that add up to `length` and differ by at most one."""
     return [length // count + (index < length % count) for index in range(count)]
 
 
-def _runs(sizes: Sequence[int]) -> list[tuple[int, int]]:
+def _runs(sizes: Sequence[int]) -> list[_Run]:
     return list(zip(itertools.accumulate([0, *sizes]), sizes, strict=False))
 
 
-def _whole(shape: Sequence[int]) -> list[tuple[int, int]]:
-    return [(0, size) for size in shape]
-
-
-def _part(box: list[tuple[int, int]], dim: int, run: tuple[int, int]) -> list[tuple[int, int]]:
-    return [*box[:dim], run, *box[dim + 1 :]]
-
-
-def _enumerated(boxes: list[list[tuple[int, int]]], owners: Sequence[int]) -> ShardingSpec:
-    return EnumerableShardingSpec(
-        [
-            ShardMetadata([at for at, _ in box], [size for _, size in box], owner)
-            for box, owner in zip(boxes, owners, strict=True)
-        ]
-    )
+def _enumerated(
+    shape: Sequence[int], boxes: list[dict[int, _Run]], owners: Sequence[int]
+) -> ShardingSpec:
+    """A spec with a shard for each box. A box names the dims that it cuts, and spans the others."""
+    shards = []
+    for box, owner in zip(boxes, owners, strict=True):
+        runs = [box.get(dim, (0, length)) for dim, length in enumerate(shape)]
+        shards.append(ShardMetadata([at for at, _ in runs], [size for _, size in runs], owner))
+    return EnumerableShardingSpec(shards)
