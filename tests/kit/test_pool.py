@@ -52,7 +52,11 @@ def test_a_rank_that_fails_alone_does_not_hang_the_others(pool):
 
 @pytest.mark.parametrize(
     ("die", "text"),
-    [(lambda: os._exit(3), "exited with status 3"), (lambda: signal.raise_signal(9), "SIGKILL")],
+    [
+        (lambda: os._exit(3), "exited with status 3"),
+        (lambda: signal.raise_signal(9), "SIGKILL"),
+        (lambda: signal.raise_signal(40), "SIG40"),
+    ],
 )
 def test_a_death_is_reported_before_what_it_causes(pool, die, text):
     first = report_of(pool, lambda: die() if dist.get_rank() == 2 else dist.barrier())
@@ -124,6 +128,26 @@ def test_a_warning_that_the_rank_allows_is_no_error_here(pool):
     assert [str(warning.message) for warning in caught] == ["fine"]
 
 
+def test_a_warning_with_a_constructor_of_its_own_is_repeated(pool):
+    class Dated(UserWarning):
+        def __init__(self, text, year):
+            super().__init__(f"{text} since {year}")
+
+    with pytest.warns(Dated, match="old since 2020"):
+        pool.run(lambda: warnings.warn(Dated("old", 2020), stacklevel=1))
+
+
+def test_a_forked_worker_does_not_keep_the_caller_from_exiting():
+    source = """if True:
+        import multiprocessing, os, time
+        from shardplug.testing import RankPool
+        RankPool(1).run(os.getpid)
+        context = multiprocessing.get_context("fork")
+        context.Process(target=time.sleep, args=[90], daemon=True).start()
+    """
+    subprocess.run([sys.executable, "-c", source], check=True, timeout=80)
+
+
 @pytest.mark.parametrize("size", [0, -1, 2.0, "2"])
 def test_a_bad_size_is_refused(size):
     with pytest.raises(ValueError, match="positive int"):
@@ -134,7 +158,7 @@ def test_pytest_reports_failures_and_leaves_nothing_behind_when_killed(pytester)
     """One run serves several claims, because each run has to import torch."""
     pytester.makepyfile(
         """
-        import os, signal, sys, threading, time
+        import os, signal, sys, threading, time, unittest
         import pytest
 
         def test_no_torch():
@@ -148,6 +172,15 @@ def test_pytest_reports_failures_and_leaves_nothing_behind_when_killed(pytester)
         @pytest.mark.ranks(2)
         def test_skip():
             pytest.skip("not today")
+
+        @pytest.mark.ranks(2)
+        class TestOld(unittest.TestCase):
+            def test_old(self):
+                pass
+
+        @pytest.mark.parametrize("x", [pytest.param(1, marks=pytest.mark.ranks(2))])
+        def test_param(x):
+            pass
 
         @pytest.fixture
         def lock():
@@ -172,7 +205,7 @@ def test_pytest_reports_failures_and_leaves_nothing_behind_when_killed(pytester)
     pytester.makeconftest(
         """
         def pytest_runtest_logreport(report):
-            if report.when == "call":
+            if report.when == "call" or report.failed:
                 print("", report.head_line, report.outcome, report.longrepr, flush=True)
         """
     )
@@ -183,6 +216,8 @@ def test_pytest_reports_failures_and_leaves_nothing_behind_when_killed(pytester)
             "* test_no_torch passed *",
             "* test_wrong?ranks2? failed ranks 0, 1 of 2 failed: *: assert (3 * 2) == 7",
             "* test_skip?ranks2? skipped *not today*",
+            "* TestOld.test_old failed the ranks marker goes on *",
+            "* test_param?1? failed the ranks marker goes on *",
             "* test_unpicklable?ranks2? failed cannot send the argument 'lock' *",
         ]
     )

@@ -49,6 +49,18 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("world_size", sizes, ids=[f"ranks{size}" for size in sizes])
 
 
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    # pytest does not parametrize a unittest method, and would run it here, with no ranks at all.
+    if isinstance(item, pytest.Function) and item.get_closest_marker("ranks"):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "world_size" not in parameters:
+            pytest.fail(
+                "the ranks marker goes on a test function, or on its class or module. It cannot "
+                "run a unittest.TestCase, or be given to pytest.param",
+                pytrace=False,
+            )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     item, marker = pyfuncitem, pyfuncitem.get_closest_marker("ranks")
@@ -63,12 +75,13 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         results = pool.run(run_test, test, arguments)
     except RankError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
-    if early := next(filter(None, results), None):
-        if None in results:
+    if request := next(filter(None, results), None):
+        if None in results:  # only some ranks left the test early, so they may be out of step
             pool.close()
-        if early[0] == "xfail":
-            pytest.xfail(early[1])
-        raise pytest.skip.Exception(early[1], _use_item_location=True)
+        outcome, reason = request
+        if outcome == "xfail":
+            pytest.xfail(reason)
+        raise pytest.skip.Exception(reason, _use_item_location=True)
     return True
 
 
@@ -83,6 +96,7 @@ class _Test:
 
 
 def _pool_for(item: pytest.Function, env: Mapping[str, str]) -> RankPool:
+    """A pool of the test's size and environment. The least recently used ones are closed."""
     size = item.callspec.params["world_size"]
     assert isinstance(size, int)
     # These two are read once, when plugins load and when a group is first used.

@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 _STARTUP = 120  # seconds for the ranks to find each other
 _GRACE = 1  # seconds for the other ranks to finish once one has failed
+# The files that carry a call to a rank. Their frames tell the user nothing.
+_CARRIERS = [str(Path(__file__).with_name(name)) for name in ("_rank.py", "_remote.py")]
 
 
 class RankPool:
@@ -67,13 +69,11 @@ class RankPool:
         except BaseException:
             self.close()
             raise
-        if outcomes[0].position is None or len({each.position for each in outcomes}) > 1:
+        positions = {outcome.position for outcome in outcomes}
+        if None in positions or len(positions) > 1:  # the group is broken, or out of step
             self.close()
         for warning in dict.fromkeys(entry for each in outcomes for entry in each.warnings):
-            text, pickled, filename, line = warning
-            category = pickle.loads(pickled)
-            # The rank's filters let it through, so those here have no second say.
-            warnings.showwarning(category(text), category, filename, line)
+            _repeat_warning(*warning)
         return [pickle.loads(outcome.value) for outcome in outcomes]
 
     def close(self) -> None:
@@ -98,6 +98,7 @@ class RankPool:
         self._ask([(rank, *shared) for rank in range(self.world_size)], _STARTUP)
 
     def _ask(self, requests: list[Any], timeout: float) -> list[Outcome]:
+        """Send each rank its request and collect the answers. Raises unless all succeed in time."""
         for connection, request in zip(self._connections, requests, strict=True):
             with contextlib.suppress(OSError):  # a dead rank shows when its answer is due
                 connection.send(request)
@@ -109,13 +110,13 @@ class RankPool:
                 outcomes[rank] = self._receive(rank)
                 if outcomes[rank].failure:
                     deadline = min(deadline, time.monotonic() + _GRACE)
-        printed = {rank: self._take(f"{rank}.out") for rank in range(self.world_size)}
+        printed = {rank: self._drain(f"{rank}.out") for rank in range(self.world_size)}
         for who, text in _report.fold(printed):
             sys.stdout.writelines(f"[{who}] {line}\n" for line in text.splitlines())
         if any(outcome.failure for outcome in outcomes.values()):
             raise RankError(_report.describe_failures(outcomes, self.world_size))
         if pending:
-            stacks = {rank: self._stack_of(rank) for rank in pending.values()}
+            stacks = {rank: self._request_stack(rank) for rank in pending.values()}
             raise RankError(_report.describe_hang(stacks, self.world_size, timeout))
         return [outcomes[rank] for rank in range(self.world_size)]
 
@@ -126,9 +127,10 @@ class RankPool:
             self._connections[rank].close()
             death = _report.describe_death(self._server.end(self._pids[rank]))
             # The time of death is unknown, but it is the likely cause of any other failure.
-            return Outcome(0, failure=f"{death}\n{self._stack(rank)}".strip())
+            return Outcome(0, failure=f"{death}\n{self._read_stack(rank)}".strip())
 
-    def _stack_of(self, rank: int) -> str:
+    def _request_stack(self, rank: int) -> str:
+        """Have a stuck rank's fault handler write its stack, and wait until that stops growing."""
         os.kill(self._pids[rank], signal.SIGUSR1)
         path, size = self._folder / f"{rank}.stack", 0
         for _ in range(100):
@@ -136,23 +138,31 @@ class RankPool:
             size, before = path.stat().st_size if path.exists() else 0, size
             if size and size == before:
                 break
-        return self._stack(rank) or "  (it does not answer)"
+        return self._read_stack(rank) or "  (it does not answer)"
 
-    def _stack(self, rank: int) -> str:
+    def _read_stack(self, rank: int) -> str:
         """The frames that the rank's fault handler wrote, down to the kit's own."""
         frames = []
-        for line in self._take(f"{rank}.stack").splitlines():
-            if any(
-                f"{Path(__file__).with_name(name)}" in line for name in ("_rank.py", "_remote.py")
-            ):
+        for line in self._drain(f"{rank}.stack").splitlines():
+            if any(file in line for file in _CARRIERS):
                 break
             if line.startswith("  File"):
                 frames.append(line)
         return "\n".join(frames)
 
-    def _take(self, name: str) -> str:
+    def _drain(self, name: str) -> str:
+        """Read and empty a file that a rank appends to."""
         path = self._folder / name
         if not path.exists() or not (text := path.read_text(errors="replace")):
             return ""
         os.truncate(path, 0)
         return text
+
+
+def _repeat_warning(text: str, pickled_category: bytes, filename: str, line: int) -> None:
+    category = pickle.loads(pickled_category)
+    message = text
+    with contextlib.suppress(TypeError):  # its constructor may take other arguments
+        message = category(text)
+    # The rank's filters let it through, so those here have no second say.
+    warnings.showwarning(message, category, filename, line)

@@ -1,4 +1,4 @@
-"""The main loop of a rank process."""
+"""The main loop of a `RankPool`'s rank."""
 
 import contextlib
 import faulthandler
@@ -27,14 +27,7 @@ from shardplug.testing._report import Outcome
 def serve(connection: Connection) -> None:
     """Join the group, then answer calls until the connection closes."""
     rank, size, folder, env, sys.path[:] = connection.recv()
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    output = os.open(folder / f"{rank}.out", flags)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    sys.stdout = sys.stderr  # line-buffered, so that a rank that hangs has shown what it printed
-    stack = os.open(folder / f"{rank}.stack", flags)
-    faulthandler.enable(stack, all_threads=False)
-    faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
+    _write_to(folder, rank)
     loopback = {"GLOO_SOCKET_IFNAME": os.environ["GLOO_SOCKET_IFNAME"]}
     _set_environment({**env, **loopback})
     store = dist.FileStore(str(folder / "store"), size)
@@ -51,7 +44,20 @@ def serve(connection: Connection) -> None:
             connection.send(_answer(call, filters, world))
 
 
+def _write_to(folder: Path, rank: int) -> None:
+    """Send output, and the stack at a crash or on SIGUSR1, to files that the pool reads."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    output = os.open(folder / f"{rank}.out", flags)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    sys.stdout = sys.stderr  # line-buffered, so that a rank that hangs has shown what it printed
+    stack = os.open(folder / f"{rank}.stack", flags)
+    faulthandler.enable(stack, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
+
+
 def _answer(call: bytes, filters: list[bytes], world: dist.ProcessGroup) -> Outcome:
+    """Make a pickled call under the caller's warning filters, and undo what it registered."""
     try:
         _reset()  # what a module draws as it loads is the same on every rank
         function, args, kwargs = pickle.loads(call)

@@ -16,6 +16,8 @@ import pytest
 
 
 class _RewritingLoader(SourceFileLoader):
+    """Loads a module with pytest's assert statements, which show their operands."""
+
     def get_code(self, fullname: str) -> CodeType:
         # pytest has no public way to rewrite a module outside its own process.
         from _pytest.assertion.rewrite import rewrite_asserts

@@ -4,7 +4,6 @@ import re
 import signal
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from shardplug.errors import ShardplugError
 
@@ -19,18 +18,26 @@ class Outcome:
 
     time: float
     value: bytes = b""
+    """The pickled result."""
     failure: str = ""
+    """A summary line, and then the traceback."""
     knock_on: bool = False
     """The failure only says that a peer failed."""
     position: object = None
     """Equal on ranks that are in step, and None if the group is beyond use."""
-    warnings: list[tuple[Any, ...]] = field(default_factory=list)
+    warnings: list[tuple[str, bytes, str, int]] = field(default_factory=list)
+    """Each one's text, pickled category, file and line."""
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 1" or "ranks 0, 2"."""
     numbers = [str(rank) for rank in sorted(ranks)]
     return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
+
+
+def name_signal(number: int) -> str:
+    """Such as "SIGKILL", or "SIG40" for a real-time signal, which has no name."""
+    return next((known.name for known in signal.Signals if known == number), f"SIG{number}")
 
 
 def fold(texts: dict[int, str]) -> list[tuple[str, str]]:
@@ -57,7 +64,7 @@ def describe_failures(outcomes: dict[int, Outcome], size: int) -> str:
 def describe_death(code: int | None) -> str:
     """What became of a process that never answered."""
     if code is not None and code < 0:
-        return f"the process died of {signal.Signals(-code).name}"
+        return f"the process died of {name_signal(-code)}"
     return "the process exited" + ("" if code is None else f" with status {code}")
 
 

@@ -48,6 +48,8 @@ class Server:
                 start_new_session=True,  # Ctrl-C is the caller's to handle
             )
         atexit.register(self.close)
+        # The server ends when every copy of the connection is closed, so no fork may keep one.
+        os.register_at_fork(after_in_child=self._connection.close)
 
     def fork(self) -> tuple[int, Connection]:
         """Start a rank. Returns its process id and the connection to it."""
@@ -94,7 +96,10 @@ def shared_server() -> Server:
 
 
 def main() -> NoReturn:
-    """Serve until the caller closes the connection or dies, then end every rank."""
+    """Serve until the caller closes the connection or dies, then end every rank.
+
+    A request is the id of a rank to kill, or None and then a connection for a new rank.
+    """
     connection, ranks = Connection(int(sys.argv[1])), set[int]()
     try:
         for name in _PRELOAD:
