@@ -83,7 +83,7 @@ f = sharded_op(scribble)(lambda x: (x.data.zero_(), NotImplemented)[1])
 g = sharded_op(twice, spec=Guessable)(lambda x: 2 * x)
 h = sharded_op(odd, spec=Odd)(lambda x: +x)
 i = sharded_op(unknown, spec=Unknown)(lambda x: +x)
-j = sharded_op(torch.cos, priority=-500)(lambda input: input.sin())  # `ops` would come first
+j = sharded_op(torch.cos, priority=-500)(lambda input: input.tan())  # `ops` would come first
 k = sharded_op(torch.sin)(lambda input: input.cos() * input.tan())
 m = rules.elementwise(stale)
 m.replay = lambda args, kwargs: lambda args, kwargs: args[0]  # wrong from the second call on

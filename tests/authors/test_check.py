@@ -80,14 +80,24 @@ def test_a_wrong_plugin_fails_with_a_small_case(ran, site, monkeypatch, name, fl
     assert row["error"].startswith(flaw)
     tensors = "".join(re.findall(r"torch\.tensor\(.*", row["code"]))
     assert 0 < len(re.findall(r"\d+\.\d*", tensors)) <= most, row["code"]
+    assert_it_fails_when_pasted(row["code"], flaw, name, site, monkeypatch)
 
+
+@pytest.mark.parametrize("op", ["stale", "odd"])
+def test_a_case_that_needs_repeats_or_an_odd_spec_can_be_pasted(ran, site, monkeypatch, op):
+    rows = json.loads(ran[f"mixed {QUICK}"][1])["ops"]
+    (code,) = (row["code"] for row in rows if row["op"].endswith(f".{op}"))
+    assert_it_fails_when_pasted(code, "result differs", "mixed", site, monkeypatch)
+
+
+def assert_it_fails_when_pasted(code, flaw, plugin, site, monkeypatch):
     def pasted():
         names = {}
-        exec(row["code"], names)
+        exec(code, names)
         next(test for key, test in names.items() if key.startswith("test_"))()
 
     monkeypatch.syspath_prepend(site.path)
-    others = ",".join({*WRONG, "mixed", "broken", "strays", "rejected"} - {name})
+    others = ",".join({*WRONG, "mixed", "broken", "strays", "rejected"} - {plugin})
     pool = RankPool(2, env={"SHARDPLUG_DISABLE": others})
     with pool, pytest.raises(RankError, match=re.escape(flaw)):
         pool.run(pasted)
@@ -108,6 +118,7 @@ def test_a_wrong_plugin_fails_with_a_small_case(ran, site, monkeypatch, name, fl
         ("masked", "failed", "the gradient of"),
         ("odd", "failed", "result differs"),
         ("cos", "failed", "the plugin 'ops' may come before it"),
+        ("cos", "failed", "result differs"),
         ("rand_like", "passed", "not dense's values"),
         ("twice", "passed", "Guessable"),
         ("sin", "passed", "'gradients': True"),

@@ -1,5 +1,6 @@
 """Commands that plugins add, and the API version that they ask for."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -94,3 +95,24 @@ def test_a_later_minor_version_serves_older_plugins(site, monkeypatch):  # noqa:
     monkeypatch.setattr(hookspecs, "API_VERSION", "1.10")
     site.install("a", GREET.replace('"1.0"', '"1.9"'))
     assert [row["state"] for row in inventory.plugins()] == ["loaded"]
+
+
+def test_a_commands_own_broken_pipe_is_no_success(site):  # noqa: F811
+    sender = "import socket\ndef print(*words):\n    ours, theirs = socket.socketpair()\n"
+    sender += "    with ours:\n        theirs.close()\n        ours.send(b'x')\n"
+    site.install("a", GREET + sender)
+    with pytest.raises(BrokenPipeError):
+        main(["greet", "me"])
+
+
+@pytest.mark.parametrize(
+    ("argv", "buffering", "status"), [(["greet", "you"], -1, 3), (["check", "a"], 1, 1)]
+)
+def test_a_reader_that_leaves_does_not_hide_a_failure(site, capfd, argv, buffering, status):  # noqa: F811
+    site.install("a", GREET)
+    reading, writing = os.pipe()
+    os.dup2(writing, 1)  # capfd puts it back
+    os.close(reading)
+    os.close(writing)
+    with open(1, "w", buffering, closefd=False) as out, contextlib.redirect_stdout(out):
+        assert main(argv) == status

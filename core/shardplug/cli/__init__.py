@@ -1,6 +1,6 @@
 """The `shardplug` command.
 
-Each module here adds its subcommands with `add_commands`, and imports torch only when one runs.
+A subcommand's module adds it with `add_commands`, and imports torch only when it runs.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from shardplug.cli import _check, _contributed, _doctor, _listing, _new, _run
+from shardplug.cli._output import reader_has_left
 
 __all__ = ["main"]
 
@@ -23,29 +24,34 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for module in (_run, _listing, _new, _check, _doctor):
         module.add_commands(commands)
-    parser.set_defaults(command=None)
+
     arguments = list(sys.argv[1:] if argv is None else argv)
-    name = arguments[0] if arguments else "--help"
-    if name.startswith("-"):
-        for entry, plugin in {item[0].name: item for item in _contributed.declared()}.values():
-            commands.add_parser(entry.name, help=f"added by the plugin {plugin!r}")
-    elif name not in commands.choices:
-        parser, arguments = _contributed.parser_for(name, parser.error), arguments[1:]
-    options = parser.parse_args(arguments)
-    if name.startswith("-") and options.version:
-        options.command = _version
-    if options.command is None:
-        parser.print_help(sys.stderr)
-        return 2
+    if arguments and not arguments[0].startswith("-"):
+        if arguments[0] not in commands.choices:
+            parser = _contributed.parser_for(arguments.pop(0), parser.error)
+        return _execute(parser.parse_args(arguments))
+
+    # There is no command. The help lists the plugins' commands too, but imports none of them.
+    for name, plugin in {entry.name: plugin for entry, plugin in _contributed.declared()}.items():
+        commands.add_parser(name, help=f"added by the plugin {plugin!r}")
+    if parser.parse_args(arguments).version:
+        return _execute(argparse.Namespace(command=_version))
+    parser.print_help(sys.stderr)
+    return 2
+
+
+def _execute(options: argparse.Namespace) -> int:
+    # A reader may leave early, as `head` does. That is no fault, but nor is it a check passed.
+    status = 1 if options.command in (_check.check, _doctor.doctor) else 0
     try:
-        status: int = options.command(options) or 0
+        status = options.command(options) or 0
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # The reader has had enough, as `head` does. Python flushes once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        if not reader_has_left():  # it was one of the command's own pipes, so the command failed
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
     return status
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import difflib
 import inspect
 import sys
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from typing import Any, NoReturn
 
 from shardplug import settings
 from shardplug._plugins import commands
-from shardplug.cli._listing import load_plugins
+from shardplug.cli._arguments import load_plugins, no_such
 
 
 def declared() -> list[tuple[EntryPoint, str]]:
@@ -34,15 +33,13 @@ def parser_for(name: str, fail: Callable[[str], NoReturn]) -> argparse.ArgumentP
     if entries:
         offers = {entry.value: _load(entry) for entry in entries}
     else:
-        plugins = load_plugins().registry.table().plugins
+        plugins = load_plugins().plugins
         offers = {
             plugin.name: plugin.commands[name] for plugin in plugins if name in plugin.commands
         }
         known += [command for plugin in plugins for command in plugin.commands]
     if not offers:
-        nearest = difflib.get_close_matches(name, known, 1)
-        hint = f"Did you mean {nearest[0]!r}?" if nearest else "See `shardplug list-plugins`."
-        fail(f"there is no command {name!r}. {hint}")
+        fail(no_such("command", name, known))
     if len(offers) > 1:
         rivals = " and ".join(map(repr, offers))
         fail(f"{rivals} each add the command {name!r}. Turn one off with SHARDPLUG_DISABLE")
@@ -50,6 +47,7 @@ def parser_for(name: str, fail: Callable[[str], NoReturn]) -> argparse.ArgumentP
 
 
 def _load(entry: EntryPoint) -> argparse.ArgumentParser:
+    """The parser of the command that this entry point announces. Exits if it is faulty."""
     parsers: dict[str, argparse.ArgumentParser] = {}
     faults = []
     try:
@@ -68,6 +66,7 @@ def _load(entry: EntryPoint) -> argparse.ArgumentParser:
 
 
 def _hooks(plugin: object) -> list[Callable[..., Any]]:
+    """The plugin's `shardplug_commands` hooks. The plugin manager would import torch."""
     names = [n for n in dir(plugin) if inspect.isroutine(inspect.getattr_static(plugin, n, None))]
     marks = {name: getattr(getattr(plugin, name), "shardplug_impl", None) for name in names}
     return [

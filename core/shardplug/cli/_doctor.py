@@ -15,7 +15,7 @@ from typing import Any
 import shardplug
 from shardplug import settings
 from shardplug.cli import _contributed
-from shardplug.cli._listing import load_plugins
+from shardplug.cli._arguments import load_plugins
 from shardplug.hookspecs import API_VERSION
 
 _SETTINGS = (settings.fallback, settings.check, settings.timeout, settings.gather_limit)
@@ -28,15 +28,19 @@ def add_commands(commands: Any) -> None:
         description="Show versions, plugins, conflicts and the transport, and test two ranks.",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(command=_doctor)
+    parser.set_defaults(command=doctor)
 
 
-def _doctor(options: argparse.Namespace) -> int:
+def doctor(options: argparse.Namespace) -> int:
     report: dict[str, Any] = {
         "versions": _versions(),
         "settings": {k: v for k, v in sorted(os.environ.items()) if k.startswith("SHARDPLUG_")},
-        **{"plugins": [], "conflicts": [], "transport": None, "self_test": "not run"},
-        **{"warnings": [], "problems": []},
+        "plugins": [],
+        "conflicts": [],
+        "transport": None,
+        "self_test": "not run",
+        "warnings": [],
+        "problems": [],
     }
     for setting in _SETTINGS:
         try:
@@ -64,14 +68,23 @@ def _versions() -> dict[str, str | None]:
 
 
 def _examine(report: dict[str, Any]) -> None:
-    from shardplug.testing import RankError, RankPool
     from shardplug.testing._server import shared_server
 
-    if hasattr(os, "fork"):
-        shared_server()  # it imports torch while this process does
-    inventory = load_plugins()
+    if not hasattr(os, "fork"):
+        _examine_plugins(report)
+        report["warnings"].append("the self-test needs fork, which this system lacks")
+        return
+    shared_server()  # it imports torch while this process does
+    _examine_plugins(report)
+    _examine_ranks(report)
+
+
+def _examine_plugins(report: dict[str, Any]) -> None:
+    from shardplug._plugins import inventory
+
+    load_plugins()
     report["plugins"] = plugins = inventory.plugins(with_notes=True)
-    report["conflicts"] = _conflicts(inventory)
+    report["conflicts"] = _conflicts()
     problems = report["problems"]
     problems += [f"the plugin {p['plugin']!r} failed: {p['error']}" for p in plugins if p["error"]]
     problems += [
@@ -82,9 +95,11 @@ def _examine(report: dict[str, Any]) -> None:
         f"SHARDPLUG_DISABLE names {name!r}, which is not installed"
         for name in inventory.unknown_disabled()
     ]
-    if not hasattr(os, "fork"):
-        report["warnings"].append("the self-test needs fork, which this system lacks")
-        return
+
+
+def _examine_ranks(report: dict[str, Any]) -> None:
+    from shardplug.testing import RankError, RankPool
+
     with warnings.catch_warnings(record=True) as caught, RankPool(2, timeout=60) as pool:
         warnings.simplefilter("default")
         warnings.simplefilter("ignore", shardplug.errors.PluginWarning)
@@ -94,18 +109,21 @@ def _examine(report: dict[str, Any]) -> None:
             report["self_test"] = "passed"
         except RankError as error:
             report["self_test"] = "failed"
-            problems.append(f"the self-test failed: {error}")
+            report["problems"].append(f"the self-test failed: {error}")
     report["warnings"] += [str(warning.message) for warning in caught]
 
 
-def _conflicts(inventory: Any) -> list[dict[str, Any]]:
+def _conflicts() -> list[dict[str, Any]]:
+    """Each op, sharder, fallback or command to which several plugins have an equal claim."""
+    from shardplug._plugins import inventory
+
     claims: dict[str, set[str]] = defaultdict(set)
     for row in inventory.ops():
         what = row["op"] + (f" for {row['spec']}" if row["spec"] else "")
         claims[f"{what} at priority {row['priority']}"].add(row["plugin"])
     for row in inventory.sharders():
         claims[f"the sharder {row['name']!r} at priority {row['priority']}"].add(row["plugin"])
-    for plugin in inventory.registry.table().plugins:
+    for plugin in load_plugins().plugins:
         if plugin.fallback and not plugin.bundled:
             claims["the fallback"].add(plugin.name)
         for name in plugin.commands:
@@ -170,4 +188,6 @@ def _text(report: dict[str, Any]) -> str:
     ]
     found = [f"{kind}: {text}" for kind in ("warning", "problem") for text in report[f"{kind}s"]]
     lines += ["", *(textwrap.indent(text, "  ").lstrip() for text in found)]
-    return "\n".join(lines + ["No problems found."] * (not report["problems"]))
+    if not report["problems"]:
+        lines.append("No problems found.")
+    return "\n".join(lines)

@@ -19,6 +19,8 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from shardplug.testing._report import name_signal
+
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -35,12 +37,11 @@ def launch(
     if not verbose:
         logging.disable(logging.ERROR)  # the launcher logs every signal that it sends
     if sys.platform == "linux":
+        # Processes that a rank leaves behind become this one's children, so that it can end them.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with tempfile.TemporaryDirectory(prefix="shardplug-run-") as folder:
         options = {"nproc-per-node": str(ranks), "log-dir": folder, **node_options}
-        if options.keys() <= {"nproc-per-node", "log-dir", "nnodes", "node-rank"} and (
-            options.get("nnodes", "1") == "1"
-        ):
+        if _is_local(node_options):
             store = _loopback_store()  # serves until this function returns
             options |= {"master-addr": store.host, "master-port": str(store.port)}
         flags = [f"--{name}={value}" for name, value in options.items()]
@@ -64,6 +65,12 @@ def launch(
             for started in Path(folder).glob("*.pid"):
                 _end_group(int(started.stem))
     return 0
+
+
+def _is_local(node_options: Mapping[str, str]) -> bool:
+    """Whether the job is on this machine alone, and does not say where its ranks are to meet."""
+    no_address = node_options.keys() <= {"nnodes", "node-rank"}
+    return no_address and node_options.get("nnodes", "1") == "1"
 
 
 def _set_threads(threads: int | None, ranks: int) -> None:
@@ -101,8 +108,7 @@ def _end_group(leader: int) -> None:
     if not hasattr(os, "waitid"):
         return
     with contextlib.suppress(ChildProcessError, ProcessLookupError):
-        # Orphans become our children. This raises if none is in the group, whose id may by now
-        # be a stranger's.
+        # This raises if no child of ours is in the group, whose id may by now be a stranger's.
         os.waitid(os.P_PGID, leader, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         os.killpg(leader, signal.SIGKILL)
         while True:
@@ -110,22 +116,23 @@ def _end_group(leader: int) -> None:
 
 
 def _report(folder: Path, statuses: Mapping[int, int], verbose: bool) -> int:
-    if -signal.SIGPIPE in statuses.values():
+    """Print why the job failed, and return its exit status. A status of -N means signal N."""
+    if -signal.SIGPIPE in statuses.values():  # the reader of the output has left
         return 128 + signal.SIGPIPE
-    failures: list[dict[str, Any]] = [json.loads(f.read_text()) for f in folder.glob("*.failed")]
-    heard = {failure["rank"] for failure in failures}
+    recorded = [json.loads(path.read_text()) for path in folder.glob("*.failed")]
+    recorded.sort(key=lambda failure: failure["time"])
+    raised = [failure for failure in recorded if not failure["knock_on"]]
+    knock_ons = [failure for failure in recorded if failure["knock_on"]]
+    ended = [{"rank": rank, "status": status} for rank, status in sorted(statuses.items())]
+    heard = {failure["rank"] for failure in recorded}
+    silent = [failure for failure in ended if failure["rank"] not in heard]
     # The launcher ends the other ranks with SIGTERM, so that is the cause only if nothing else is.
-    silent = {rank: status for rank, status in statuses.items() if rank not in heard}
-    died = {rank: status for rank, status in silent.items() if status != -signal.SIGTERM}
-    causes = [failure for failure in failures if not failure["knock_on"]]
-    if not died and not causes and len(silent) == 1:
+    died = [failure for failure in silent if failure["status"] != -signal.SIGTERM]
+    if not died and not raised and len(silent) == 1:
         died = silent
-    causes.sort(key=lambda failure: failure["time"])
-    causes += [{"rank": rank, "status": status} for rank, status in sorted(died.items())]
-    causes += sorted((f for f in failures if f["knock_on"]), key=lambda failure: failure["time"])
-    causes = causes or [{"rank": min(statuses), "status": statuses[min(statuses)]}]
-    for index, failure in enumerate(causes):
-        if verbose or index == 0 or failure["rank"] in died:
+    causes = [*raised, *died, *knock_ons] or ended[:1]
+    for failure in causes:
+        if verbose or failure is causes[0] or failure in died:
             print(failure.get("traceback", ""), end="", file=sys.stderr)
             print(f"shardplug run: rank {failure['rank']} {_fate(failure)}", file=sys.stderr)
     status: int = causes[0]["status"]
@@ -135,6 +142,5 @@ def _report(folder: Path, statuses: Mapping[int, int], verbose: bool) -> int:
 def _fate(failure: Mapping[str, Any]) -> str:
     status = failure["status"]
     if status < 0:
-        name = next((known.name for known in signal.Signals if known == -status), -status)
-        return f"was killed by signal {name}"
+        return f"was killed by signal {name_signal(-status)}"
     return "raised the error above" if failure.get("traceback") else f"exited with status {status}"

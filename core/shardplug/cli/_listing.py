@@ -2,14 +2,13 @@
 
 import argparse
 import contextlib
-import difflib
 import json
 import sys
-import warnings
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
-from types import ModuleType
 from typing import Any
+
+from shardplug.cli._arguments import load_plugins, matches, require_plugin
+from shardplug.cli._output import print_table
 
 Row = dict[str, Any]
 
@@ -40,50 +39,49 @@ def _add(commands: Any, name: str, command: Any, summary: str) -> argparse.Argum
 
 
 def _list_ops(options: argparse.Namespace) -> int:
-    rows = _of_plugins(load_plugins().ops(), options)
+    from shardplug._plugins import inventory
+
+    plugins = _chosen_plugins(options)
     rows = [
         row
-        for row in rows
-        if matches(row["spellings"], options.patterns)
+        for row in inventory.ops()
+        if row["plugin"] in plugins
+        and matches(row["spellings"], options.patterns)
         and (row["overrides"] or not options.overrides)
         and (row["conflicts"] or not options.conflicts)
     ]
-    columns = ["op", "plugin", "distribution", "spec", "priority", "overrides"]
-    columns += ["conflicts"] * any(row["conflicts"] for row in rows)
-    show(rows, columns, options.json, "ops")
+    columns = ["op", "plugin", "distribution", "spec", "priority", "overrides", "conflicts"]
+    _show(rows, columns, options.json, "ops")
     return 0
 
 
-def matches(spellings: Sequence[str], patterns: Sequence[str]) -> bool:
-    """Whether an op with these names is one that the patterns, if there are any, ask for."""
-    globs = [p if set(p) & set("*?") else f"*{p}*" for p in patterns] or ["*"]
-    return any(fnmatchcase(name, glob) for name in spellings for glob in globs)
-
-
 def _list_sharders(options: argparse.Namespace) -> int:
-    rows = _of_plugins(load_plugins().sharders(), options)
-    columns = ["name", "plugin", "distribution", "priority", "modules"]
-    columns += ["conflicts"] * any(row["conflicts"] for row in rows)
-    show(rows, [*columns, "summary"], options.json, "sharders")
+    from shardplug._plugins import inventory
+
+    plugins = _chosen_plugins(options)
+    rows = [row for row in inventory.sharders() if row["plugin"] in plugins]
+    columns = ["name", "plugin", "distribution", "priority", "modules", "conflicts", "summary"]
+    _show(rows, columns, options.json, "sharders")
     return 0
 
 
 def _list_plugins(options: argparse.Namespace) -> int:
-    inventory = load_plugins()
-    with contextlib.redirect_stdout(sys.stderr):
+    from shardplug._plugins import inventory
+
+    load_plugins()
+    with contextlib.redirect_stdout(sys.stderr):  # the notes come from the plugins' own code
         rows = inventory.plugins(with_notes=True)
     if not options.json:
         rows = [{**row, "provides": _provides(row)} for row in rows]
-    show(rows, ["plugin", "distribution", "version", "state", "provides"], options.json, "plugins")
+    columns = ["plugin", "distribution", "version", "state", "provides"]
+    _show(rows, columns, options.json, "plugins")
     notes = [
         f"{row['plugin']}: {row[key]}" for row in rows for key in ("error", "note") if row[key]
     ]
     if notes and not options.json:
         print("", *notes, sep="\n")
     for name in inventory.unknown_disabled():
-        print(
-            f"shardplug: SHARDPLUG_DISABLE names {name!r}, which is not installed", file=sys.stderr
-        )
+        _warn(f"SHARDPLUG_DISABLE names {name!r}, which is not installed")
     return 0
 
 
@@ -94,52 +92,29 @@ def _provides(row: Row) -> list[str]:
     return counted + [hook for hook in hooks if f"shardplug_{hook}" in row["hooks"]]
 
 
-def load_plugins() -> ModuleType:
-    """Loads the plugins. What they print as they load must not end up among the rows."""
+def _chosen_plugins(options: argparse.Namespace) -> list[str]:
+    """The names given with --plugin, or else all. Warns of plugins whose rows will be missing."""
     from shardplug._plugins import inventory
-    from shardplug._plugins.registry import registry
-    from shardplug.errors import PluginWarning
 
-    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-        warnings.simplefilter("ignore", PluginWarning)
-        registry.table()
-    return inventory
-
-
-def require_plugin(name: str, parser: argparse.ArgumentParser) -> Row:
-    """The plugin's row. A name that no plugin has is a usage error."""
-    rows = {row["plugin"]: row for row in load_plugins().plugins()}
-    if name not in rows:
-        nearest = difflib.get_close_matches(name, rows, 1)
-        hint = f"Did you mean {nearest[0]!r}?" if nearest else "See `shardplug list-plugins`."
-        parser.error(f"there is no plugin {name!r}. {hint}")
-    return rows[name]
-
-
-def _of_plugins(rows: list[Row], options: argparse.Namespace) -> list[Row]:
-    states = {row["plugin"]: row["state"] for row in load_plugins().plugins()}
+    loaded = [plugin.name for plugin in load_plugins().plugins]
     for name in options.plugin or ():
         require_plugin(name, options.parser)
-    for name, state in states.items():
-        if state == "failed":
-            message = f"shardplug: the plugin {name!r} failed to load: see `shardplug list-plugins`"
-            print(message, file=sys.stderr)
-    return [row for row in rows if not options.plugin or row["plugin"] in options.plugin]
+    for row in inventory.plugins():
+        if row["state"] == "failed":
+            _warn(f"the plugin {row['plugin']!r} failed to load: see `shardplug list-plugins`")
+    return options.plugin or loaded
 
 
-def show(rows: Sequence[Row], columns: Sequence[str], as_json: bool, noun: str) -> None:
+def _show(rows: Sequence[Row], columns: Sequence[str], as_json: bool, noun: str) -> None:
     if as_json:
         print(json.dumps(rows, indent=2))
     elif not rows:
         print(f"no {noun} found", file=sys.stderr)
+    elif any(row.get("conflicts") for row in rows):
+        print_table(rows, columns)
     else:
-        lines = [[column.upper() for column in columns]]
-        lines += [[_cell(row[column]) for column in columns] for row in rows]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        for line in lines:
-            print("  ".join(map(str.ljust, line, widths)).rstrip())
+        print_table(rows, [column for column in columns if column != "conflicts"])
 
 
-def _cell(value: Any) -> str:
-    text = ", ".join(value) if isinstance(value, list) else "" if value is None else str(value)
-    return text or "-"
+def _warn(message: str) -> None:
+    print(f"shardplug: {message}", file=sys.stderr)

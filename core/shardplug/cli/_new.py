@@ -42,18 +42,9 @@ def _new_plugin(options: argparse.Namespace) -> int:
         options.parser.error(problem)
     values = {"name": name, "package": package, "api": API_VERSION}
     values["distribution"] = package.replace("_", "-")
-    made = False
     try:
-        folder.mkdir()
-        made = True
-        for source, target in _FILES.items():
-            text = resources.files(__package__).joinpath("_template", f"{source}.in").read_text()
-            path = folder / string.Template(target).substitute(values)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(string.Template(text).substitute(values))
+        _write(folder, values)
     except OSError as error:
-        if made:
-            shutil.rmtree(folder, ignore_errors=True)
         print(f"shardplug new-plugin: cannot make {name}/: {error.strerror}", file=sys.stderr)
         return 1
     print(f"Wrote {name}/, with the plugin in src/{package}/__init__.py. Next:\n")
@@ -62,7 +53,22 @@ def _new_plugin(options: argparse.Namespace) -> int:
     return 0
 
 
+def _write(folder: Path, values: dict[str, str]) -> None:
+    """Make the folder with all its files, or leave nothing."""
+    folder.mkdir()
+    try:
+        for source, target in _FILES.items():
+            text = resources.files(__package__).joinpath("_template", f"{source}.in").read_text()
+            path = folder / string.Template(target).substitute(values)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(string.Template(text).substitute(values))
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
 def _problem(name: str, package: str) -> str | None:
+    """Why a new plugin cannot have this name, if it cannot."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*", name):
         return (
             f"{name!r} cannot name a package. Start with a letter, and go on with letters, digits "

@@ -1,4 +1,4 @@
-"""One rank of `shardplug run`. It runs the script as Python would, and files any failure.
+"""One rank of `shardplug run`. It runs the script as Python would, and records any failure.
 
 The arguments are the launcher's folder and process id, `--` or `-m`, the script and its arguments.
 """
@@ -8,7 +8,6 @@ import io
 import json
 import os
 import runpy
-import select
 import shutil
 import signal
 import sys
@@ -18,6 +17,7 @@ import traceback
 import types
 from pathlib import Path
 
+from shardplug.cli._output import reader_has_left
 from shardplug.errors import CollectiveError
 
 # How long a failed rank may spend on its threads and exit handlers while the others wait for it.
@@ -29,8 +29,8 @@ def main() -> None:
     del sys.argv[:4]
     script = sys.argv[0]
     threading.Thread(target=_watch, args=(launcher, folder), daemon=True).start()
-    (folder / f"{os.getpid()}.pid").touch()
     pid, rank = os.getpid(), int(os.environ["RANK"])
+    (folder / f"{pid}.pid").touch()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # whole lines, so that ranks do not mix theirs
             stream.reconfigure(line_buffering=True, write_through=False)
@@ -41,11 +41,11 @@ def main() -> None:
     except BaseException as error:
         if os.getpid() != pid:  # a fork of the script's own
             sys.excepthook = sys.__excepthook__
-        elif isinstance(error, BrokenPipeError) and _nobody_reads():
+        elif isinstance(error, BrokenPipeError) and reader_has_left():
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)
             signal.raise_signal(signal.SIGPIPE)
         elif status := _status(error):
-            _file(folder, rank, status, error)
+            _record(folder, rank, status, error)
             timer = threading.Timer(_EXIT_SECONDS, os._exit, [status])
             timer.daemon = True
             timer.start()
@@ -63,13 +63,6 @@ def _execute(script: str, is_module: bool) -> None:
     exec(compile(Path(script).read_bytes(), module.__file__, "exec"), vars(module))
 
 
-def _nobody_reads() -> bool:
-    """Whether standard output is a pipe whose reader has left, as `head` does."""
-    poll = select.poll()
-    poll.register(1, select.POLLERR)
-    return bool(poll.poll(0))
-
-
 def _watch(launcher: int, folder: Path) -> None:
     """End this rank and its children if the launcher is killed, which leaves it no time to."""
     while os.getppid() == launcher:
@@ -79,12 +72,14 @@ def _watch(launcher: int, folder: Path) -> None:
 
 
 def _status(error: BaseException) -> int:
+    """The status with which Python exits on this error."""
     if not isinstance(error, SystemExit):
         return 1
     return error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
 
 
-def _file(folder: Path, rank: int, status: int, error: BaseException) -> None:
+def _record(folder: Path, rank: int, status: int, error: BaseException) -> None:
+    """Leave the failure in a file for the launcher, or print it if that cannot be done."""
     failure = {
         "rank": rank,
         "time": time.monotonic(),
@@ -102,6 +97,7 @@ def _file(folder: Path, rank: int, status: int, error: BaseException) -> None:
 
 
 def _traceback(error: BaseException) -> str:
+    """The traceback from the script's own frames on."""
     frames = error.__traceback__
     while frames and any(frames.tb_frame.f_globals is own for own in (globals(), vars(runpy))):
         frames = frames.tb_next

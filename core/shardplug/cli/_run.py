@@ -4,8 +4,10 @@ import argparse
 import os
 from typing import Any
 
+from shardplug.cli._arguments import positive_int
+
 # torchrun's options for more than one machine, handed on as they are.
-NODE_OPTIONS = (
+_NODE_OPTIONS = (
     "nnodes",
     "node-rank",
     "master-addr",
@@ -27,18 +29,23 @@ def add_commands(commands: Any) -> None:
         allow_abbrev=False,
     )
     parser.add_argument(
-        "-n", dest="ranks", type=count, required=True, metavar="N", help="ranks on this machine"
+        "-n",
+        dest="ranks",
+        type=positive_int,
+        required=True,
+        metavar="N",
+        help="ranks on this machine",
     )
     parser.add_argument(
         "--threads",
-        type=count,
+        type=positive_int,
         metavar="T",
         help="threads for each rank (default: OMP_NUM_THREADS, or an equal share of the cores)",
     )
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name")
     parser.add_argument("-v", "--verbose", action="store_true", help="show every rank's traceback")
     nodes = parser.add_argument_group("several machines", "These mean what they do to torchrun.")
-    for name in NODE_OPTIONS:
+    for name in _NODE_OPTIONS:
         flags = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
         nodes.add_argument(*flags, dest=name, metavar=name.rpartition("-")[2].upper())
     # One list: were SCRIPT an argument of its own, argparse would drop a `--` that follows it.
@@ -47,12 +54,12 @@ def add_commands(commands: Any) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    script = options.script[options.script[:1] == ["--"] :]
+    script = options.script[1:] if options.script[:1] == ["--"] else options.script
     if not script:
         options.parser.error("give the script to run, as in: shardplug run -n 2 train.py")
     if not options.module and not os.path.isfile(script[0]):
         options.parser.error(f"there is no file {script[0]!r}")
-    given = {name: value for name in NODE_OPTIONS if (value := getattr(options, name))}
+    given = {name: value for name in _NODE_OPTIONS if (value := getattr(options, name))}
 
     from shardplug.cli._launch import launch
 
@@ -63,9 +70,3 @@ def _run(options: argparse.Namespace) -> int:
         node_options=given,
         verbose=options.verbose,
     )
-
-
-def count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, not {text!r}")
-    return int(text)

@@ -1,7 +1,6 @@
-"""The layouts on which a sample is tried."""
+"""Chooses, from the sweep and from a plugin's own specs, the cases for one sample."""
 
 import contextlib
-import functools
 import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +9,14 @@ from typing import Any
 
 from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ChunkShardingSpec, ShardingSpec
-from shardplug.testing._sweep import Case, keyed_specs, sample_cases
+from shardplug.testing._sweep import (
+    Case,
+    count_sharded,
+    distinct,
+    keyed_specs,
+    one_sharded,
+    sample_cases,
+)
 
 SpecHook = Callable[..., Iterable[ShardingSpec] | None]
 
@@ -44,9 +50,9 @@ def general(shapes: Sequence[tuple[int, ...]], size: int, depth: int, turn: int 
             shift = (size + at + dim + turn) % 3
             kinds = [k for three in (_AWKWARD, _USUAL) for k in three[shift:] + three[:shift]]
             keys += [(kind, dim) for kind in (kinds[:depth] if size > 1 else ["even"])]
-        cases += [_alone(table[key], at, len(shapes)) for key in keys if key in table]
+        cases += [one_sharded(table[key], at, len(shapes)) for key in keys if key in table]
     cases += sample_cases(shapes, group, 2 * depth, seed=size + 10 * turn)
-    return _distinct(cases, shapes, group)
+    return list(distinct(sorted(cases, key=_complexity), shapes, group))
 
 
 def narrowed(
@@ -56,7 +62,7 @@ def narrowed(
     kind: type[ShardingSpec],
     hook: SpecHook | None,
 ) -> list[Case]:
-    """Cases in which some operand has a spec of this class."""
+    """Cases in which some operand has a spec of this class. The simplest are first."""
     group: Any = _Ranks(size)
     rng = random.Random(0)
     own = [list(_instances(kind, shape, group, hook)) for shape in shapes]
@@ -64,12 +70,12 @@ def narrowed(
     cases = []
     for at, specs in enumerate(own):
         for spec in rng.sample(specs, min(len(specs), 3 * depth)):
-            cases.append(_alone(spec, at, len(shapes)))
+            cases.append(one_sharded(spec, at, len(shapes)))
             others = [
                 rng.choice([*rng.choice(pair), None]) for pair in zip(own, usual, strict=True)
             ]
             cases.append((*others[:at], spec, *others[at + 1 :]))
-    return _distinct(cases, shapes, group, by_class=True)
+    return list(distinct(sorted(cases, key=_complexity), shapes, group, by_class=True))
 
 
 def _instances(
@@ -80,40 +86,29 @@ def _instances(
     if wrong := [spec for spec in given if not isinstance(spec, ShardingSpec)]:
         raise TypeError(f"shardplug_sample_specs gives ShardingSpecs, not {wrong[0]!r}")
     for spec in given:
-        Layout.of(spec, shape, group)
+        Layout.of(spec, shape, group)  # raises if it does not fit
     found = [spec for spec in given if isinstance(spec, kind)]
     yield from found
     yield from (spec for spec in keyed_specs(shape, group.ranks).values() if isinstance(spec, kind))
+    if not found:
+        yield from _guesses(kind, shape, group)
+
+
+def _guesses(
+    kind: type[ShardingSpec], shape: tuple[int, ...], group: Any
+) -> Iterator[ShardingSpec]:
+    """Instances of a class whose constructor has parameters with the usual names."""
     ranks = list(group.ranks)
-    for dim in range(len(shape)) if not found else ():
+    for dim in range(len(shape)):
         for owners in (ranks, ranks[::-1], ranks[1:], ranks * 2):
             known = {"dim": dim, "placements": owners, "ranks": owners}
             with contextlib.suppress(Exception):  # a wrong guess, or a shape that it cannot cut
-                spec = kind(**{name: known[name] for name in _parameters(kind) if name in known})
+                names = known.keys() & inspect.signature(kind).parameters
+                spec = kind(**{name: known[name] for name in names})
                 Layout.of(spec, shape, group)
                 yield spec
 
 
-@functools.cache
-def _parameters(kind: type) -> tuple[str, ...]:
-    return tuple(inspect.signature(kind).parameters)
-
-
-def _alone(spec: ShardingSpec, at: int, count: int) -> Case:
-    return tuple(spec if index == at else None for index in range(count))
-
-
-def _distinct(
-    cases: list[Case], shapes: Sequence[tuple[int, ...]], group: Any, by_class: bool = False
-) -> list[Case]:
-    def identity(spec: ShardingSpec | None, shape: tuple[int, ...]) -> object:
-        return spec and (Layout.of(spec, shape, group).bare, by_class and type(spec))
-
-    def complexity(case: Case) -> tuple[int, int]:
-        specs = [spec for spec in case if spec is not None]
-        return len(specs), sum(type(spec) is not ChunkShardingSpec for spec in specs)
-
-    chosen: dict[object, Case] = {}
-    for case in sorted(cases, key=complexity):
-        chosen.setdefault(tuple(map(identity, case, shapes)), case)
-    return list(chosen.values())
+def _complexity(case: Case) -> tuple[int, int]:
+    unusual = sum(spec is not None and type(spec) is not ChunkShardingSpec for spec in case)
+    return count_sharded(case), unusual

@@ -19,6 +19,7 @@ from shardplug.testing._pool import RankPool
 from shardplug.testing._report import RankError
 from shardplug.testing._sweep import Case
 
+_CALLS = 3  # of a case that is repeated, to reach what dispatch and rules cache
 _SHRINK_DEPTH = 6
 # How many tries shrinking gets. After an error the ranks have to restart, and a hang is waited out.
 _SHRINK_TRIES = {"differs": 80, "raises": 8, "hangs": 0}
@@ -35,18 +36,22 @@ class Result:
     cases: int = 0
     """The calls that it served, and got right."""
     gradients: bool = False
+    """Whether gradients were compared as well as values."""
     notes: list[str] = field(default_factory=list)
     error: str | None = None
     code: str | None = None
+    """The failing case, as a file for pytest."""
 
 
 @dataclass
 class _Failure:
-    kind: str
+    kind: Literal["differs", "raises", "hangs"]
     message: str
     sample: Sample
-    case: Case
     size: int
+    case: Case
+    calls: int = 1
+    """How many calls of the case it took to fail."""
 
     @property
     def symptom(self) -> tuple[object, ...]:
@@ -60,7 +65,7 @@ class BadSampleError(ValueError):
 
 
 class Checker:
-    """Holds the ranks, until it is closed."""
+    """Checks the ops of one plugin, on pools of ranks that it keeps until it is closed."""
 
     def __init__(self, plugin: Plugin, sizes: Sequence[int], depth: int, timeout: float) -> None:
         self._plugin, self._depth = plugin, depth
@@ -77,6 +82,7 @@ class Checker:
             pool.close()
 
     def _given_calls(self) -> list[functools.partial[object]]:
+        """The plugin's `shardplug_samples`, validated."""
         hook = registry.hooks("shardplug_samples").get(self._plugin.name)
         torch.manual_seed(0)
         try:
@@ -99,14 +105,18 @@ class Checker:
         torch.manual_seed(0)
         with warnings.catch_warnings(action="ignore"):
             try:
-                failure = self._explore(op, result)
+                if failure := self._explore(op, result):
+                    failure = self._shrunk(op, failure)
+                    result.status, result.error = "failed", failure.message
+                    result.code = snippet.write(
+                        op, failure.sample, failure.size, failure.case, failure.calls
+                    )
             except BadSampleError as error:
                 result.status, result.error = "failed", str(error)
-                return result
-            if failure:
-                failure = self._shrunk(op, failure)
-                result.status, result.error = "failed", failure.message
-                result.code = snippet.write(op, failure.sample, failure.case, failure.size)
+        entries = registry.table().entries_for(op.spellings[0])
+        rivals = {e.plugin.name for e in entries if e.op.mark.priority >= op.mark.priority}
+        for rival in sorted(rivals - {self._plugin.name}):
+            result.notes.append(f"in use, the plugin {rival!r} may come before it")
         return result
 
     def _explore(self, op: Op, result: Result) -> _Failure | None:
@@ -117,13 +127,14 @@ class Checker:
             raise BadSampleError(f"dense torch rejects the plugin's sample: {error!r}") from error
         large, small = samples.from_opinfo(op)
         tried = planned = refused = 0
-        sizes, unlike_dense = set[int](), False
+        sizes = set[int]()  # the numbers of ranks on which it has served a case
+        unlike_dense = False
         for source, wanted in (
             (iter(own), len(own)),
             (large, 2 * self._depth),
             (small, self._depth),
         ):
-            useful = 0
+            useful = 0  # the samples that it has served
             for sample in itertools.islice(source, 20 * wanted):
                 before, tried = result.cases, tried + 1
                 for size in self._pools:
@@ -134,7 +145,8 @@ class Checker:
                     planned, refused = planned + len(layouts), refused + verdict.refused
                     result.cases += verdict.passed
                     unlike_dense |= verdict.unlike_dense
-                    sizes |= {size} if verdict.passed else set()
+                    if verdict.passed:
+                        sizes.add(size)
                 if result.cases > before:
                     result.gradients |= any(x.requires_grad for x in sample.tensors)
                     if (useful := useful + 1) == wanted:
@@ -152,10 +164,10 @@ class Checker:
                 f"it served none of {planned} cases{' on several ranks' * bool(sizes)}: give it a "
                 "call that it takes with the hook shardplug_samples"
             )
-        result.notes += [f"it refused {refused} cases with NotImplementedError"] * bool(refused)
-        result.notes += [
-            "random, and the same for any layout, but not dense's values"
-        ] * unlike_dense
+        if refused:
+            result.notes.append(f"it refused {refused} cases with NotImplementedError")
+        if unlike_dense:
+            result.notes.append("random, and the same for any layout, but not dense's values")
         return None
 
     def _cases(self, op: Op, sample: Sample, size: int, depth: int, turn: int) -> list[Case]:
@@ -169,7 +181,7 @@ class Checker:
                 raise BadSampleError(f"shardplug_sample_specs, for {shapes}: {error!r}") from error
         found = [case for case in found if not any(case[at] for at in sample.scalars)]
         # What was cached from a layout's first call must be right at its later ones.
-        return found + found[turn % 2 :: 6] * 2
+        return found + found[turn % 2 :: 6] * (_CALLS - 1)
 
     def _run(
         self, op: Op, sample: Sample, layouts: list[Case], size: int
@@ -180,17 +192,23 @@ class Checker:
         try:
             verdict, *others = self._pools[size].run(trial.run, *address, sample, layouts)
         except RankError as error:
-            # The report does not say which case it was.
-            for case in layouts if len(layouts) > 1 else ():
-                if isinstance(alone := self._run(op, sample, [case], size), _Failure):
-                    return alone
+            # The report does not say which case it was. Try each alone: once, and then repeated.
+            if len(set(map(id, layouts))) > 1:
+                for calls, case in itertools.product((1, _CALLS), layouts):
+                    if isinstance(alone := self._run(op, sample, [case] * calls, size), _Failure):
+                        return alone
             hangs = "did not finish in" in str(error) or "SHARDPLUG_TIMEOUT" in str(error)
-            return _Failure("hangs" if hangs else "raises", str(error), sample, layouts[0], size)
+            calls = sum(case is layouts[0] for case in layouts)
+            return _Failure(
+                "hangs" if hangs else "raises", str(error), sample, size, layouts[0], calls
+            )
         if verdict.failed is not None:
-            return _Failure("differs", verdict.flaw, sample, layouts[verdict.failed], size)
+            case = layouts[verdict.failed]
+            calls = sum(earlier is case for earlier in layouts[: verdict.failed + 1])
+            return _Failure("differs", verdict.flaw, sample, size, case, calls)
         if any(other.passed != verdict.passed for other in others):
             message = "some ranks served a call that others declined"
-            return _Failure("differs", message, sample, layouts[0], size)
+            return _Failure("differs", message, sample, size, layouts[0])
         return verdict
 
     def _shrunk(self, op: Op, failure: _Failure) -> _Failure:
@@ -214,6 +232,7 @@ class Checker:
         return failure
 
     def _smaller(self, op: Op, sample: Sample) -> Iterator[Sample]:
+        """Simpler forms of a sample that dense torch still accepts."""
         address = self._plugin.name, self._plugin.ops.index(op), sample.spelling
         for tensors in _simpler([x.detach() for x in sample.tensors]):
             pairs = zip(tensors, sample.tensors, strict=True)

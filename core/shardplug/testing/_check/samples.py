@@ -23,7 +23,10 @@ from shardplug._tensor.calls import map_tensors, tensors_in
 
 #: Positional and keyword arguments.
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+#: An OpInfo entry, and one set of its arguments.
+_Offer = tuple[Any, Inputs]
 
+#: Ops whose values mean nothing.
 UNINITIALISED = ("empty_like", "new_empty", "new_empty_strided")
 _DTYPES = (torch.float32, torch.int64, torch.complex64)
 _LARGEST = 20_000  # elements in one of OpInfo's samples
@@ -34,8 +37,10 @@ class Sample:
     """One call. Its tensors require gradients just where dense torch gives them."""
 
     spelling: int
+    """An index into the op's spellings."""
     inputs: Inputs
     draws: bool = False
+    """Whether the dense call uses the random generator."""
     scalars: tuple[int, ...] = ()
     """The places of the tensors that torch reads as numbers, which no implementation sees."""
 
@@ -100,8 +105,9 @@ def prepared(op: Op, spelling: int, inputs: Inputs) -> Sample:
     wanted = [x for x in tensors if x.requires_grad]
     for x in tensors:
         x.requires_grad_(False)
-    scalars = [at for at, x in enumerate(tensors) if not x.ndim and _hidden(op, sample, at)]
-    sample = replace(sample, draws=draws(function, sample.inputs), scalars=tuple(scalars))
+    zero_dim = [at for at, x in enumerate(tensors) if not x.ndim]
+    scalars = tuple(at for at in zero_dim if _is_read_as_number(op, sample, at))
+    sample = replace(sample, draws=draws(function, sample.inputs), scalars=scalars)
     args, kwargs = sample.holding(copies := [x.clone() for x in tensors])
     function(*args, **kwargs)
     if any(x.numel() != copy.numel() for x, copy in zip(tensors, copies, strict=True)):
@@ -114,8 +120,8 @@ def prepared(op: Op, spelling: int, inputs: Inputs) -> Sample:
     return sample
 
 
-def _hidden(op: Op, sample: Sample, at: int) -> bool:
-    """Whether a subclass in this place would not hear of the call."""
+def _is_read_as_number(op: Op, sample: Sample, at: int) -> bool:
+    """Whether torch takes this tensor's value without telling a subclass of the call."""
     heard = []
 
     class Listener(Tensor):
@@ -166,8 +172,8 @@ def from_opinfo(op: Op) -> tuple[Iterator[Sample], Iterator[Sample]]:
     is_torchs = op.name.startswith("torch.") and not re.match(r"torch\.ops\.(?!aten\.)", op.name)
     entries = _entries_for(op.name) if is_torchs else []
     for dtype in _DTYPES:
-        offers = [(entry, inputs) for entry in entries for inputs in _given(entry, dtype)]
-        large, small = (_usable(op, group) for group in _varied(offers))
+        offers = [(entry, inputs) for entry in entries for inputs in _entry_inputs(entry, dtype)]
+        large, small = (_usable(op, group) for group in _large_and_small(offers))
         if first := next(large, None):
             return itertools.chain([first], large), small
         if first := next(small, None):
@@ -175,11 +181,11 @@ def from_opinfo(op: Op) -> tuple[Iterator[Sample], Iterator[Sample]]:
     return iter(()), iter(())
 
 
-def _usable(op: Op, offers: list[tuple[Any, Inputs]]) -> Iterator[Sample]:
-    """Those that dense torch takes. Every third is a method call."""
+def _usable(op: Op, offers: list[_Offer]) -> Iterator[Sample]:
+    """The offers that dense torch takes. Every third prefers the second spelling, the method."""
     count = 0
     for entry, inputs in offers:
-        arguments = _reading(op, entry, inputs)
+        arguments = _arguments_for(op, entry, inputs)
         for spelling in [1, 0] if count % 3 == 1 else [0, 1]:
             try:
                 sample = prepared(op, spelling, arguments)
@@ -190,7 +196,7 @@ def _usable(op: Op, offers: list[tuple[Any, Inputs]]) -> Iterator[Sample]:
             break
 
 
-def _reading(op: Op, entry: Any, inputs: Inputs) -> Inputs:
+def _arguments_for(op: Op, entry: Any, inputs: Inputs) -> Inputs:
     """An entry's arguments, as `op` would take them."""
     if op.name.startswith("torch._foreach_"):
         args = [[x, x.clone()] if isinstance(x, Tensor) else x for x in inputs[0]]
@@ -205,6 +211,8 @@ def _reading(op: Op, entry: Any, inputs: Inputs) -> Inputs:
 
 
 class _Recorder(TorchFunctionMode):
+    """Keeps the arguments of each call of an op, also from inside `torch.nn.functional`."""
+
     def __init__(self, spellings: Sequence[Any]) -> None:
         self.spellings = spellings
         self.calls: list[Inputs] = []
@@ -231,6 +239,7 @@ def _entries_for(name: str) -> list[Any]:
 
 @functools.cache
 def _index() -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
+    """OpInfo's entries by their whole names, and by the last parts of those."""
     exact, loose = defaultdict(list), defaultdict(list)
     for entry in database():
         for name in (entry.name, *(alias.name for alias in entry.aliases)):
@@ -240,24 +249,26 @@ def _index() -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
     return exact, loose
 
 
-def _given(entry: Any, dtype: torch.dtype) -> Iterator[Inputs]:
+def _entry_inputs(entry: Any, dtype: torch.dtype) -> Iterator[Inputs]:
     if dtype in entry.supported_dtypes("cpu"):
         for inputs in map(inputs_of, entry_samples(entry, dtype, 0)):
             if sum(x.numel() for x in tensors_in(inputs)) <= _LARGEST:
                 yield inputs
 
 
-def _varied(offers: list[tuple[Any, Inputs]]) -> list[list[tuple[Any, Inputs]]]:
-    """The large offers and the small, each with one of every form of call in turn."""
+def _large_and_small(offers: list[_Offer]) -> tuple[list[_Offer], list[_Offer]]:
+    """The offers whose first tensor can be split, and the others. Forms of call take turns."""
     random.Random(0).shuffle(offers)
-    forms: list[dict[str, list[Any]]] = [defaultdict(list), defaultdict(list)]
-    for offer in offers:
-        args, kwargs = offer[1]
-        first = next(tensors_in(offer[1]), None)
+    large: dict[str, list[_Offer]] = defaultdict(list)
+    small: dict[str, list[_Offer]] = defaultdict(list)
+    for entry, (args, kwargs) in offers:
         values = [*enumerate(args), *kwargs.items()]
-        form = [(at, v if isinstance(v, bool | str) else type(v)) for at, v in values]
-        forms[first is None or first.numel() <= 1][repr(form)].append(offer)
-    return [
-        [offer for turn in itertools.zip_longest(*kinds.values()) for offer in turn if offer]
-        for kinds in forms
-    ]
+        form = repr([(at, v if isinstance(v, bool | str) else type(v)) for at, v in values])
+        first = next(tensors_in((args, kwargs)), None)
+        by_form = small if first is None or first.numel() <= 1 else large
+        by_form[form].append((entry, (args, kwargs)))
+    return _in_turn(large.values()), _in_turn(small.values())
+
+
+def _in_turn(lists: Iterable[list[_Offer]]) -> list[_Offer]:
+    return [offer for turn in itertools.zip_longest(*lists) for offer in turn if offer]

@@ -1,9 +1,11 @@
 """Writes a failing case as a test."""
 
+import cmath
 import itertools
-import pickle
+import math
 import re
 import string
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
@@ -18,25 +20,23 @@ from shardplug.testing._pickling import dumps
 from shardplug.testing._sweep import Case
 
 
-def write(op: Op, sample: Sample, case: Case, size: int) -> str:
-    """A whole file for pytest."""
+def write(op: Op, sample: Sample, size: int, case: Case, calls: int) -> str:
+    """A whole file for pytest, which runs `case` on `size` ranks, `calls` times over."""
     imports = {"import pytest", "import torch", "from shardplug.testing import assert_equals_dense"}
-    function = op.spellings[sample.spelling]
-    name = op_name(function) + ".__get__" * (getattr(function, "__name__", "") == "__get__")
-    if name.startswith("torch.ops.") or not name.startswith("torch."):
-        imports.add(f"import {op.mark.module if name[:6] == 'torch.' else function.__module__}")
+    function = _function(op, sample.spelling, imports)
     letters = itertools.chain(string.ascii_lowercase, map("x{}".format, itertools.count()))
-    names = [_Name(letter) for letter, _ in zip(letters, sample.tensors, strict=False)]
+    names = [_Name(letter) for letter in itertools.islice(letters, len(sample.tensors))]
     args, kwargs = sample.holding(names)
-    words = [_literal(value, imports) for value in args]
-    words += [f"{key}={_literal(value, imports)}" for key, value in kwargs.items()]
-    listed = ", ".join(names)
-    options = "" if any(x.requires_grad for x in sample.tensors) else ", gradients=False"
+    arguments = [_literal(value, imports, names) for value in args]
+    arguments += [f"{key}={_literal(value, imports, names)}" for key, value in kwargs.items()]
+    options = "specs=[specs]" if calls == 1 else f"specs=[specs] * {calls}"
+    if not any(x.requires_grad for x in sample.tensors):
+        options += ", gradients=False"
+    inputs, call = ", ".join(names), f"{function}({', '.join(arguments)})"
     body = [
-        *(f"{letter} = {_tensor(x)}" for letter, x in zip(names, sample.tensors, strict=True)),
+        *(f"{name} = {_tensor(x)}" for name, x in zip(names, sample.tensors, strict=True)),
         f"specs = [{', '.join(_spec(spec, imports) for spec in case)}]",
-        f"assert_equals_dense(lambda {listed}: {name}({', '.join(words)}), {listed}, "
-        f"specs=[specs]{options})",
+        f"assert_equals_dense(lambda {inputs}: {call}, {inputs}, {options})",
     ]
     if special := sorted(set(re.findall(r"\b(inf|nan)\b", "".join(body)))):
         imports.add(f"from math import {', '.join(special)}")
@@ -47,7 +47,20 @@ def write(op: Op, sample: Sample, case: Case, size: int) -> str:
     )
 
 
+def _function(op: Op, spelling: int, imports: set[str]) -> str:
+    function = op.spellings[spelling]
+    name = op_name(function)
+    if name.startswith("torch.ops."):  # it exists only once something has defined it
+        imports.add(f"import {op.mark.module}")
+    elif not name.startswith("torch."):
+        imports.add(f"import {function.__module__}")
+    is_property = getattr(function, "__name__", "") == "__get__"
+    return f"{name}.__get__" if is_property else name
+
+
 class _Name(str):
+    """A variable in place of a tensor. Its repr has no quotes."""
+
     __repr__ = str.__str__
 
 
@@ -55,6 +68,8 @@ def _tensor(x: Tensor) -> str:
     def numbers(value: Any) -> str:
         if isinstance(value, list):
             return f"[{', '.join(map(numbers, value))}]"
+        if isinstance(value, complex) and not cmath.isfinite(value):  # its repr may have "nanj"
+            return f"complex({value.real}, {value.imag})"
         # The shortest digits that give the same float32.
         return str(numpy.float32(value)) if x.dtype is torch.float32 else repr(value)
 
@@ -79,19 +94,16 @@ def _spec(spec: Any, imports: set[str]) -> str:
     return _literal(spec, imports)
 
 
-def _literal(value: Any, imports: set[str]) -> str:
+def _literal(value: Any, imports: set[str], variables: Sequence[str] = ()) -> str:
     """`repr(value)` if that runs, and otherwise the value pickled."""
     text, kind = repr(value), type(value)
-    own = text.startswith(f"{kind.__name__}(") and kind.__module__ != "builtins"
+    scope = {"torch": torch, "inf": math.inf, "nan": math.nan, **dict.fromkeys(variables)}
+    needs_import = text.startswith(f"{kind.__name__}(") and kind.__module__ != "builtins"
     try:
-        tree = compile(text, "", "eval")
-        known = {"torch", "inf", "nan", "slice", "Ellipsis", kind.__name__ * own}
-        runs = all(len(n) < 4 or n in known or f".{n}" in text for n in tree.co_names)
-    except SyntaxError:
-        runs = False
-    if not runs:
-        imports.add(f"import {pickle.__name__}")
+        eval(text, {**scope, kind.__name__: kind} if needs_import else scope)
+    except Exception:
+        imports.add("import pickle")
         return f"pickle.loads({dumps(value)!r})"
-    if own:
+    if needs_import:
         imports.add(f"from {kind.__module__} import {kind.__name__}")
     return text

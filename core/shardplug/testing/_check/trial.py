@@ -3,7 +3,7 @@
 import contextlib
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from shardplug.testing._sweep import Case
 _DRAWS = 200
 # Two runs of _DRAWS from one distribution differ by more than this about once in a million.
 _KOLMOGOROV_LIMIT = 0.27
+# Flaws in the values that a call gives or writes, and not in shapes or gradients.
 _OF_VALUES = re.compile(r"(result|inputs)[^.]* differs from dense")
 _GENERATORS = "it leaves the ranks' generators in different states"
 _CHANGED = "it changed something before it returned NotImplemented"
@@ -66,11 +67,14 @@ def _entry(plugin: str, number: int) -> Entry:
 
 
 class _Trial:
+    """Compares calls with dense torch, and notes which of them the implementation served."""
+
     def __init__(self, entry: Entry, sample: Sample) -> None:
         self.entry, self.sample = entry, sample
         self.op: Op = entry.op
         #: For each call so far, the dense one first: whether the implementation took it.
         self.served: list[bool] = []
+        #: While this is set, the implementation declines every call.
         self.absent = False
         #: For a random op, the case whose values the others must have, in place of dense's.
         self.reference: Case | None = None
@@ -111,47 +115,50 @@ class _Trial:
         return watched
 
     def judge(self, cases: Sequence[Case]) -> Verdict:
+        """Compare all the cases in one go, and go on after each error that proves harmless."""
         verdict, start = Verdict(), 0
         while start < len(cases):
-            try:
-                self._compare(self.sample, cases[start:])
-            except CollectiveError:
-                raise
-            except Exception as error:
-                if len(self.served) < 2 and self.reference is None:
-                    break  # dense torch has no answer
-                *earlier, served = self.served[1:] or self.served
-                verdict.passed += sum(earlier)
-                at, start = start + len(earlier), start + len(earlier) + 1
-                flaw = ""
-                if not isinstance(error, Difference):
-                    if served and not isinstance(error, NotImplementedError):
-                        raise
-                    verdict.refused += served
-                elif not served:
-                    if self.reference is None and self._right_without_it(cases[at]):
-                        flaw = f"{_CHANGED}: {error.flaw}"
-                elif self._is_rounding(cases[at]):
-                    verdict.passed += 1
-                elif self.reference is not None:
-                    flaw = error.flaw if error.flaw == _GENERATORS else f"{_MOVES}: {error.flaw}"
-                elif self.sample.draws and _OF_VALUES.match(error.flaw):
-                    self.reference, start, verdict = cases[at], 0, Verdict(unlike_dense=True)
-                    flaw = self._distribution_flaw(cases[at])
-                else:
-                    flaw = error.flaw
-                if flaw:
-                    return replace(verdict, failed=at, flaw=flaw)
-            else:
+            error = self._error_in(self.sample, cases[start:])
+            if error is None:
                 verdict.passed += sum(self.served[1:])
                 break
+            if len(self.served) < 2 and self.reference is None:
+                break  # dense torch has no answer
+            *earlier, served = self.served[1:] or self.served
+            verdict.passed += sum(earlier)
+            at, flaw = start + len(earlier), ""
+            start = at + 1
+            if not isinstance(error, Difference):
+                if served and not isinstance(error, NotImplementedError):
+                    raise error
+                verdict.refused += served
+            elif not served:
+                if self.reference is None and self._right_without_it(cases[at]):
+                    flaw = f"{_CHANGED}: {error.flaw}"
+            elif self._is_rounding(cases[at]):
+                verdict.passed += 1
+            elif self.reference is not None:
+                flaw = error.flaw if error.flaw == _GENERATORS else f"{_MOVES}: {error.flaw}"
+            elif self.sample.draws and _OF_VALUES.match(error.flaw):
+                # Other random values than dense's are allowed. Start again, to match this case's.
+                self.reference, start, verdict = cases[at], 0, Verdict(unlike_dense=True)
+                flaw = self._distribution_flaw(cases[at])
+            else:
+                flaw = error.flaw
+            if flaw:
+                return replace(verdict, failed=at, flaw=flaw)
         return verdict
 
-    def _compare(self, sample: Sample, cases: Sequence[Case], **tolerances: Any) -> None:
+    def _error_in(
+        self, sample: Sample, cases: Sequence[Case], **tolerances: Any
+    ) -> Exception | None:
+        """What `assert_equals_dense` raises on these cases, if it leaves the group usable."""
+
         def call(*tensors: Tensor) -> Any:
             self.served.append(False)
             if self.reference is not None:
-                tensors = _copies(tensors, self.reference if len(self.served) == 1 else ())
+                is_first = len(self.served) == 1  # the call that would be the dense one
+                tensors = _resharded(tensors, self.reference) if is_first else _copies(tensors)
             result = self._call(sample, tensors)
             if sample.draws and self.served[-1] and len(self.served) > 1:
                 states = shardplug.group_of().exchange(digest(torch.get_rng_state()))
@@ -161,7 +168,13 @@ class _Trial:
 
         self.served = []
         tracked = any(x.requires_grad for x in sample.tensors)
-        assert_equals_dense(call, *sample.tensors, specs=cases, gradients=tracked, **tolerances)
+        try:
+            assert_equals_dense(call, *sample.tensors, specs=cases, gradients=tracked, **tolerances)
+        except CollectiveError:
+            raise
+        except Exception as error:
+            return error
+        return None
 
     def _call(self, sample: Sample, tensors: Sequence[Tensor]) -> Any:
         args, kwargs = sample.holding(tensors)
@@ -170,45 +183,35 @@ class _Trial:
             return map_tensors(lambda x: torch.zeros(x.shape, dtype=x.dtype), result)
         return result
 
-    def _passes(self, sample: Sample, case: Case, **tolerances: Any) -> bool:
-        try:
-            self._compare(sample, [case], **tolerances)
-        except CollectiveError:
-            raise
-        except Exception:
-            return False
-        return True
-
     def _is_rounding(self, case: Case) -> bool:
         """Shards are summed in another order, which shows where terms cancel, in float32 only."""
         if not any(x.dtype in (torch.float32, torch.complex64) for x in self.sample.tensors):
             return False
         wider = replace(self.sample, inputs=map_tensors(doubled, self.sample.inputs))
-        close = self._passes(self.sample, case, rtol=1e-2, atol=1e-2)
-        return close and self._passes(wider, case) and self.served[-1]
+        return (
+            self._error_in(self.sample, [case], rtol=1e-2, atol=1e-2) is None
+            and self._error_in(wider, [case]) is None
+            and self.served[-1]
+        )
 
     def _right_without_it(self, case: Case) -> bool:
-        with self._left_out():
-            return self._passes(self.sample, case)
-
-    @contextlib.contextmanager
-    def _left_out(self) -> Iterator[None]:
+        """Whether a case that the implementation declined passes if it is never called."""
         self.absent = True
         try:
-            yield
+            return self._error_in(self.sample, [case]) is None
         finally:
             self.absent = False
 
     def _distribution_flaw(self, case: Case) -> str:
         """A two-sample Kolmogorov-Smirnov test of all the values that the op gives or writes."""
         plain = [x.detach() for x in self.sample.tensors]
-        sharded = _copies(plain, case)
+        sharded = _resharded(plain, case)
 
         def values(sources: Sequence[Tensor]) -> Tensor:
             torch.manual_seed(0)  # the ranks' generators may have parted
             found = []
             for _ in range(_DRAWS):
-                result = self._call(self.sample, tensors := _copies(sources, ()))
+                result = self._call(self.sample, tensors := _copies(sources))
                 first = shardplug.full_tensor(next(tensors_in((result, tensors))))
                 found.append(first.detach().real.double().flatten().nan_to_num())
             return torch.cat(found).sort().values
@@ -227,9 +230,12 @@ class _Trial:
         return f"its random values have {moments[0]}, but dense's have {moments[1]}"
 
 
-def _copies(tensors: Sequence[Tensor], case: Case) -> tuple[Tensor, ...]:
-    """Differentiable copies, cut as in `case`, or with none given as they are."""
-    if not case:
-        return tuple(writable(x) for x in tensors)
+def _copies(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Differentiable copies, laid out as the tensors are."""
+    return tuple(map(writable, tensors))
+
+
+def _resharded(tensors: Sequence[Tensor], case: Case) -> tuple[Tensor, ...]:
+    """Differentiable copies of plain tensors, cut as in `case`."""
     pairs = zip(tensors, case, strict=True)
     return tuple(shardplug.reshard(x, spec) if spec else x.clone() for x, spec in pairs)
