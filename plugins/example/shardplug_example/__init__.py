@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -100,7 +99,7 @@ class DealtLinear(shardplug.Sharder):
     priority = -1000
 
     def shard(self, module: nn.Module) -> nn.Module:
-        spec = DealtRows(dist.get_process_group_ranks(self.process_group), block=4)
+        spec = DealtRows(shardplug.group_of(self.process_group).ranks, block=4)
         shardplug.shard_parameter(module, "weight", spec, self.src_rank, self.process_group)
         return module
 
