@@ -1,9 +1,10 @@
 """The forward hook that takes a module's pending sums, and reshards its output as planned."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from shardplug._collectives.group import Group
 from shardplug._layout.layout import Layout
@@ -16,7 +17,7 @@ from shardplug._tensor.sharded import ShardedTensor, from_layout, full_tensor, t
 _ATTRIBUTE = "_shardplug_output"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed by identity, since a user's spec may be unhashable
 class _Rule:
     """Reshard to `spec`, if any. With `local`, then return this rank's part."""
 
@@ -43,10 +44,16 @@ def _finish(module: nn.Module, args: object, output: Any) -> Any:
     def convert(x: Tensor) -> Tensor:
         # Plain tensors beside others, such as a loss or a mask, are not what the spec is for.
         if rule.spec is not None and (x is output or isinstance(x, ShardedTensor | PartialTensor)):
-            layout = Layout.of(rule.spec, x.shape, rule.group)
+            layout = _layout_for(rule, x.shape)
             x = from_layout(to_local(x, layout).to(placed_device(layout, x.device)), layout)
         elif isinstance(x, PartialTensor):
             return full_tensor(x)
         return x.local_tensor() if rule.local and isinstance(x, ShardedTensor) else x
 
     return map_tensors(output, convert)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout_for(rule: _Rule, shape: Size) -> Layout:
+    assert rule.spec is not None
+    return Layout.of(rule.spec, shape, rule.group)
