@@ -23,7 +23,9 @@ def parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
-def map_tensors(value: Any, change: Callable[[Tensor], Tensor], above: tuple[int, ...] = ()) -> Any:
+def replace_tensors(
+    value: Any, change: Callable[[Tensor], Tensor], above: tuple[int, ...] = ()
+) -> Any:
     """`value` with each tensor changed. Only containers whose items change are copied.
 
     `above` has the ids of the containers that `value` is in.
@@ -33,7 +35,7 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor], above: tuple[int
     if (items := parts(value)) is None or id(value) in above:
         return value
     above = (*above, id(value))
-    new = {key: x for key, old in items if (x := map_tensors(old, change, above)) is not old}
+    new = {key: x for key, old in items if (x := replace_tensors(old, change, above)) is not old}
     if not new:
         return value
     if isinstance(value, tuple):

@@ -9,7 +9,7 @@ from torch import Size, Tensor, nn
 from shardplug._collectives.group import Group
 from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ShardingSpec
-from shardplug._sharding.nested import map_tensors
+from shardplug._sharding.nested import replace_tensors
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.placing import placed_device
 from shardplug._tensor.sharded import ShardedTensor, from_layout, full_tensor, to_local
@@ -50,7 +50,7 @@ def _finish(module: nn.Module, args: object, output: Any) -> Any:
             return full_tensor(x)
         return x.local_tensor() if rule.local and isinstance(x, ShardedTensor) else x
 
-    return map_tensors(output, convert)
+    return replace_tensors(output, convert)
 
 
 @functools.lru_cache(maxsize=1024)

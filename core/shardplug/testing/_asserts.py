@@ -13,7 +13,7 @@ from shardplug._collectives.counting import CollectiveCount, count_collectives
 from shardplug._collectives.group import Group
 from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ShardingSpec
-from shardplug._sharding.nested import map_tensors, parts
+from shardplug._sharding.nested import parts, replace_tensors
 from shardplug._tensor.calls import digest
 from shardplug.testing._sweep import Case, sample_cases
 
@@ -141,7 +141,7 @@ def _observe(
     copies = {f"{name} after the call": writable(x) for name, x in sources.items()}
     histories = {name: x.grad_fn for name, x in copies.items()}
     queue = iter(copies.values())
-    results = dict(_leaves(function(*map_tensors(inputs, lambda _: next(queue))), "result"))
+    results = dict(_leaves(function(*replace_tensors(inputs, lambda _: next(queue))), "result"))
 
     seen: dict[str, Any] = {}
     for name, value in (results | copies).items():
