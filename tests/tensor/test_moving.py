@@ -168,3 +168,15 @@ def test_subgroups_work_and_do_not_mix():
     for mix in (torch.add, lambda a, b: torch.cat([a, b]), lambda a, b: a.sum(0) + b.sum(0)):
         with pytest.raises(ValueError, match="different process groups"):
             mix(x, everywhere)
+
+
+@pytest.mark.ranks(1, 2)
+def test_gather_tells_an_integer_destination_from_an_index(world_size):
+    x = shardplug.ones(ChunkShardingSpec(0, range(world_size)), 3)
+    first = torch.distributed.get_rank() == 0
+    out = torch.zeros(3, dtype=torch.int64) if first else None
+    assert x.gather(0, out, dtype=torch.int64) is out
+    assert x.gather(0, out, False, torch.int64) is out
+    assert not first or out.tolist() == [1, 1, 1]
+    for index in (torch.tensor([2, 0]), torch.tensor([2, 0, 1])):
+        assert shardplug.full_tensor(x.int().gather(0, index)).tolist() == [1] * len(index)

@@ -1,7 +1,5 @@
 """ShardedTensor, and the ways between it, local tensors and plain values."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
@@ -21,28 +19,6 @@ from shardplug._tensor.placing import agreed_layout, check_rank, placed_device
 from shardplug._torch import as_local, dispatching
 
 _local_shape = _torch.TensorBase.shape.__get__
-
-
-def _or_torchs(gather: Callable[..., Tensor | None]) -> Callable[..., Any]:
-    """Let `x.gather(dim, index)` keep its meaning beside `x.gather(dst, out)`."""
-
-    @functools.wraps(gather)
-    def either(self: "ShardedTensor", *args: Any, **kwargs: Any) -> Any:
-        second, integers = args[1] if len(args) == 2 else None, (torch.int32, torch.int64)
-        indexed = isinstance(second, Tensor) and second.dtype in integers
-        if "index" in kwargs or (
-            indexed and (args[1].shape, args[1].dtype) != (self.shape, self.dtype)
-        ):
-            return torch.gather(self, *args, **kwargs)
-        # It would do as either. Every rank passes an index, but only one passes `out`.
-        group = self._layout.group
-        if self.dtype in integers and all(group.exchange(indexed)):
-            if group.size == 1 and args[0] == 0:
-                raise TypeError("gather(0, tensor) is ambiguous here: write index= or out=")
-            return torch.gather(self, *args, **kwargs)
-        return gather(self, *args, **kwargs)
-
-    return either
 
 
 def _local_property(name: str) -> Any:
@@ -84,6 +60,9 @@ class ShardedTensor(Tensor):
 
     def dim(self) -> int:
         return self.ndim
+
+    def numel(self) -> int:
+        return self.shape.numel()
 
     def size(self, dim: int | None = None) -> Any:
         shape = self.shape
@@ -128,7 +107,6 @@ class ShardedTensor(Tensor):
             if shard.placement.rank() == group.ranks[group.rank]
         ]
 
-    @_or_torchs
     def gather(self, *args: Any, **kwargs: Any) -> Any:
         """`gather(dst=0, out=None)`: the whole tensor on rank `dst`, and None on the others.
 
@@ -142,16 +120,15 @@ class ShardedTensor(Tensor):
     def _is_given_an_index(self, *args: Any, **kwargs: Any) -> bool:
         if kwargs.keys() & {"dim", "index", "sparse_grad"}:
             return True
-        second = args[1] if len(args) > 1 else None
         integers = (torch.int32, torch.int64)
-        index = isinstance(second, Tensor) and second.dtype in integers and not kwargs
+        index = len(args) == 2 and not kwargs and getattr(args[1], "dtype", None) in integers
         if self.dtype not in integers:
             return index
         group = self._layout.group
-        if group.size == 1 and index and args[0] == 0 and args[1].shape == self.shape:
-            raise TypeError(
-                "on one rank, gather(0, integer tensor) is ambiguous: name `out=` or `index=`"
-            )
+        if group.size == 1 and index and args[0] == 0:
+            if (args[1].shape, args[1].dtype) == (self.shape, self.dtype):
+                raise TypeError("on one rank, gather(0, x) is ambiguous: write index= or out=")
+            return True
         return all(group.exchange(index))
 
     def _gather_to(
