@@ -1,5 +1,6 @@
 """The public names, which `shardplug` hands out."""
 
+from shardplug import _patches
 from shardplug._checkpoint import load, save
 from shardplug._collectives.counting import CollectiveCount, count_collectives
 from shardplug._collectives.group import Group
@@ -10,6 +11,7 @@ from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import Shard, ShardedTensorMetadata, ShardMetadata, TensorProperties
 from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, ShardingSpec
 from shardplug._layout.split import Split
+from shardplug._patches.compiling import keep_eager
 from shardplug._plan import ShardingPlan, ShardingPlanner
 from shardplug._plugins.marker import sharded_op
 from shardplug._plugins.registry import register_plugin, unregister_plugin
@@ -18,8 +20,7 @@ from shardplug._runtime import group_of, init
 from shardplug._sharder import Sharder
 from shardplug._sharding.apply import shard_module, shard_parameter
 from shardplug._sharding.auto import auto_plan
-from shardplug._tensor import dispatch as _dispatch  # noqa: F401 (gives the tensors their dispatch)
-from shardplug._tensor.compiling import keep_eager
+from shardplug._tensor import dispatch
 from shardplug._tensor.create import (
     empty,
     from_local,
@@ -101,4 +102,6 @@ __all__ = [
     "zeros",
 ]
 
+dispatch.install()
+_patches.install()
 keep_eager([globals()[name] for name in __all__])

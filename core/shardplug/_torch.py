@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._library import custom_ops
+from torch._prims_common import canonicalize_dim
 from torch.autograd import forward_ad, function
 from torch.utils import _python_dispatch, checkpoint
 
@@ -22,6 +23,8 @@ watched: Callable[[], int] = torch._C._len_torch_dispatch_stack
 unwatched: Any = _python_dispatch._disable_current_modes
 has_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+wrap_dim: Callable[[int, int], int] = canonicalize_dim  # with the dense error for a bad dim
+_in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
 TensorBase: Any = torch._C.TensorBase
 # Some gradients, such as that of `sgn`, are zeros that have no memory.
 is_lazy_zeros: Callable[[Tensor], bool] = TensorBase._is_zerotensor
@@ -70,18 +73,32 @@ def has_hooks(tensor: Tensor) -> bool:
 
 def transforming() -> bool:
     """Whether forward-mode autograd or a `torch.func` transform is at work."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return forward_ad._current_level >= 0 or _in_torch_func()
+
+
+def tracking() -> bool:
+    """Whether autograd is at work in any form."""
+    return torch.is_grad_enabled() or forward_ad._current_level >= 0 or _in_torch_func()
 
 
 def wrap_transform_entries(wrap: Callable[[Any], Any]) -> None:
     """Wrap the functions by which `torch.func` takes an argument, without asking its class."""
     from torch._functorch import eager_transforms, vmap
 
-    for module, name in ((vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")):
-        original = getattr(module, name)
-        setattr(module, name, wrap(original))
-        # The compiler traces only plain tensors, so it goes straight to torch's function.
-        getattr(module, name)._torchdynamo_inline = original
+    _wrap(vmap, "_add_batch_dim", wrap)
+    _wrap(eager_transforms, "_wrap_for_grad", wrap)
+
+
+def wrap_adam(wrap: Callable[[Any], Any]) -> None:
+    """Wrap the function that makes a step of Adam or AdamW."""
+    _wrap(sys.modules["torch.optim.adam"], "adam", wrap)
+
+
+def _wrap(module: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+    original = getattr(module, name)
+    setattr(module, name, wrap(original))
+    # The compiler traces only plain tensors, so it goes straight to torch's function.
+    getattr(module, name)._torchdynamo_inline = original
 
 
 def is_engines_own(func: Any) -> bool:
@@ -129,6 +146,23 @@ def exclude_from_compiler(package: str, classes: list[Any], codes: list[types.Co
 def is_node_of(node: Any, function_class: Any) -> bool:
     """Whether an autograd node is the backward of this custom Function."""
     return type(node) is function_class._backward_cls
+
+
+# The argument that each of these Python functions forgets to pass to `__torch_function__`.
+DROPPED: dict[Any, str] = {
+    torch.nn.functional.l1_loss: "weight",
+    torch.chain_matmul: "out",
+    Tensor.dim_order: "ambiguity_check",
+}
+
+
+def with_dropped(func: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`kwargs` and the argument that `func` dropped, which is read from its running frame."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code is not func.__code__:
+        frame = frame.f_back
+    value = frame and frame.f_locals.get(DROPPED[func])
+    return kwargs if value is None else {**kwargs, DROPPED[func]: value}
 
 
 @functools.cache

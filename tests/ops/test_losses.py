@@ -92,3 +92,16 @@ def test_ctc_with_joined_targets():
         return F.ctc_loss(x.log_softmax(2), targets, [6, 5], [3, 1])
 
     assert_equals_dense(loss, torch.randn(6, 2, 4), torch.tensor([1, 2, 2, 3]), limit=12)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:torch.chain_matmul", "ignore::shardplug.errors.FallbackWarning")
+def test_arguments_that_torch_does_not_pass_to_dispatch():
+    def loss(x, y, weight):
+        return F.l1_loss(x, y, weight=weight), F.l1_loss(x.sum(0), y[0], weight=weight.sum(0))
+
+    def product(x, out):
+        torch.chain_matmul(x, x, out=out)
+
+    assert_equals_dense(loss, *torch.rand(3, 4, 4), limit=20)
+    assert_equals_dense(product, *torch.rand(2, 4, 4), gradients=False, limit=12)

@@ -1,4 +1,6 @@
+import ast
 import copy
+import inspect
 import pickle
 import warnings
 
@@ -8,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import shardplug
-from shardplug import ChunkShardingSpec, ShardedTensor, from_local, shard_tensor
+from shardplug import ChunkShardingSpec, ShardedTensor, _torch, from_local, shard_tensor
 from shardplug.errors import CollectiveError, FallbackWarning, MismatchError, UnsupportedOpError
 from shardplug.testing import assert_collectives, assert_equals_dense
 
@@ -166,3 +168,23 @@ def test_a_nested_tensor_goes_to_the_fallback():
     with pytest.warns(FallbackWarning):
         out = torch.nn.functional.linear(rows, shardplug.ones(ROWS, 3, 2))
     assert [part.tolist() for part in out.unbind()] == [[[2] * 3], [[2] * 3] * 2]
+
+
+def test_every_argument_that_torch_drops_on_the_way_to_dispatch_is_known():
+    dropped = set()
+    for module in (torch.functional, torch.nn.functional, torch.nn.init, torch._tensor):
+        for node in ast.walk(ast.parse(inspect.getsource(module))):
+            calls = ast.walk(node) if isinstance(node, ast.FunctionDef) else ()
+            for call in (call for call in calls if isinstance(call, ast.Call)):
+                if ast.unparse(call.func).endswith("handle_torch_function"):
+                    values = ast.Tuple([*call.args[2:], *(word.value for word in call.keywords)])
+                    passed = {name.id for name in ast.walk(values) if isinstance(name, ast.Name)}
+                    own = {arg.arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)}
+                    dropped |= {(node.name, name) for name in own - passed}
+    repacking = {
+        "einsum",
+        "__dlpack__",
+        "_handle_torch_function_and_wrap_type_error_to_not_implemented",
+    }
+    dropped = {(func, name) for func, name in dropped if func not in repacking}
+    assert dropped <= {(func.__name__, name) for func, name in _torch.DROPPED.items()}

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 import shardplug
 from shardplug import ChunkShardingSpec, full_tensor
 from shardplug._tensor import replays
-from shardplug.rules import _run
 from shardplug.testing import assert_equals_dense
 
 ROWS = ChunkShardingSpec(0, [0, 1])
@@ -20,7 +19,6 @@ def use(way, monkeypatch):
     if way == "Python":
         monkeypatch.setattr(replays, "call_key", replays._call_key)
         monkeypatch.setattr(replays, "replay", replays._replay)
-        monkeypatch.setattr(_run, "call_key", replays._call_key)
     elif replays.replay is replays._replay:
         pytest.skip("the C extension is not built")
 
@@ -88,3 +86,32 @@ def test_a_replay_that_raises_leaks_nothing_and_leaves_dispatch_on(way, monkeypa
         work()
     gc.collect()
     assert list(map(sys.getrefcount, watched)) == before
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("way", ["C", "Python"])
+def test_long_calls_that_differ_only_at_one_end(way, monkeypatch):
+    use(way, monkeypatch)
+
+    def joined(x):
+        short = x[:, :1]
+        return [
+            torch.cat([first, *[x] * 70, last], 1)
+            for first, last in [[x, short], [x, x], [short, x]] * 3
+        ]
+
+    assert_equals_dense(joined, torch.randn(3, 2), gradients=False, limit=3)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("way", ["C", "Python"])
+def test_a_repeated_write_is_noticed_by_guarded_copies(way, monkeypatch):
+    use(way, monkeypatch)
+    x = shardplug.ones(ChunkShardingSpec(1, [0, 1]), 3, 4)
+    for write in [lambda: x.data.add_(1), lambda: F.silu(x.data, inplace=True)] * 3:
+        copy = x.view(4, 3)
+        F.silu(x.data, inplace=False)
+        assert copy.shape == copy.clone().shape
+        write()
+        with pytest.raises(shardplug.errors.AliasError):
+            copy.clone()

@@ -51,7 +51,10 @@ class Health:
             self._settle()
 
     def record(self, error: BaseException) -> None:
-        """Post that an op raised on this rank."""
+        """Post that an op raised on this rank. It counts once, however many calls it passes."""
+        if vars(error).get("shardplug_recorded"):
+            return
+        vars(error)["shardplug_recorded"] = True
         if self._peers and not self.broken:
             self._faults += 1
             fault = [self._faults, self._turn, f"{type(error).__name__}: {error}"[:500]]

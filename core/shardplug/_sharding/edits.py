@@ -33,10 +33,7 @@ class Editor:
         try:
             yield
         except BaseException as error:
-            # If the others did not fail, they must not wait. As in ops, a fault counts once.
-            if not getattr(error, "shardplug_recorded", False):
-                error.shardplug_recorded = True  # type: ignore[attr-defined]
-                self.group.health.record(error)
+            self.group.health.record(error)  # if the others did not fail, they must not wait
             self._undo.close()
             raise
         finally:

@@ -4,6 +4,7 @@ None of these communicates, except to move a value or gradient that is being ass
 """
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shardplug import _torch
+from shardplug._layout.layout import Layout
 from shardplug._tensor import autograd, partial
 from shardplug._tensor.calls import map_tensors
 from shardplug._tensor.partial import PartialTensor
@@ -66,9 +68,12 @@ def locally(func: Handler) -> Handler:
     return handler
 
 
+_meta = functools.lru_cache(maxsize=1024)(Layout.meta)  # making one costs more than the read
+
+
 def _globally(func: Handler) -> Handler:
     def whole(x: Any) -> Any:
-        return x._layout.meta(x.dtype) if isinstance(x, ShardedTensor) else x
+        return _meta(x._layout, x.dtype) if isinstance(x, ShardedTensor) else x
 
     return locally(lambda *args, **kwargs: func(*map(whole, args), **map_tensors(whole, kwargs)))
 

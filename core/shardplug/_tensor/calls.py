@@ -10,6 +10,9 @@ from torch import Tensor
 
 from shardplug import _torch
 
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
 _WRITING_OPERATORS = {
     f"__{name}__"
     for name in (
@@ -44,7 +47,7 @@ def map_tensors(func: Callable[[Any], Any], value: Any) -> Any:
     return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
 
 
-def written(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def written(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> list[Any]:
     """The arguments that a call declares it will write: by schema, by name or by `inplace=True`."""
     places = written_places(func) or ([(0, "input")] if kwargs.get("inplace") else [])
     values = [args[at] if at < len(args) else kwargs.get(name) for at, name in places]

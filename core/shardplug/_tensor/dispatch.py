@@ -10,21 +10,20 @@ from shardplug import _torch
 from shardplug._collectives.group import Group
 from shardplug._plugins.registry import registry
 from shardplug._plugins.spellings import op_name
-from shardplug._tensor import attributes, guards, patches, replays
-from shardplug._tensor.calls import digest, map_tensors, tensors_in, written, written_places
+from shardplug._tensor import attributes, guards, replays
+from shardplug._tensor.calls import Args, Kwargs, digest, map_tensors, tensors_in, written
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.out import into
 from shardplug._tensor.partial import PartialTensor, keep_pending
-from shardplug._tensor.replays import Args, Kwargs, Runner
 from shardplug._tensor.sharded import ShardedTensor, full_tensor, group_in, mixed_groups
-from shardplug._torch import as_local, dispatching, has_modes
+from shardplug._torch import as_local
 from shardplug.errors import UnsupportedOpError
 
 _KNOWN = frozenset({Tensor, ShardedTensor, GuardedTensor, PartialTensor})
 _FLAT = _KNOWN | {torch.nn.Parameter, int, float, torch.dtype}
-_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input"}
-_NUMPY_NAMES["x2"] = "other"
-# Methods that models call all the time and that write nothing, with the op that each stands for.
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x2": "other"}
+_NUMPY_NAMES |= dict.fromkeys(("x", "a", "x1"), "input")
+# Methods that models call all the time, with the op that each stands for.
 _FREQUENT = {name: name for name in ("view", "reshape", "transpose", "contiguous", "__getitem__")}
 _FREQUENT |= {f"__{name}__": name for name in ("add", "mul", "neg")}
 
@@ -32,66 +31,27 @@ _FREQUENT |= {f"__{name}__": name for name in ("add", "mul", "neg")}
 class _Route:
     """All that is decided once for a torch function."""
 
-    __slots__ = (
-        "attribute",
-        "implementations",
-        "is_torch",
-        "numbers",
-        "renames",
-        "replay",
-        "runners",
-        "writes",
-    )
-
     def __init__(self, func: Any) -> None:
         self.implementations = registry.implementations(func)
         self.attribute = attributes.handler_for(func)
-        self.writes = bool(written_places(func))
+        self.is_torch = _torch.is_torchs_own(func)
         # NumPy's names are aliases only where the op has no parameter of that name.
         schemas = _torch.schemas(func) if _torch.is_builtin(func) else []
         own = {argument.name for schema in schemas for argument in schema.arguments}
         self.renames = {old: new for old, new in _NUMPY_NAMES.items() if own and old not in own}
-        self.is_torch = _torch.is_torchs_own(func)
+        # Only the first implementation is sure to be asked again, and only if it takes any spec.
         first = self.implementations[0] if self.implementations else None
-        call = first.call if first and first.spec is None else None
-        self.replay: Any = getattr(call, "replay", None)
-        self.numbers = not getattr(call, "ignores_numbers", False)
-        self.runners: dict[Any, Runner | None] = {}
-
-    def learn(self, args: Args, kwargs: Kwargs) -> None:
-        """Ask the first implementation for a shorter way to serve calls like this."""
-        with as_local():
-            key = replays.call_key(args, kwargs, self.numbers)
-        if key not in self.runners and (run := self.replay(args, kwargs)) is not NotImplemented:
-            if len(self.runners) >= replays.MAX_KEYS:
-                self.runners.clear()
-            self.runners[key] = run
+        can_replay = first and first.spec is None and hasattr(first.call, "replay")
+        self.replayer = first.call if first and can_replay else None
 
 
-_routes: dict[Any, _Route] = {}
-
-
-def _route(func: Any) -> _Route:
-    if (route := _routes.get(func)) is None:
-        route = _routes[func] = _Route(func)
-    return route
+_route = functools.cache(_Route)
 
 
 def _sharded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = None) -> Any:
-    route = _routes.get(func) or _route(func)
-    if kwargs is None:
-        kwargs = {}
-    if route.runners:
-        try:
-            result = replays.replay(route.runners, args, kwargs, route.numbers)
-        except Exception as error:
-            _record(error, group_in((args, kwargs), None))
-            raise
-        if result is not NotImplemented:
-            if guards.watching and (route.writes or kwargs.get("inplace")):
-                guards.note_writes(written(func, args, kwargs))
-            return result
-    return _decide(route, func, types, args, kwargs)
+    kwargs = kwargs or {}
+    result = replays.replay(func, args, kwargs)
+    return _decide(func, types, args, kwargs) if result is NotImplemented else result
 
 
 def _shortcut(method: Any, func: Any) -> Any:
@@ -99,27 +59,16 @@ def _shortcut(method: Any, func: Any) -> Any:
 
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
-        route = _routes.get(func)
-        if (
-            route
-            and dispatching()
-            and not has_modes()
-            and _hooks["__torch_function__"] is _DISPATCH
-        ):
-            try:
-                result = replays.replay(route.runners, args, kwargs, route.numbers)
-            except Exception as error:
-                _record(error, group_in((args, kwargs), None))
-                raise
-            if result is not NotImplemented:
-                return result
-        return method(*args, **kwargs)
+        result = replays.replay(func, args, kwargs)
+        return method(*args, **kwargs) if result is NotImplemented else result
 
     return call
 
 
-def _decide(route: _Route, func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
-    given = kwargs
+def _decide(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
+    route, given = _route(func), kwargs
+    if func in _torch.DROPPED:
+        kwargs = _torch.with_dropped(func, kwargs)
     if route.attribute and not route.implementations:
         return route.attribute(*args, **kwargs)
     if not route.is_torch and _torch.is_engines_own(func):
@@ -145,8 +94,8 @@ def _decide(route: _Route, func: Any, types: Args, args: Args, kwargs: Kwargs) -
     try:
         if group.checking:
             _check_plain_inputs(func, args, kwargs, group)
-        elif route.replay and kwargs is given and GuardedTensor not in types:
-            route.learn(args, kwargs)
+        elif route.replayer and kwargs is given and GuardedTensor not in types:
+            replays.learn(func, route.replayer, args, kwargs)
         for implementation in route.implementations:
             if implementation.spec is None or _has_spec(implementation.spec, args, kwargs):
                 result = implementation.call(types, args, kwargs, group.process_group)
@@ -155,18 +104,11 @@ def _decide(route: _Route, func: Any, types: Args, args: Args, kwargs: Kwargs) -
         else:
             result = _last_resort(route, func, args, kwargs, group)
     except Exception as error:
-        _record(error, group)
+        group.health.record(error)
         raise
-    if guards.watching and (route.writes or kwargs.get("inplace")):
+    if guards.watching:
         guards.note_writes(written(func, args, kwargs))
     return result
-
-
-def _record(error: Any, group: Group | None) -> None:
-    # An op that calls other ops must count as one fault, at whatever depth it failed.
-    if group and not getattr(error, "shardplug_recorded", False):
-        error.shardplug_recorded = True
-        group.health.record(error)
 
 
 def _guarded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = None) -> Any:
@@ -179,7 +121,9 @@ def _guarded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = N
 
 def _partial(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
-    if attribute := (_routes.get(func) or _route(func)).attribute:
+    if func in _torch.DROPPED:
+        kwargs = _torch.with_dropped(func, kwargs)
+    if attribute := _route(func).attribute:
         return attribute(*args, **kwargs)
     if not _KNOWN.issuperset(types):
         return NotImplemented
@@ -249,12 +193,16 @@ def _check_plain_inputs(func: Any, args: Args, kwargs: Kwargs, group: Group) -> 
             facts.update(digests)
 
 
-_DISPATCH: Any = classmethod(_sharded)
-_hooks = vars(ShardedTensor)  # `trace` puts another function there, which must hear every call
-ShardedTensor.__torch_function__ = _DISPATCH  # type: ignore[method-assign]
-for _name, _op in _FREQUENT.items():
-    setattr(ShardedTensor, _name, _shortcut(getattr(Tensor, _name), getattr(Tensor, _op)))
-GuardedTensor.__torch_function__ = classmethod(_guarded)  # type: ignore[assignment]
-PartialTensor.__torch_function__ = classmethod(_partial)  # type: ignore[assignment]
-registry.on_change(_routes.clear)
-patches.install()
+def install() -> None:
+    """Give the tensor classes their dispatch."""
+    hooks: dict[Any, Any] = {
+        ShardedTensor: _sharded,
+        GuardedTensor: _guarded,
+        PartialTensor: _partial,
+    }
+    for kind, hook in hooks.items():
+        kind.__torch_function__ = classmethod(hook)
+    for name, op in _FREQUENT.items():
+        setattr(ShardedTensor, name, _shortcut(getattr(Tensor, name), getattr(Tensor, op)))
+    registry.on_change(_route.cache_clear)
+    registry.on_change(replays.forget)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from shardplug._plugins.spellings import op_name
-from shardplug._tensor.calls import map_tensors, tensors_in
-from shardplug._tensor.replays import Args, Kwargs
+from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in
 from shardplug._tensor.sharded import ShardedTensor, group_in
 
 _ACCUMULATE_IN_OUT = {torch.sum, torch.nansum, torch.mean, torch.prod, torch.cumsum, torch.cumprod}

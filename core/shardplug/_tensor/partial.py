@@ -12,6 +12,8 @@ from shardplug._collectives.group import Group
 from shardplug._runtime import group_of
 from shardplug._tensor import moves
 
+_data = _torch.TensorBase.data.__get__
+
 
 class _Sum:
     """The memory that a PartialTensor and its views share.
@@ -23,7 +25,7 @@ class _Sum:
     __slots__ = ("data", "group", "pending")
 
     def __init__(self, term: Tensor, group: Group) -> None:
-        self.data = term.data
+        self.data = _data(term)
         self.group = group
         self.pending = True
 
@@ -86,7 +88,7 @@ def pending(term: Tensor, group: Group) -> Tensor:
     """A new tensor that nothing else refers to, as a term of a sum. Dispatch is off."""
     if not term.ndim:
         return moves.total(term, group)
-    term = _unseen(term)
+    term = _unseen(term) if _torch.watched() else term.contiguous()
     if term.requires_grad or _torch.transforming():
         term = moves.pend(term, group)
     return tag(term, _Sum(term, group))

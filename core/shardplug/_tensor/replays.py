@@ -2,8 +2,9 @@
 
 An implementation that decides from metadata alone may have an attribute `replay(args, kwargs)`. It
 returns a Runner, None if there is none, or NotImplemented to be asked again. Dispatch sends later
-calls with the same key straight to the Runner, with dispatch off. The rules do this; hand-written
-implementations always run in full.
+calls with the same key straight to the Runner, with dispatch off. With the attribute
+`ignores_numbers`, calls that differ only in ints and floats have one key. The rules do all this.
+Hand-written implementations always run in full.
 """
 
 import contextlib
@@ -16,13 +17,13 @@ from torch import Tensor
 
 from shardplug import _torch
 from shardplug._layout.layout import Layout
-from shardplug._tensor.sharded import ShardedTensor, tag
+from shardplug._tensor import guards
+from shardplug._tensor.calls import Args, Kwargs, written, written_places
+from shardplug._tensor.sharded import ShardedTensor, group_in, tag
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 Runner = Callable[[Args, Kwargs], Any]
 
-MAX_KEYS = 4096
+_MAX_KEYS = 4096
 
 
 class Direct(NamedTuple):
@@ -40,7 +41,7 @@ class Direct(NamedTuple):
     """Takes the whole call instead while autograd is at work."""
 
     def __call__(self, args: Args, kwargs: Kwargs) -> Any:
-        if self.when_tracking and _is_tracking():
+        if self.when_tracking and _torch.tracking():
             return self.when_tracking(args, kwargs)
         out = self.op(*args, **kwargs) if self.fixed is None else self.op(args[0], *self.fixed)
         if self.layout and type(out) is Tensor and (not self.if_contiguous or out.is_contiguous()):
@@ -48,16 +49,56 @@ class Direct(NamedTuple):
         return self.finish(out, args, kwargs)
 
 
-def _is_tracking() -> bool:
-    return torch.is_grad_enabled() or _torch.transforming()
+class _Learnt(NamedTuple):
+    runners: dict[Any, Runner | None]
+    numbers: bool
+    """Whether the values of ints and floats are part of a key."""
+
+
+_learnt: dict[Any, _Learnt] = {}
+forget = _learnt.clear
+
+
+def learn(func: Any, implementation: Any, args: Args, kwargs: Kwargs) -> None:
+    """Ask an implementation of `func` for a shorter way to serve calls like this one."""
+    if func not in _learnt:
+        _learnt[func] = _Learnt({}, not getattr(implementation, "ignores_numbers", False))
+    runners, numbers = _learnt[func]
+    with _torch.as_local():
+        key = call_key(args, kwargs, numbers)
+    if key in runners or (run := implementation.replay(args, kwargs)) is NotImplemented:
+        return
+    may_write = written_places(func) or kwargs.get("inplace", False) is not False
+    remember(runners, key, _noting_writes(func, run) if run and may_write else run)
+
+
+def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
+    """Add to a cache by call key, which would grow for ever where shapes keep changing."""
+    if len(cache) >= _MAX_KEYS:
+        cache.clear()
+    cache[key] = value
+
+
+def _noting_writes(func: Any, run: Runner) -> Runner:
+    def noting(args: Args, kwargs: Kwargs) -> Any:
+        result = run(args, kwargs)
+        if guards.watching:
+            guards.note_writes(written(func, args, kwargs))
+        return result
+
+    return noting
+
+
+def _failed(error: Exception, args: Args, kwargs: Kwargs) -> None:
+    if group := group_in((args, kwargs), None):
+        group.health.record(error)
 
 
 def _key(value: Any, numbers: bool = True) -> Any:
     kind = type(value)
     if isinstance(value, ShardedTensor):
         return kind, value._layout, value.dtype
-    if kind in (int, float, bool):
-        # True equals 1, yet `std(x, True)` and `std(x, 1)` are different calls.
+    if kind in (int, float):
         return kind, numbers and value
     if isinstance(value, Tensor):
         if value.is_nested:  # it has no shape, and no rule takes it
@@ -69,28 +110,38 @@ def _key(value: Any, numbers: bool = True) -> Any:
     if isinstance(value, (list, tuple, dict)):
         items = value.items() if isinstance(value, dict) else value
         return kind, *[_key(item, numbers) for item in items]
+    # With its class, since True equals 1, yet `std(x, True)` and `std(x, 1)` are different calls.
     return kind, value if isinstance(value, Hashable) else object()
 
 
 def _call_key(args: Args, kwargs: Kwargs, numbers: bool) -> Any:
-    """All that a decision may depend on, and no tensor's data. Dispatch must be off.
-
-    Without `numbers`, calls that differ only in Python numbers have one key.
-    """
+    """All that a decision may depend on, and no tensor's data. Dispatch must be off."""
     return *[_key(value, numbers) for value in args], _key(kwargs, numbers) if kwargs else None
 
 
-def _replay(runners: dict[Any, Runner | None], args: Args, kwargs: Kwargs, numbers: bool) -> Any:
-    """The result from the call's Runner, or NotImplemented if it has none."""
-    with _torch.as_local():
-        run = runners.get(_call_key(args, kwargs, numbers))
-        return NotImplemented if run is None else run(args, kwargs)
+def _replay(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The result from the call's Runner. NotImplemented if it has none, or a mode must hear it."""
+    if func not in _learnt or not _torch.dispatching() or _torch.has_modes():
+        return NotImplemented
+    runners, numbers = _learnt[func]
+    try:
+        with _torch.as_local():
+            run = runners.get(_call_key(args, kwargs, numbers))
+            return NotImplemented if run is None else run(args, kwargs)
+    except Exception as error:
+        _failed(error, args, kwargs)
+        raise
 
 
 call_key, replay = _call_key, _replay
 with contextlib.suppress(ModuleNotFoundError):  # there was no compiler
     _native = import_module("shardplug._tensor._native")
-    _dtype = _torch.TensorBase.dtype.__get__
-    _types = ShardedTensor, Tensor, torch.nn.Parameter
-    _native.configure(*_types, _dtype, _torch.as_local, _is_tracking, _key)
+    # One context serves all calls and threads, as it is only entered with dispatch on.
+    _context, _base = _torch.as_local(), _torch.TensorBase
+    _native.configure(
+        *(ShardedTensor, Tensor, torch.nn.Parameter),
+        *(_base.dtype, _base.shape, _base.layout, _base.stride, _base.is_contiguous),
+        *(_torch.dispatching, _torch.has_modes, _torch.tracking),
+        *(_context.__enter__, _context.__exit__, _learnt, _key, _failed),
+    )
     call_key, replay = _native.call_key, _native.replay

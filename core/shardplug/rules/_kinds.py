@@ -11,8 +11,8 @@ from shardplug import _torch
 from shardplug._plugins.marker import sharded_op
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor import moves
-from shardplug._tensor.calls import map_tensors, tensors_in, written
-from shardplug._tensor.replays import Args, Direct, Kwargs
+from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in, written
+from shardplug._tensor.replays import Direct
 from shardplug._tensor.sharded import ShardedTensor, layout_of, tag
 from shardplug._torch import as_local
 from shardplug.rules._arguments import named_arguments, parameter_names
@@ -128,11 +128,11 @@ def along(op: Op, *names: str, reduces: bool = False, pad: bool = False, **optio
         named = next(fits, {})
         tensors = list(tensors_in((args, kwargs)))
         ndim = max(x.ndim for x in tensors)
-        values = [named.get(name) for name in names]
+        values: list[Any] = [named.get(name) for name in names]
         if not ndim or any(value is None or value in ([], ()) for value in values):
             return Dims({})
         dims = (dim for v in values for dim in (v if isinstance(v, Sequence) else [v]))
-        whole = {_from_end(dim, ndim) for dim in dims}
+        whole = {_torch.wrap_dim(ndim, operator.index(dim)) - ndim for dim in dims}
         shapes = ([1 if d in whole else x.shape[d] for d in range(-x.ndim, 0)] for x in tensors)
         output, labels = broadcast(*shapes)
         inputs = {
@@ -208,13 +208,3 @@ def _in_order(op: Op, args: Args, kwargs: Kwargs, gaps: bool = False) -> list[An
     if next(tensors_in(kwargs), None) is not None:
         values = next(named_arguments(op, args, kwargs), {}).values() or (*args, *kwargs.values())
     return [x for v in values for x in ([None] if gaps and v is None else tensors_in(v))]
-
-
-def _from_end(dim: Any, ndim: int) -> int:
-    dim = operator.index(dim)
-    if not -ndim <= dim < ndim:
-        raise IndexError(
-            f"Dimension out of range (expected to be in range of [{-ndim}, {ndim - 1}], "
-            f"but got {dim})"
-        )
-    return dim % ndim - ndim

@@ -11,9 +11,9 @@ from torch import Tensor, is_grad_enabled
 from shardplug import _torch, settings
 from shardplug._layout.layout import Layout, dense_strides
 from shardplug._tensor import entries, moves
-from shardplug._tensor.calls import map_tensors, tensors_in
+from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in
 from shardplug._tensor.partial import pending
-from shardplug._tensor.replays import Args, Direct, Kwargs
+from shardplug._tensor.replays import Direct
 from shardplug._tensor.sharded import full_tensor, tag
 from shardplug._torch import shares_storage
 from shardplug.rules._choice import Operand, choose
@@ -103,7 +103,7 @@ class Plan:
         flat = len(places) == len(self.operands)
 
         def finish(out: Any, args: Args, kwargs: Kwargs) -> Any:
-            given = [args[at] for at in places] if flat else list(tensors_in((args, kwargs)))
+            given = list(map(args.__getitem__, places) if flat else tensors_in((args, kwargs)))
             if type(out) is Tensor:
                 return self._finish(out, 0, given, given)
             return self._finish_all(out, given, given)
@@ -163,7 +163,7 @@ class Plan:
         if self.split is None:
             return out
         if self.summed:
-            shared = self.foreign or any(shares_storage(out, x) for x in local)
+            shared = self.foreign or any(map(shares_storage, local, itertools.repeat(out)))
             return pending(out.clone() if shared else out, self.group)
         layout = self.layouts.get((index, out.shape))
         if layout is None:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from shardplug._layout.layout import Layout
 from shardplug._plugins.spellings import op_name
-from shardplug._tensor.calls import map_tensors, tensors_in, written
+from shardplug._tensor import replays
+from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in, written
 from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.replays import MAX_KEYS, Args, Kwargs, call_key
 from shardplug._tensor.sharded import full_tensor, layout_of
 from shardplug._torch import as_local
 from shardplug.rules._choice import Operand
@@ -44,11 +44,9 @@ class Rule:
         return plan.runner(args)
 
     def _planned(self, args: Args, kwargs: Kwargs) -> Plan | None:
-        key = call_key(args, kwargs, True)
+        key = replays.call_key(args, kwargs, True)
         if key not in self._plans:
-            if len(self._plans) >= MAX_KEYS:
-                self._plans.clear()
-            self._plans[key] = self._plan(args, kwargs)
+            replays.remember(self._plans, key, self._plan(args, kwargs))
         return self._plans[key]
 
     def _plan(self, args: Args, kwargs: Kwargs) -> Plan | None:

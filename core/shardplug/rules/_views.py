@@ -7,9 +7,9 @@ from torch import Tensor
 
 from shardplug._layout.layout import Layout
 from shardplug._plugins.marker import sharded_op
-from shardplug._tensor.calls import tensors_in
+from shardplug._tensor.calls import Args, Kwargs, tensors_in
 from shardplug._tensor.guards import GuardedTensor, guard_views
-from shardplug._tensor.replays import Args, Direct, Kwargs
+from shardplug._tensor.replays import Direct
 from shardplug._tensor.sharded import tag
 from shardplug._torch import as_local
 

@@ -5,86 +5,102 @@
 #include <Python.h>
 
 /* Set once by `configure`, in this order. */
-static PyObject *sharded, *tensor, *parameter, *dtype_of, *as_local, *is_tracking, *rare_key;
-static PyObject *s_class, *s_dtype, *s_enter, *s_exit, *s_is_contiguous, *s_kind, *s_layout,
-    *s_reduce, *s_shape, *s_stride;
+static PyObject *sharded, *tensor, *parameter;
+static PyObject *dtype_of, *shape_of, *kind_of, *strides_of, *is_contiguous;
+static PyObject *dispatching, *has_modes, *tracking;
+static PyObject *dispatch_off, *dispatch_on, *learnt, *rare_key, *failed_call;
+static descrgetfunc read_attribute;
+static PyObject *s_class, *s_layout, *s_start, *s_stop, *s_step;
 
-/* The fields of `Direct`. */
+/* The fields of `Direct`, and of `_Learnt`. */
 enum { OP, FIXED, LAYOUT, IF_CONTIGUOUS, FINISH, WHEN_TRACKING };
+enum { RUNNERS, NUMBERS };
 
-static PyObject *key_of(PyObject *values, int numbers);
+#define CALL(...) PyObject_CallFunctionObjArgs(__VA_ARGS__, NULL)
 
-/* Appends a new reference, or passes on the failure to make it. */
-static int take(PyObject *key, PyObject *item) {
-    int failed = !item || PyList_Append(key, item);
-    Py_XDECREF(item);
+/* A key in the making. It is flat, as every tuple costs an allocation. Functions that add to it
+ * return nonzero, with an error set, if they fail. */
+enum { ROOM = 64 };
+typedef struct {
+    PyObject *items[ROOM];
+    int count;
+} Key;
+
+/* Moves the items to a new tuple, or drops them. */
+static PyObject *emptied(Key *key, int failed) {
+    PyObject *tuple = failed ? NULL : PyTuple_New(key->count);
+    for (int i = 0; i < key->count; i++) {
+        if (tuple) PyTuple_SetItem(tuple, i, key->items[i]);
+        else Py_DECREF(key->items[i]);
+    }
+    key->count = 0;
+    return tuple;
+}
+
+/* Adds a new reference, or passes on the failure to make it. A full key becomes its first item. */
+static int take(Key *key, PyObject *item) {
+    if (!item) return 1;
+    key->items[key->count++] = item;
+    return key->count == ROOM && take(key, emptied(key, 0));
+}
+
+static int add(Key *key, PyObject *item) { return take(key, Py_NewRef(item)); }
+
+static int add_value(Key *key, PyObject *value, int numbers);
+
+static int take_value(Key *key, PyObject *value, int numbers) {
+    int failed = !value || add_value(key, value, numbers);
+    Py_XDECREF(value);
     return failed;
 }
 
-static int add_to_key(PyObject *key, PyObject *value, int numbers) {
+/* Adds the items of a list or tuple, and a mark that no value gives. */
+static int add_items(Key *key, PyObject *values, int numbers) {
+    if (Py_EnterRecursiveCall(" in a call's arguments")) return 1;
+    int is_list = PyList_CheckExact(values), failed = 0;
+    for (Py_ssize_t i = 0; !failed && i < Py_SIZE(values); i++) {
+        PyObject *value = is_list ? PyList_GetItem(values, i) : PyTuple_GetItem(values, i);
+        failed = take_value(key, Py_NewRef(value), numbers);
+    }
+    Py_LeaveRecursiveCall();
+    return failed || add(key, Py_NotImplemented);
+}
+
+static int add_value(Key *key, PyObject *value, int numbers) {
     PyObject *kind = (PyObject *)Py_TYPE(value);
     if (kind == sharded)
         return take(key, PyObject_GetAttr(value, s_layout)) ||
-               take(key, PyObject_CallFunctionObjArgs(dtype_of, value, NULL));
+               take(key, read_attribute(dtype_of, value, kind));
     if (value == Py_None || value == Py_Ellipsis || PyUnicode_CheckExact(value) ||
         (numbers && PyLong_CheckExact(value)))
-        return PyList_Append(key, value);
+        return add(key, value);
     if (PyLong_CheckExact(value) || PyFloat_CheckExact(value) || PyBool_Check(value))
-        return PyList_Append(key, kind) || (numbers && PyList_Append(key, value));
+        return add(key, kind) || ((numbers || PyBool_Check(value)) && add(key, value));
     if (PyTuple_CheckExact(value) || PyList_CheckExact(value))
-        return PyList_Append(key, kind) || take(key, key_of(value, numbers));
-    if (PySlice_Check(value)) {
-        PyObject *reduced = PyObject_CallMethodObjArgs(value, s_reduce, NULL); /* has the fields */
-        int failed = !reduced || PyList_Append(key, kind) ||
-                     take(key, key_of(PyTuple_GetItem(reduced, 1), 1));
-        Py_XDECREF(reduced);
-        return failed;
-    }
+        return add(key, kind) || add_items(key, value, numbers);
+    if (PySlice_Check(value))
+        return add(key, kind) || take_value(key, PyObject_GetAttr(value, s_start), 1) ||
+               take_value(key, PyObject_GetAttr(value, s_stop), 1) ||
+               take_value(key, PyObject_GetAttr(value, s_step), 1);
     if (kind == tensor || kind == parameter) {
-        PyObject *strides = PyObject_CallMethodObjArgs(value, s_stride, NULL);
+        PyObject *strides = CALL(strides_of, value);
         if (strides)
-            return take(key, strides) || take(key, PyObject_GetAttr(value, s_shape)) ||
-                   take(key, PyObject_GetAttr(value, s_dtype)) ||
-                   take(key, PyObject_GetAttr(value, s_kind));
+            return take(key, strides) || take(key, read_attribute(shape_of, value, kind)) ||
+                   take(key, read_attribute(dtype_of, value, kind)) ||
+                   take(key, read_attribute(kind_of, value, kind));
         PyErr_Clear(); /* some sparse tensors have no strides */
     }
-    return take(key, PyObject_CallFunctionObjArgs(rare_key, value, NULL));
+    return take(key, CALL(rare_key, value));
 }
 
-static int add_all(PyObject *key, PyObject *values, int numbers) {
-    int is_list = PyList_Check(values), failed = 0;
-    if (Py_EnterRecursiveCall(" in a call's arguments")) return 1;
-    for (Py_ssize_t i = 0; !failed && i < Py_SIZE(values); i++) {
-        PyObject *value = is_list ? PyList_GetItem(values, i) : PyTuple_GetItem(values, i);
-        Py_INCREF(value);
-        failed = add_to_key(key, value, numbers);
-        Py_DECREF(value);
-    }
-    Py_LeaveRecursiveCall();
-    return failed;
-}
-
-static PyObject *frozen(PyObject *key, int failed) {
-    PyObject *result = failed ? NULL : PyList_AsTuple(key);
-    Py_XDECREF(key);
-    return result;
-}
-
-static PyObject *key_of(PyObject *values, int numbers) {
-    PyObject *key = PyList_New(0);
-    return frozen(key, !key || add_all(key, values, numbers));
-}
-
-/* Takes (args, kwargs, numbers). */
-static PyObject *call_key(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
-    if (count != 3 || !sharded || !PyTuple_Check(given[0]) || !PyDict_Check(given[1]))
-        return PyErr_Format(PyExc_TypeError, "expected a tuple, a dict and a bool");
-    PyObject *key = PyList_New(0), *name, *value;
-    int numbers = given[2] == Py_True, failed = !key || add_all(key, given[0], numbers);
-    for (Py_ssize_t at = 0; !failed && PyDict_Next(given[1], &at, &name, &value);)
-        failed = PyList_Append(key, (PyObject *)&PyDict_Type) || PyList_Append(key, name) ||
-                 add_to_key(key, value, numbers);
-    return frozen(key, failed);
+static PyObject *key_of(PyObject *args, PyObject *kwargs, PyObject *numbers) {
+    Key key;
+    key.count = 0;
+    PyObject *name, *value;
+    int failed = add_items(&key, args, numbers == Py_True);
+    for (Py_ssize_t at = 0; !failed && PyDict_Next(kwargs, &at, &name, &value);)
+        failed = add(&key, name) || take_value(&key, Py_NewRef(value), numbers == Py_True);
+    return emptied(&key, failed);
 }
 
 /* Whether a new reference is to True. -1 passes on the failure to make it. */
@@ -106,21 +122,19 @@ static PyObject *call_fixed(PyObject *op, PyObject *first, PyObject *fixed) {
 
 static PyObject *run_direct(PyObject *direct, PyObject *args, PyObject *kwargs) {
     PyObject *other = PyTuple_GetItem(direct, WHEN_TRACKING);
-    int tracking = other == Py_None ? 0 : holds(PyObject_CallNoArgs(is_tracking));
-    if (tracking)
-        return tracking < 0 ? NULL : PyObject_CallFunctionObjArgs(other, args, kwargs, NULL);
+    int tracked = other == Py_None ? 0 : holds(PyObject_CallNoArgs(tracking));
+    if (tracked) return tracked < 0 ? NULL : CALL(other, args, kwargs);
 
     PyObject *op = PyTuple_GetItem(direct, OP), *fixed = PyTuple_GetItem(direct, FIXED);
-    PyObject *out = fixed == Py_None ? PyObject_Call(op, args, kwargs)
+    PyObject *out = fixed == Py_None ? PyObject_Call(op, args, PyDict_Size(kwargs) ? kwargs : NULL)
                                      : call_fixed(op, PyTuple_GetItem(args, 0), fixed);
     if (!out) return NULL;
-    PyObject *layout = PyTuple_GetItem(direct, LAYOUT), *finish = PyTuple_GetItem(direct, FINISH);
-    PyObject *result = NULL;
+    PyObject *layout = PyTuple_GetItem(direct, LAYOUT), *result = NULL;
     int ready = layout != Py_None && (PyObject *)Py_TYPE(out) == tensor;
     if (ready && PyTuple_GetItem(direct, IF_CONTIGUOUS) == Py_True)
-        ready = holds(PyObject_CallMethodObjArgs(out, s_is_contiguous, NULL));
+        ready = holds(CALL(is_contiguous, out));
     if (!ready)
-        result = PyObject_CallFunctionObjArgs(finish, out, args, kwargs, NULL);
+        result = CALL(PyTuple_GetItem(direct, FINISH), out, args, kwargs);
     else if (ready > 0 && !PyObject_SetAttr(out, s_class, sharded) &&
              !PyObject_SetAttr(out, s_layout, layout))
         result = Py_NewRef(out);
@@ -128,41 +142,63 @@ static PyObject *run_direct(PyObject *direct, PyObject *args, PyObject *kwargs) 
     return result;
 }
 
-static PyObject *look_up_and_run(PyObject *const *given) {
-    PyObject *key = call_key(NULL, given + 1, 3);
+static PyObject *look_up_and_run(PyObject *known, PyObject *args, PyObject *kwargs) {
+    PyObject *key = key_of(args, kwargs, PyTuple_GetItem(known, NUMBERS));
     if (!key) return NULL;
-    PyObject *run = Py_XNewRef(PyDict_GetItemWithError(given[0], key)), *result;
+    PyObject *run = Py_XNewRef(PyDict_GetItemWithError(PyTuple_GetItem(known, RUNNERS), key));
     Py_DECREF(key);
-    if (!run || run == Py_None)
-        result = PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
-    else if (PyTuple_Check(run))
-        result = run_direct(run, given[1], given[2]);
-    else
-        result = PyObject_CallFunctionObjArgs(run, given[1], given[2], NULL);
+    PyObject *result;
+    if (!run || run == Py_None) result = PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
+    else result = PyTuple_Check(run) ? run_direct(run, args, kwargs) : CALL(run, args, kwargs);
     Py_XDECREF(run);
     return result;
 }
 
-/* Takes (runners, args, kwargs, numbers). */
-static PyObject *replay(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
-    if (count != 4 || !sharded || !PyDict_Check(given[0]))
-        return PyErr_Format(PyExc_TypeError, "expected a dict, a tuple, a dict and a bool");
-    PyObject *context = PyObject_CallNoArgs(as_local), *result = NULL, *kind, *error, *trace;
-    if (context && holds(PyObject_CallMethodObjArgs(context, s_enter, NULL)) >= 0) {
-        result = look_up_and_run(given);
-        PyErr_Fetch(&kind, &error, &trace);
-        holds(PyObject_CallMethodObjArgs(context, s_exit, NULL)); /* it only restores a flag */
-        PyErr_Restore(kind, error, trace);
+static PyObject *run_as_local(PyObject *known, PyObject *args, PyObject *kwargs) {
+    if (holds(PyObject_CallNoArgs(dispatch_off)) < 0) return NULL;
+    PyObject *result = look_up_and_run(known, args, kwargs), *kind, *error, *trace;
+    PyErr_Fetch(&kind, &error, &trace);
+    holds(PyObject_CallNoArgs(dispatch_on)); /* it only restores a flag */
+    if (kind && PyErr_GivenExceptionMatches(kind, PyExc_Exception)) {
+        PyErr_NormalizeException(&kind, &error, &trace);
+        holds(CALL(failed_call, error, args, kwargs));
     }
-    Py_XDECREF(context);
+    PyErr_Restore(kind, error, trace);
+    return result;
+}
+
+static int is_call(PyObject *const *given, Py_ssize_t count, int at) {
+    if (count == 3 && sharded && PyTuple_Check(given[at]) && PyDict_Check(given[at + 1])) return 1;
+    PyErr_SetString(PyExc_TypeError, "a call's arguments are a tuple and a dict");
+    return 0;
+}
+
+/* Takes (args, kwargs, numbers). */
+static PyObject *call_key(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
+    return is_call(given, count, 0) ? key_of(given[0], given[1], given[2]) : NULL;
+}
+
+/* Takes (func, args, kwargs). */
+static PyObject *replay(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
+    if (!is_call(given, count, 1)) return NULL;
+    PyObject *known = Py_XNewRef(PyDict_GetItemWithError(learnt, given[0])), *result;
+    if (known && holds(PyObject_CallNoArgs(dispatching)) > 0 &&
+        holds(PyObject_CallNoArgs(has_modes)) == 0)
+        result = run_as_local(known, given[1], given[2]);
+    else
+        result = PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
+    Py_XDECREF(known);
     return result;
 }
 
 static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *args) {
-    if (!PyArg_UnpackTuple(args, "configure", 7, 7, &sharded, &tensor, &parameter, &dtype_of,
-                           &as_local, &is_tracking, &rare_key))
+    if (!PyArg_UnpackTuple(args, "configure", 16, 16, &sharded, &tensor, &parameter, &dtype_of,
+                           &shape_of, &kind_of, &strides_of, &is_contiguous, &dispatching,
+                           &has_modes, &tracking, &dispatch_off, &dispatch_on, &learnt, &rare_key,
+                           &failed_call))
         return NULL;
     Py_INCREF(args); /* keeps them for the life of the process */
+    read_attribute = (descrgetfunc)PyType_GetSlot(Py_TYPE(dtype_of), Py_tp_descr_get);
     Py_RETURN_NONE;
 }
 
@@ -177,15 +213,9 @@ static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native", 
                                     .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    const struct {
-        PyObject **name;
-        const char *text;
-    } names[] = {{&s_class, "__class__"},   {&s_dtype, "dtype"},
-                 {&s_enter, "__enter__"},   {&s_exit, "__exit__"},
-                 {&s_reduce, "__reduce__"}, {&s_is_contiguous, "is_contiguous"},
-                 {&s_layout, "_layout"},    {&s_kind, "layout"},
-                 {&s_shape, "shape"},       {&s_stride, "stride"}};
+    PyObject **names[] = {&s_class, &s_layout, &s_start, &s_stop, &s_step};
+    const char *texts[] = {"__class__", "_layout", "start", "stop", "step"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)
-        if (!(*names[i].name = PyUnicode_InternFromString(names[i].text))) return NULL;
+        if (!(*names[i] = PyUnicode_InternFromString(texts[i]))) return NULL;
     return PyModule_Create(&module);
 }

@@ -1,8 +1,7 @@
 """Closes the paths on which torch hands out local data without asking the tensor's class.
 
 A custom `autograd.Function` would get local gradients and saved outputs, and could return a
-gradient in the wrong layout. `torch.func` would work on the local tensor. Torch has no hook for
-either, so a few of its methods are wrapped. They act as before where no tensor is sharded.
+gradient in the wrong layout. `torch.func` would work on the local tensor.
 """
 
 import itertools
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor
 
 from shardplug import _torch
-from shardplug._tensor import intakes
 from shardplug._tensor.attributes import locally
 from shardplug._tensor.autograd import lent, returned, tagged
 from shardplug._tensor.calls import tensors_in
@@ -140,4 +138,3 @@ def install() -> None:
     # Checkpointing reads a shape inside an op and again outside it, and must see the same one.
     checks = _torch.checkpoint_checks()
     checks["default"] = locally(checks["default"])
-    intakes.install()

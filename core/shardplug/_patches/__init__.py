@@ -1,0 +1,10 @@
+"""Where torch has no hook, its own methods are wrapped. They act as before on plain tensors."""
+
+from shardplug._patches import functions, intakes, optimizers
+
+
+def install() -> None:
+    """Wrap them, once, before any tensor is sharded."""
+    functions.install()
+    intakes.install()
+    optimizers.install()
