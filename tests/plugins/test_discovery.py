@@ -1,6 +1,7 @@
 """Installed plugins: found by entry point, each apart from the others."""
 
 import importlib
+import subprocess
 import sys
 import threading
 
@@ -129,3 +130,15 @@ def test_a_second_thread_waits_for_discovery(site):
     for thread in threads:
         thread.join()
     assert answers == [["a"], ["a"]]
+
+
+def test_importlib_metadata_is_imported_only_to_discover():
+    program = """if True:
+        import sys, torch, shardplug
+        sys.modules.pop("importlib_metadata", None)  # in case torch has used it
+        shardplug.ShardedTensor
+        assert "importlib_metadata" not in sys.modules
+        from shardplug._plugins import discovery
+        assert discovery.candidates() and "importlib_metadata" in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)

@@ -2,9 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from importlib.metadata import EntryPoint, entry_points
+from typing import TYPE_CHECKING
 
 from shardplug import settings
+
+if TYPE_CHECKING:
+    from importlib_metadata import EntryPoint
 
 
 @dataclass(eq=False)
@@ -12,7 +15,7 @@ class Candidate:
     """An entry point, and what became of it."""
 
     name: str
-    entry_point: EntryPoint
+    entry_point: "EntryPoint"
     distribution: str | None
     version: str | None
     disabled: bool
@@ -22,6 +25,8 @@ class Candidate:
 
 def candidates() -> list[Candidate]:
     """The entry points by name. Those that share a name get their distribution's before it."""
+    from importlib_metadata import entry_points  # here, to keep the first public name cheap
+
     installed = entry_points(group="shardplug")
     uses = Counter(entry_point.name for entry_point in installed)
     disabled = settings.disabled()
