@@ -89,8 +89,8 @@ def test_a_hub_that_is_out_of_reach_is_not_waited_for(tmp_path, monkeypatch):
         monkeypatch.setenv("no_proxy", "*")
         monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waited to try again"))
         with pytest.raises(FileNotFoundError, match=r"the network \(.*refused"):
-            _files.config_file("some/model")
-        assert _files.weight_files("some/model") == {snapshot / "1.safetensors": {"x"}}
+            _files.ModelFiles("some/model").config()
+        assert _files.ModelFiles("some/model").weights() == {snapshot / "1.safetensors": {"x"}}
 
 
 def test_discovery_does_not_import_transformers():

@@ -126,12 +126,43 @@ def test_an_old_model_keeps_its_generation_settings_in_its_config(tmp_path):
     assert load(tmp_path).generation_config == expected
 
 
-def test_no_option_of_the_hub_is_dropped_in_silence(tmp_path):
-    saved("llama", tmp_path)
-    with pytest.raises(TypeError, match="subfolder= is not supported"):
-        load(tmp_path, subfolder="best")
-    with pytest.warns(UserWarning, match="cache_dir= is ignored. Set HF_HUB_CACHE"):
-        load(tmp_path, cache_dir=tmp_path)
+def test_a_subfolder_has_its_own_weights_and_settings(tmp_path):
+    saved("gpt2", tmp_path)
+    dense = saved("llama", tmp_path / "runs/best", "20KB")
+    on_one_rank(lambda: edit(tmp_path / "runs/best/generation_config.json", num_beams=3))
+    model = load(tmp_path, subfolder="runs/best")
+    assert_same_state(model, dense)
+    assert model.generation_config.num_beams == 3
+    with pytest.raises(FileNotFoundError, match=r"has no worst/config\.json"):
+        load(tmp_path, subfolder="worst")
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_hubs_options_are_passed_on(tmp_path, monkeypatch):
+    import huggingface_hub as hub
+
+    cached, commit = tmp_path / "models--some--model", "a" * 40
+    dense = saved("llama", cached / "snapshots" / commit / "best", "20KB")
+    on_one_rank((cached / "refs").mkdir)
+    on_one_rank(lambda: (cached / "refs/v2").write_text(commit))
+    download, downloads, probes = hub.hf_hub_download, [], []
+
+    def from_the_cache(*args, **options):
+        downloads.append(options)
+        return download(*args, **options | {"force_download": False, "local_files_only": True})
+
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(hub, "hf_hub_download", from_the_cache)
+    monkeypatch.setattr(hub, "get_hf_file_metadata", lambda url, token: probes.append(token))
+    common = {"cache_dir": tmp_path, "revision": "v2", "token": "made-up"}
+    for options in common | {"local_files_only": True}, common | {"force_download": True}, common:
+        assert not probes
+        downloads.clear()
+        assert_same_state(load("some/model", subfolder="best", proxies={}, **options), dense)
+        assert all(each.items() >= options.items() for each in downloads)
+    assert set(probes) == {"made-up"}
+    with pytest.raises(FileNotFoundError, match="not in the cache, and local_files_only is set"):
+        load("some/model", cache_dir=tmp_path, local_files_only=True)
 
 
 def test_ranks_may_have_their_own_folders_but_not_their_own_settings(tmp_path):

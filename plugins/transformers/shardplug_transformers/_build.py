@@ -2,33 +2,18 @@
 
 import json
 import re
-import warnings
 from typing import Any
 
 import torch
 import transformers
 from transformers import initialization
 
-from shardplug_transformers._files import config_file, find, first_line
-
-# transformers takes these out of a config's keywords, so they would be dropped without a word.
-_HUB_OPTIONS = {
-    "token": "Set HF_TOKEN",
-    "cache_dir": "Set HF_HUB_CACHE",
-    "local_files_only": "Set HF_HUB_OFFLINE=1",
-    "proxies": "Set HTTPS_PROXY",
-    "force_download": "Download the model first, and pass its folder",
-}
+from shardplug_transformers._files import ModelFiles, first_line
 
 
-def read_config(name: str, revision: str | None = None, **changes: Any) -> Any:
+def read_config(files: ModelFiles, **changes: Any) -> Any:
     """A model's config with these changes, each of which must name one of its settings."""
-    if changes.get("subfolder"):
-        raise TypeError("subfolder= is not supported: pass the folder that holds the model")
-    for option, remedy in _HUB_OPTIONS.items():
-        if changes.get(option):
-            warnings.warn(f"{option}= is ignored. {remedy}", stacklevel=3)
-    path = config_file(name, revision)
+    name, path = files.name, files.config()
     try:
         config, unknown = transformers.AutoConfig.from_pretrained(
             path, trust_remote_code=False, return_unused_kwargs=True, **changes
@@ -43,11 +28,11 @@ def read_config(name: str, revision: str | None = None, **changes: Any) -> Any:
     return config
 
 
-def read_generation_config(name: str, revision: str | None) -> Any:
+def read_generation_config(files: ModelFiles) -> Any:
     """A model's settings for `generate`. Older models keep them in their config."""
-    if path := find(name, "generation_config.json", revision):
+    if path := files.find("generation_config.json"):
         return transformers.GenerationConfig.from_pretrained(path.parent)
-    settings = json.loads(config_file(name, revision).read_bytes())
+    settings = json.loads(files.config().read_bytes())
     return transformers.GenerationConfig.from_model_config(settings)
 
 

@@ -65,7 +65,7 @@ def _fail(command: str, problem: object) -> int:
 def _plan(options: argparse.Namespace) -> int:
     quieten_hub()
     try:
-        _files.config_file(options.model, options.revision)  # fails before the slow imports
+        _files.ModelFiles(options.model, options.revision).config()  # fails before slow imports
         from shardplug_transformers._report import as_text, report
 
         found = report(options)
@@ -82,8 +82,9 @@ def _generate(options: argparse.Namespace) -> int:
 
     quieten_hub()
     try:
-        _files.config_file(options.model, options.revision)
-        _files.weight_files(options.model, options.revision)  # one download, with one bar
+        files = _files.ModelFiles(options.model, options.revision)
+        files.config()
+        files.weights()  # one download, with one bar
     except (OSError, ValueError) as error:
         return _fail("generate", error)
     with tempfile.TemporaryDirectory(prefix="shardplug-generate-") as folder:

@@ -25,7 +25,7 @@ def main(job: Path) -> None:
     try:
         with group.agreeing("generate"):
             device = _device(options)
-            config = _build.read_config(options.model, options.revision)
+            config = _build.read_config(_files.ModelFiles(options.model, options.revision))
             model_class = _model_class(config)
             tokenizer, prompt = _encode(options)
             room = _room(config, prompt["input_ids"].shape[1])
@@ -106,7 +106,7 @@ def _model_class(config: Any) -> Any:
 
 def _encode(options: Namespace) -> tuple[Any, Any]:
     """The tokenizer, and the prompt's tokens."""
-    offline = bool(_files.hub_outage(options.model, options.revision))
+    offline = bool(_files.ModelFiles(options.model, options.revision).hub_outage())
     try:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
             options.model,

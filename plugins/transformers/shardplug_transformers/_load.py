@@ -30,33 +30,37 @@ def from_pretrained(
     process_group: Any = None,
     memory_per_rank: int | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
     progress: bool = True,
     **config_changes: Any,
 ) -> Any:
     """A model from the hub or a folder, sharded by `auto_plan`, in eval mode. All ranks call it.
 
     `model_class` is a class such as `AutoModelForCausalLM`; by default, the one that the config
-    names. Other keywords, such as `attn_implementation` or `num_labels`, change the config.
+    names. `token`, `cache_dir`, `local_files_only` and `force_download` go to the hub's client.
+    Other keywords, such as `attn_implementation` or `num_labels`, change the config.
     """
     group, name = shardplug.group_of(process_group), os.fspath(name)
+    hub_options = {k: config_changes.pop(k) for k in _files.HUB_OPTIONS if k in config_changes}
     with group.agreeing("from_pretrained") as facts:
         wanted, device = _build.as_dtype(dtype), torch.device(device)
-        config = _build.read_config(name, revision, **config_changes)
-        files = _files.weight_files(name, revision)
-        stored = _names.stored_tensors(files)
+        files = _files.ModelFiles(name, revision, subfolder or "", **hub_options)
+        config = _build.read_config(files, **config_changes)
+        weights = files.weights()
+        stored = _names.stored_tensors(weights)
         floats = (x.dtype for x in stored.values() if x.dtype.is_floating_point)
         wanted = wanted or config.dtype or next(floats, torch.float32)
         model = _build.build(config, model_class, wanted)
         sources, unused = _names.match(model, stored)
         _untie_what_differs(model, sources)
-        first, *others = files
+        first, *others = weights
         where = first.with_name(_files.INDEX) if others else first
         _check_missing(model, sources, where)
         _check_unused(model, unused, where)
         facts["the model"] = f"{type(model).__name__} in {wanted}"
         facts.update(_settings("the config", config))
         if model.can_generate():
-            model.generation_config = _build.read_generation_config(name, revision)
+            model.generation_config = _build.read_generation_config(files)
             facts.update(_settings("the generation config", model.generation_config))
     plan = shardplug.auto_plan(model, group, memory_per_rank=memory_per_rank)
 
