@@ -1,4 +1,5 @@
 import copy
+import pickle
 import subprocess
 import sys
 
@@ -36,8 +37,11 @@ def test_a_group_that_splits_a_parameter_is_refused():
 
 
 @pytest.mark.ranks(2)
-def test_sharding_after_wrapping_is_refused():
+@pytest.mark.parametrize("how", ["made", "copied", "unpickled"])
+def test_sharding_after_wrapping_is_refused(how):
     wrapper = DistributedDataParallel(mlp())
+    if how != "made":
+        wrapper = copy.deepcopy(wrapper) if how == "copied" else pickle.loads(pickle.dumps(wrapper))
     with pytest.raises(RuntimeError, match="Shard first, then wrap"):
         shard_module(wrapper.module, ShardingPlan({"0.weight": chunks(0)}))
 
@@ -82,7 +86,9 @@ def test_a_wrapper_made_before_shardplug_was_first_used_is_seen():
         import torch, shardplug
         store = torch.distributed.HashStore()
         torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-        wrapper = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        class Child(torch.nn.parallel.DistributedDataParallel): ...
+        class Grandchild(Child): ...
+        wrapper = Grandchild(torch.nn.Linear(2, 2))
         shardplug.shard_parameter(wrapper.module, "bias", shardplug.ChunkShardingSpec(0, [0]))
     """
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)

@@ -1,6 +1,8 @@
 """Keeps DistributedDataParallel, which copies and averages whole parameters, off the shards."""
 
+import functools
 import gc
+from typing import Any
 from weakref import WeakSet
 
 import torch.distributed as dist
@@ -14,7 +16,7 @@ from shardplug._sharding.local import rank_local_paths
 from shardplug._tensor.sharded import layout_of
 
 _wrappers: WeakSet[DistributedDataParallel] = WeakSet()
-# `import shardplug` does not import this file, so a wrapper may be older than the hook below.
+# `import shardplug` does not import this file, so a wrapper may be older than the hooks below.
 _may_have_missed_some = dist.is_initialized()
 
 
@@ -23,15 +25,21 @@ def manages(tensor: Tensor) -> bool:
     global _may_have_missed_some
     if _may_have_missed_some:
         _may_have_missed_some = False
-        # Not isinstance, which would wake every lazy proxy by asking for its __class__.
-        objects = gc.get_objects()
-        _wrappers.update(x for x in objects if issubclass(type(x), DistributedDataParallel))
+        _wrappers.update(_instances(DistributedDataParallel))
     return any(
         x is tensor and path not in wrapper.parameters_to_ignore
         for wrapper in _wrappers
         if hasattr(wrapper, "reducer")
         for path, x in paths.tensors_of(wrapper.module).items()
     )
+
+
+def _instances(base: type) -> list[Any]:
+    """The live objects of a class or of its subclasses. Each refers to its class."""
+    classes = [base]
+    for each in classes:
+        classes += each.__subclasses__()
+    return [x for x in gc.get_referrers(*classes) if type(x) in classes]
 
 
 def _guard(wrapper: nn.Module, name: str, module: nn.Module) -> None:
@@ -74,4 +82,18 @@ def _skip(wrapper: DistributedDataParallel, path: str) -> None:
     wrapper.parameters_to_ignore.update((path, f".{path}"))
 
 
+def _noting_copies(set_state: Any) -> Any:
+    """A copied or unpickled wrapper gets its module from `__setstate__`, which runs no hook."""
+
+    @functools.wraps(set_state)
+    def noting(wrapper: DistributedDataParallel, state: Any) -> None:
+        set_state(wrapper, state)
+        _wrappers.add(wrapper)
+
+    return noting
+
+
 register_module_module_registration_hook(_guard)
+DistributedDataParallel.__setstate__ = _noting_copies(  # type: ignore[method-assign]
+    DistributedDataParallel.__setstate__
+)
