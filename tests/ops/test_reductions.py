@@ -103,3 +103,72 @@ def test_second_gradients_of_a_vector_with_an_empty_shard(function):
 
     spec = ChunkShardingSpec(0, [0, 1])
     assert_equals_dense(gradient, torch.randn(4, dtype=torch.float64), specs=[[spec]])
+
+
+def gradient_of(function):
+    """`assert_equals_dense` differentiates this once more."""
+
+    def gradient(*inputs):
+        return torch.autograd.grad(function(*inputs).real.sin().sum(), inputs, create_graph=True)
+
+    return gradient
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.norm,
+        lambda x: linalg.vector_norm(x, 3, 0),
+        lambda x: linalg.vector_norm(x * (1 + 2j)),
+        lambda x: torch.dist(x, x * 3),
+        lambda x: torch.nn.functional.normalize(x, dim=0),
+        lambda x: torch.cosine_similarity(x[:, 0], x[:, 1], 0),
+        lambda x: x.std(0),
+        lambda x: x.prod(0),
+        lambda x: x.logsumexp(0),
+    ],
+)
+def test_second_gradients_with_a_shard_of_zeros(function):
+    x = torch.tensor([[0, 0], [0, 0], [1, 3], [2, -1], [-3, -2]], dtype=torch.float64)
+    specs = [[ChunkShardingSpec(0, ranks)] for ranks in ([0, 1, 2], [0, 1, 2, 2, 2], [0, 1, 1])]
+    assert_equals_dense(gradient_of(function), x, specs=specs)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("scale", [0, 1e-15, 1e15, 1e30])
+def test_a_norm_at_the_ends_of_the_range(scale):
+    x, specs = torch.tensor([0.0, 0, 3, 4]) * scale, [[ChunkShardingSpec(0, [0, 1])]]
+    assert_equals_dense(torch.norm, x, specs=specs)
+    if scale in (1e-15, 1e15):
+        x = shard_tensor(x, *specs[0]).requires_grad_()
+        (slope,) = torch.autograd.grad(x.norm(), x, create_graph=True)
+        slope[0].backward()
+        assert float(x.grad[0]) * scale == pytest.approx(1 / 5)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("rows", [slice(None), -1])
+def test_second_gradients_of_a_scan_whose_terms_count_for_nothing(rows):
+    x = torch.tensor([1, 2, -2000, -2000, 0.5, 3], dtype=torch.float64)
+    gradient = gradient_of(lambda x: x.logcumsumexp(0)[rows])
+    assert_equals_dense(gradient, x)
+    assert_equals_dense(gradient, x.sin() * (1 + 1j))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.det,
+        linalg.det,
+        lambda x: x.cummax(1).values,
+        lambda x: x.cummin(1).values,
+        lambda x: linalg.lstsq(x[..., :2], x[..., 2:], driver="gels").residuals,
+        lambda x: linalg.vector_norm(x, 1.5),
+        lambda x: linalg.vector_norm(x, -1),
+    ],
+)
+def test_second_gradients_of_a_batch_with_an_empty_shard(function):
+    x = torch.randn(2, 3, 3, dtype=torch.float64)
+    assert_equals_dense(gradient_of(function), x, specs=[[ChunkShardingSpec(0, [0])]])

@@ -41,13 +41,13 @@ def cat_local(parts: Sequence[Tensor], dim: int) -> Tensor:
     return torch.cat(list(parts), dim)
 
 
-def with_extra_slice(local: Tensor, dim: int) -> Tensor:
-    """`local` and then one slice of zeros, along `dim`."""
+def with_extra_slice(local: Tensor, dim: int, fill: int = 0) -> Tensor:
+    """`local` and then one slice of `fill`, along `dim`."""
     shape = [*local.shape]
     shape[dim] = 1
-    return cat_local([local, local.new_zeros(shape)], dim)
+    return cat_local([local, local.new_full(shape, fill)], dim)
 
 
-def never_empty(local: Tensor, dim: int) -> Tensor:
-    """`local`, with a slice of zeros if it is empty along `dim`, which many kernels refuse."""
-    return local if local.shape[dim] else with_extra_slice(local, dim)
+def never_empty(local: Tensor, dim: int, fill: int = 0) -> Tensor:
+    """`local`, with a slice of `fill` if it is empty along `dim`, which many kernels refuse."""
+    return local if local.shape[dim] else with_extra_slice(local, dim, fill)

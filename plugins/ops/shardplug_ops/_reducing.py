@@ -34,10 +34,11 @@ def split_within(x: Tensor, dims: list[int]) -> Tensor | None:
 def by_rank(x: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     """Each rank's `reduce(local tensor)`, which keeps dims, joined along the split dim.
 
-    Ranks that hold nothing run it too, on zeros, so that all build the same graph.
+    Ranks that hold nothing run it too, so that all build the same graph. They run it on ones,
+    where a norm has finite second gradients.
     """
     local, dim, split = unpack(x)
-    return joined(x, reduce(never_empty(local, dim)), [min(n, 1) for n in split.sizes])
+    return joined(x, reduce(never_empty(local, dim, 1)), [min(n, 1) for n in split.sizes])
 
 
 def joined(x: Tensor, part: Tensor, sizes: list[int]) -> Tensor:

@@ -20,8 +20,8 @@ family.rule(rules.batched, "linalg.vander", 1)
 family.rule(
     rules.batched,
     """
-    cholesky_solve det geqrf logdet lu matrix_exp qr slogdet
-    linalg.det linalg.lu linalg.matrix_exp linalg.slogdet linalg.solve_triangular
+    cholesky_solve geqrf logdet lu matrix_exp qr slogdet
+    linalg.lu linalg.matrix_exp linalg.slogdet linalg.solve_triangular
     """,
     2,
 )
@@ -41,7 +41,8 @@ family.rule(_fallible, "linalg.matrix_rank linalg.pinv", (2, 0, 0))
 family.rule(_fallible, "linalg.ldl_solve linalg.lu_solve", (2, 1, 2))
 family.rule(_fallible, "lu_solve", (2, 2, 1))
 
-# For an empty batch these give no gradient at all, where the other ranks would have one.
+# For an empty batch these give no gradient or a constant one, where the other ranks' is tracked.
+family.rule(rules.batched, "det linalg.det", 2, pad=True)
 family.rule(_fallible, "linalg.cond", 2, pad=True)
 family.rule(rules.batched, "linalg.householder_product orgqr ormqr", (2, 1, 2), pad=True)
 
@@ -138,7 +139,8 @@ def _lstsq_dims(A: Tensor, B: Tensor, *, rcond: Any, driver: str) -> Dims:
         return Dims({})  # they exist only if every matrix of the batch has full rank
     own = dims.inputs[A]
     extras = (dims.output, residuals), (own, driver != "gels"), (own, driver in ("gelsd", "gelss"))
-    return Dims(dims.inputs, outputs=[dims.output, *(k if kept else None for k, kept in extras)])
+    outputs = [dims.output, *(k if kept else None for k, kept in extras)]
+    return Dims(dims.inputs, outputs=outputs, pad=True)  # empty residuals have no gradient
 
 
 _lstsq_matrices = rules.lift(torch.linalg.lstsq, _lstsq_dims)

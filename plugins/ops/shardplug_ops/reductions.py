@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import rules
+from shardplug import full_tensor, rules
 from shardplug_ops._checks import fallible
 from shardplug_ops._family import Family, Op
 from shardplug_ops._reducing import (
@@ -193,10 +193,22 @@ def _vector_norm(
         return op(x, ord, dims, keepdim).to(real)
     if math.isinf(ord):
         norm = (torch.amax if ord > 0 else torch.amin)(x.abs(), dims, keepdim=True)
+    elif ord >= 2 and x.requires_grad and torch.is_grad_enabled():
+        norm = _root_of_powers(x, ord, dims)
     else:
         norms = by_rank(x, lambda local: op(local, ord, dims, True))
         norm = norms.sum(dims, keepdim=True) if ord == 0 else op(norms, ord, dims, True)
     return finished(norm, dims, keepdim, real)
+
+
+def _root_of_powers(x: Tensor, ord: float, dims: list[int]) -> Tensor:
+    """A norm with one root. A norm of the ranks' norms has no second gradient if one is zero."""
+    powers = (x * x.conj()).real if ord == 2 else x.abs().pow(ord)
+    total = full_tensor(powers.sum(dims, keepdim=True))
+    zero = total == 0  # where torch takes the gradient to be zero
+    total = total.masked_fill(zero, 1)
+    scale = total.detach().nan_to_num(1, 1)  # or the root's derivatives could overflow
+    return ((total / scale).pow(1 / ord) * scale.pow(1 / ord)).masked_fill(zero, 0)
 
 
 @family.serves("linalg.matrix_norm", otherwise=fallible(reduced_locally))  # some norms take an SVD

@@ -13,12 +13,22 @@ from shardplug_ops._reducing import crosses_ranks, result_dtype, widened
 from shardplug_ops._shapes import sharded_layout, wrap_dim
 
 family = Family()
-family.rule(rules.along, "cummax cummin")
+# On nothing, their gradient is a constant, so that rank would leave a second backward pass.
+family.rule(rules.along, "cummax cummin", pad=True)
 
 
 def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
     """Unlike `torch.logaddexp`, this has a second gradient where one term is -inf."""
     return torch.stack([a, b]).logsumexp(0)
+
+
+def _scanned(op: Op, x: Tensor, dim: int) -> Tensor:
+    """One step of a scan, on a plain tensor. Parts of its result may count for nothing."""
+    out = op(x, dim)
+    if op is torch.logcumsumexp and out.requires_grad:
+        # Its backward takes the gradient's log, so a zero would spoil the second gradient.
+        out.register_hook(lambda grad: grad if grad is None else grad.masked_fill(grad == 0, 0))
+    return out
 
 
 # How a scan combines two values, and the value that changes nothing.
@@ -36,20 +46,22 @@ def _scan(op: Op, input: Tensor, dim: int, **options: Any) -> Any:
         return NotImplemented
     dtype = result_dtype(op, input, dim, **options)
     x = widened(input, dtype)
-    if op is torch.logcumsumexp and x.requires_grad and not x.is_complex():
+    if op is torch.logcumsumexp and x.requires_grad:
+        if x.is_complex():
+            return NotImplemented  # in parts, its second gradient would be NaN
         # A run that starts with -inf gets NaN gradients, though dense does so only at the start.
         masked = x == -math.inf
         x = x.masked_fill(masked & ((~masked).cumsum(dim) > 0), -math.inf)
     local, _, split = unpack(x)
     sizes = [stop - start for start, stop in split.spans]
-    scanned = cat_local([op(run, dim) for run in local.split(sizes or [0], dim)], dim)
+    scanned = cat_local([_scanned(op, run, dim) for run in local.split(sizes or [0], dim)], dim)
     counts = torch.tensor(sizes, dtype=torch.int64, device=x.device)
 
     # Each run is then combined with the total of all runs before it.
     runs = Split([(1, owner) for owner in split.owners], split.group)
     totals = pack(scanned.index_select(dim, counts.cumsum(0) - 1), dim, runs)
     combine, neutral = _MONOIDS[op]
-    through = op(replicated(totals, split.group), dim)
+    through = _scanned(op, replicated(totals, split.group), dim)
     before = torch.cat([torch.full_like(through.narrow(dim, 0, 1), neutral), through], dim)
     carried = before.index_select(dim, runs.positions(x.device).repeat_interleave(counts))
     return from_layout(combine(scanned, carried).to(dtype), sharded_layout(x).bare)
