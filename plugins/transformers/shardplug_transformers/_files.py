@@ -36,7 +36,7 @@ class ModelFiles:
         cache_only = self._options.get("local_files_only")
         ask = not (retry or cache_only or self._options.get("force_download"))
         outage = self.hub_outage() if ask else None
-        options = self._options | {"local_files_only": bool(cache_only or outage)}
+        options: dict[str, Any] = self._options | {"local_files_only": bool(cache_only or outage)}
         try:
             return Path(hf_hub_download(name, self._within(file), **options))
         except errors.LocalEntryNotFoundError as error:
