@@ -98,3 +98,28 @@ def test_ops_made_of_others_keep_their_own_autocast(dtype):
         return x.trace(), torch.linalg.vecdot(x, x)
 
     assert_equals_dense(both, torch.rand(3, 4, dtype=dtype), limit=4, rtol=0.05, atol=0.05)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: torch.einsum("ij,j->i", x, y),
+        lambda x, y: torch.einsum("ij,k->k", x[:1], y),
+        lambda x, y: torch.einsum("ij,j->i", x[:, :1], y[:1]),
+        lambda x, y: torch.tensordot(x, y, 1),
+        torch.inner,
+    ],
+)
+def test_a_shard_of_size_one_does_not_change_the_dtype(function, dtype):
+    x, y = torch.randint(-3, 4, (3, 3)).to(dtype), torch.randint(-3, 4, (3,)).to(dtype)
+    with torch.autocast("cpu", enabled=dtype.is_floating_point):
+        assert_equals_dense(function, x, y, limit=12, rtol=0.05, atol=0.05)
+
+
+@pytest.mark.ranks(2)
+def test_autocast_widens_a_solve():
+    with torch.autocast("cpu"):
+        x = (torch.eye(3) * 4 + torch.rand(2, 3, 3)).bfloat16()
+        assert_equals_dense(torch.linalg.solve, x, torch.rand(2, 3), limit=6)

@@ -1,5 +1,6 @@
 """Products that sum over dims. Splitting such a dim leaves the sum pending."""
 
+import contextlib
 import functools
 import string
 from collections.abc import Sequence
@@ -115,7 +116,6 @@ def _inner(op: Op, input: Tensor, other: Tensor) -> Tensor:
     return torch.tensordot(input, other, ([-1], [-1]))
 
 
-@family.describes("tensordot")
 def _tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Dims | None:
     if isinstance(dims, Tensor):
         return None
@@ -165,7 +165,6 @@ def _is_view(dims: Dims) -> bool:
     return not others and set(labels) == set(dims.output)
 
 
-@family.describes("einsum", otherwise=_einsum_as_view)
 def _einsum(equation: Any, *operands: Any) -> Dims | None:
     dims = _einsum_dims(equation, *operands)
     return None if _is_view(dims) else dims
@@ -201,3 +200,33 @@ def _spell(term: str, dots: int) -> list[Label]:
     """A term's letters, with its ellipsis as `dots` dims that are numbered from the end."""
     before, ellipsis, after = term.partition("...")
     return [*before, *(range(-dots, 0) if ellipsis else ()), *after]
+
+
+def _in_one_dtype(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Cast to the dense result's dtype first, where a shard's result could have another.
+
+    These ops pick kernels by which dims have size 1. Only some kernels are autocast, and only
+    some widen integers.
+    """
+    first, *others = tensors = list(rules.tensors_in(args))
+    device = first.device.type
+    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    alike = all(x.dtype is _widest_if_integer(first.dtype) for x in tensors)
+    if not others or (alike and not autocast):
+        return NotImplemented
+    small = rules.map_tensors(lambda x: x.new_ones([min(n, 2) for n in x.shape]), args)
+    dtype = op(*small, **kwargs).dtype
+    args = rules.map_tensors(lambda x: x.to(_widest_if_integer(dtype)), args)
+    with torch.autocast(device, enabled=False) if autocast else contextlib.nullcontext():
+        result = op(*args, **kwargs)
+    return result if result.dtype is dtype else result.to(dtype)
+
+
+def _widest_if_integer(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.is_floating_point or dtype.is_complex else torch.int64
+
+
+family.serves("tensordot", lambda op: rules.labelled(op, _tensordot))(_in_one_dtype)
+family.serves("einsum", lambda op: rules.labelled(op, _einsum, otherwise=_einsum_as_view))(
+    _in_one_dtype
+)

@@ -88,6 +88,10 @@ def _with_status(op: Op, *args: Any, check_errors: bool = False, **kwargs: Any) 
 def _without_status(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Run the form that reports failure in a tensor, so that a bad matrix raises on every rank."""
     name = op.__name__.removeprefix("linalg_").replace("inverse", "inv")
+    if op is torch.linalg.solve and len(args) == 2 and any(x.itemsize < 4 for x in args):
+        # Autocast may widen `solve`, and never `solve_ex`.
+        dtype = op(*(x.new_ones(1, 1) for x in args)).dtype
+        args = tuple(x.to(dtype) for x in args)
     *values, info = getattr(torch.linalg, f"{name}_ex")(*args, **kwargs)
     _check_status(f"linalg.{name}", info)
     return values[0] if len(values) == 1 else getattr(torch.return_types, op.__name__)(values)
