@@ -165,6 +165,17 @@ def test_the_hubs_options_are_passed_on(tmp_path, monkeypatch):
         load("some/model", cache_dir=tmp_path, local_files_only=True)
 
 
+def test_other_keywords_of_transformers(tmp_path):
+    dense = saved("llama", tmp_path)
+    usual = {"trust_remote_code": True, "use_safetensors": True, "low_cpu_mem_usage": True}
+    assert_same_state(load(tmp_path, torch_dtype="auto", **usual), dense)
+    assert load(tmp_path, torch_dtype="float64").dtype is torch.float64
+    on_one_rank(lambda: edit(tmp_path / "config.json", auto_map={"AutoModel": "own.Model"}))
+    assert_same_state(load(tmp_path, trust_remote_code=False), dense)
+    with pytest.raises(ValueError, match="has code of its own"):
+        load(tmp_path, trust_remote_code=True)
+
+
 def test_ranks_may_have_their_own_folders_but_not_their_own_settings(tmp_path):
     dense, rank = saved("llama", tmp_path / "saved"), dist.get_rank()
     own = shutil.copytree(tmp_path / "saved", tmp_path / str(rank))

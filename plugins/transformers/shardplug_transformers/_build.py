@@ -11,7 +11,7 @@ from transformers import initialization
 from shardplug_transformers._files import ModelFiles, first_line
 
 
-def read_config(files: ModelFiles, **changes: Any) -> Any:
+def read_config(files: ModelFiles, trust_remote_code: bool | None = None, **changes: Any) -> Any:
     """A model's config with these changes, each of which must name one of its settings."""
     name, path = files.name, files.config()
     try:
@@ -22,6 +22,11 @@ def read_config(files: ModelFiles, **changes: Any) -> Any:
         raise ValueError(f"cannot use {path}: {first_line(error)}") from error
     if wrong := sorted(changes.keys() & unknown.keys()):
         raise TypeError(f"{type(config).__name__} has no setting {wrong[0]!r}")
+    if trust_remote_code and getattr(config, "auto_map", None):
+        raise ValueError(
+            f"{name!r} has code of its own, which is never run here. Load it with transformers, "
+            "and then call shard_module"
+        )
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{name!r} is quantized, and only unquantized weights can be split")
     config.name_or_path = name

@@ -42,6 +42,11 @@ def from_pretrained(
     """
     group, name = shardplug.group_of(process_group), os.fspath(name)
     hub_options = {k: config_changes.pop(k) for k in _files.HUB_OPTIONS if k in config_changes}
+    for option in ("low_cpu_mem_usage", "use_safetensors"):
+        if config_changes.get(option):  # it asks for what always happens
+            del config_changes[option]
+    older_name = config_changes.pop("torch_dtype", None)
+    dtype = older_name if dtype in (None, "auto") else dtype
     with group.agreeing("from_pretrained") as facts:
         wanted, device = _build.as_dtype(dtype), torch.device(device)
         files = _files.ModelFiles(name, revision, subfolder or "", **hub_options)
