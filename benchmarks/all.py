@@ -24,9 +24,11 @@ RUNS = {
     "allreduce": (ON_RANKS, "allreduce.py"),
     "decode": (ON_RANKS, "decode.py"),
     "training": (ON_RANKS, "training.py"),
+    "fused": (ON_RANKS, "training.py --fused"),
     "embedding": (ON_RANKS, "embedding.py"),
     "bfloat16": (ON_RANKS, "decode.py --dtype bfloat16 --rounds 5"),
     "smollm2": (ON_RANKS, "decode.py --model HuggingFaceTB/SmolLM2-135M-Instruct --rounds 5"),
+    "memory": ([sys.executable], "memory.py"),
     "imports": ([sys.executable], "imports.py"),
     "layouts": ([sys.executable], "layouts.py"),
 }
@@ -47,7 +49,7 @@ def chart(results: list[harness.Result], path: Path) -> None:
     bars = [
         (f"{result.work.replace('`', '')}: {name}", result.speed_up(name))
         for result in results
-        if harness.OURS in result.samples
+        if harness.OURS in result.samples and result.unit != "MB"
         for name in result.samples
         if not name.startswith(harness.OURS)
     ]

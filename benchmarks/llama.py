@@ -43,9 +43,9 @@ def contenders(dense: Any, run: Callable[[Any], float]) -> dict[str, Callable[[]
     # A group that is first used while the plugin is away stays on gloo.
     shardplug.unregister_plugin("shm")
     gloo = shardplug.group_of(dist.new_group())
-    ways = {OURS: lambda m: _shardplug(m, group), ON_GLOO: lambda m: _shardplug(m, gloo)}
+    ways = {OURS: with_shardplug, ON_GLOO: lambda model: with_shardplug(model, gloo)}
     if dense.config.num_key_value_heads % group.size == 0:
-        ways |= {"DTensor on gloo": _dtensor, "hand-written": lambda m: _by_hand(m, group)}
+        ways |= {"DTensor on gloo": with_dtensor, "hand-written": lambda m: _by_hand(m, group)}
     threads = torch.get_num_threads()
 
     def turn(model: Any, count: int, alone: bool) -> Callable[[], float]:
@@ -62,7 +62,8 @@ def contenders(dense: Any, run: Callable[[Any], float]) -> dict[str, Callable[[]
     return turns
 
 
-def _shardplug(model: Any, group: shardplug.Group) -> Any:
+def with_shardplug(model: Any, group: shardplug.Group | None = None) -> Any:
+    group = shardplug.group_of(group)
     heads = model.config.num_key_value_heads
     owners = {
         "self_attn": [head * group.size // heads for head in range(heads)],
@@ -78,7 +79,7 @@ def _shardplug(model: Any, group: shardplug.Group) -> Any:
     return shardplug.shard_module(model, shardplug.ShardingPlan(plan), process_group=group)
 
 
-def _dtensor(model: Any) -> Any:
+def with_dtensor(model: Any) -> Any:
     plan: dict[str, Any] = {f"model.layers.*.{name}_proj": ColwiseParallel() for name in BY_OUTPUT}
     plan |= {f"model.layers.*.{name}_proj": RowwiseParallel() for name in BY_INPUT}
     plan["lm_head"] = ColwiseParallel(output_layouts=Replicate())

@@ -1,9 +1,14 @@
 """One AdamW step of an 8-layer Llama, on a batch of 2 x 64 tokens.
 
-shardplug run -n 2 benchmarks/training.py
+    shardplug run -n 2 benchmarks/training.py [--fused]
+
+Every contender has torch's default AdamW, which shardplug runs fused. With --fused they all ask for
+that kernel, which leaves only the sharding to compare.
 """
 
 import os
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import harness
@@ -11,30 +16,44 @@ import llama
 import torch
 
 
-def main() -> None:
-    args = harness.options(__doc__, rounds=15).parse_args()
-    os.environ["SHARDPLUG_FALLBACK"] = "error"
-    dense = llama.build(layers=8, vocabulary=1024)
-    ids = torch.randint(1024, (2, 64))
-    optimizers, losses = {}, {}
+def trainer(model: Any, fused: bool | None = None) -> Callable[[], float]:
+    """A function that makes one step and returns the loss."""
+    ids = torch.randint(1024, (2, 64), generator=torch.Generator().manual_seed(0))
+    by_class = defaultdict(list)  # the fused kernel cannot take DTensors beside plain tensors
+    for parameter in model.parameters():
+        by_class[type(parameter) if fused else None].append(parameter)
+    groups = [{"params": parameters} for parameters in by_class.values()]
+    optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=fused)
 
-    def step(model: Any) -> None:
+    def step() -> float:
         loss = model(ids, labels=ids, use_cache=False).loss
         loss.backward()
-        optimizers[model].step()
-        optimizers[model].zero_grad()
-        losses[model].append(loss.item())
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def main() -> None:
+    parser = harness.options(__doc__, rounds=25)
+    parser.add_argument("--fused", action="store_const", const=True, help="AdamW(fused=True)")
+    args = parser.parse_args()
+    os.environ["SHARDPLUG_FALLBACK"] = "error"
+    steps, losses = {}, {}
 
     def run(model: Any) -> float:
-        if model not in optimizers:
-            optimizers[model], losses[model] = torch.optim.AdamW(model.parameters(), lr=1e-4), []
-        return 1000 * harness.seconds(lambda: step(model))
+        if model not in steps:
+            steps[model], losses[model] = trainer(model, args.fused), []
+        return 1000 * harness.seconds(lambda: losses[model].append(steps[model]()))
 
+    dense = llama.build(layers=8, vocabulary=1024)
     samples = harness.take_turns(llama.contenders(dense, run), args.rounds)
     first, *others = losses.values()
     for other in others:
         torch.testing.assert_close(other, first, rtol=1e-3, atol=1e-3)
-    harness.report([harness.Result("Training step", "ms", samples)], args.json)
+    work = "Training step, all with `fused=True`" if args.fused else "Training step"
+    harness.report([harness.Result(work, "ms", samples)], args.json)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,105 @@
+"""The peak resident memory of the fullest rank, over that after the imports. It needs glibc.
+
+    python benchmarks/memory.py
+
+Each sample starts new processes, as a peak depends on all that a process has done before.
+"""
+
+import argparse
+import ctypes
+import gc
+import re
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import harness
+import llama
+import training
+import transformers
+from harness import OURS
+
+import shardplug
+from shardplug_transformers import from_pretrained
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DENSE, DTENSOR, SHARE = "dense", "DTensor", "its share of the weights"
+WORKS = {
+    "float32": ("loading SmolLM2 in float32", [OURS, DENSE]),
+    "bfloat16": ("loading SmolLM2 in bfloat16", [OURS, DENSE]),
+    "training": ("training", [OURS, DTENSOR, DENSE]),
+}
+
+
+def megabytes(field: str) -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024 / 1e6
+
+
+def restart_peak() -> float:
+    """Hand free memory back, so that the peak starts again from what is in use. Returns that."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return megabytes("VmRSS")
+
+
+def load(contender: str, dtype: str) -> Any:
+    if contender == OURS:
+        return from_pretrained(MODEL, dtype=dtype, progress=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+    for parameter in model.parameters():
+        parameter.detach().max()  # weights that are only mapped are not yet resident
+    return model
+
+
+def train(contender: str) -> Any:
+    split = {OURS: llama.with_shardplug, DTENSOR: llama.with_dtensor, DENSE: lambda model: model}
+    model = split[contender](llama.build(layers=8, vocabulary=1024))
+    restart_peak()  # each rank has built the whole model, which a large job would not
+    step = training.trainer(model)
+    for _ in range(3):
+        step()
+    return model
+
+
+def measure(work: str, contender: str) -> None:
+    """On every rank of a new job. Prints the peak, and the weights that the fullest rank holds."""
+    transformers.logging.disable_progress_bar()
+    group = shardplug.group_of()
+    llama.build(layers=0, vocabulary=4)  # imports the model's code
+    baseline = restart_peak()
+    model = train(contender) if work == "training" else load(contender, work)
+    peak = megabytes("VmHWM") - baseline
+    held = sum(getattr(x, "local_tensor", x.detach)().nbytes for x in model.parameters()) / 1e6
+    figures = max(group.exchange([peak, held]))
+    if group.rank == 0:
+        print(*figures)
+
+
+def sample(work: str, contender: str) -> list[float]:
+    launcher = [sys.executable, "-m", "shardplug", "run", "-n", "1" if contender == DENSE else "2"]
+    output = subprocess.check_output([*launcher, __file__, "--measure", work, contender], text=True)
+    return list(map(float, output.split()[-2:]))
+
+
+def main() -> None:
+    parser = harness.options(__doc__, rounds=3)
+    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.measure:
+        return measure(*args.measure)
+    results = []
+    for work, (title, contenders) in WORKS.items():
+        rounds = [list(map(partial(sample, work), contenders)) for _ in range(args.rounds)]
+        samples = {name: [each[at][0] for each in rounds] for at, name in enumerate(contenders)}
+        if work != "training":
+            samples[SHARE] = [each[0][1] for each in rounds]
+        results.append(harness.Result(f"Peak memory of a rank, {title}", "MB", samples))
+    harness.report(results, args.json)
+
+
+if __name__ == "__main__":
+    main()
