@@ -5,6 +5,7 @@ from shardplug._checkpoint import load, save
 from shardplug._collectives.counting import CollectiveCount, count_collectives
 from shardplug._collectives.group import Group
 from shardplug._collectives.transport import Transport
+from shardplug._compile import compile_module
 from shardplug._interop import from_dtensor, from_torch_sharded, to_dtensor, to_torch_sharded
 from shardplug._layout.budget import Budget
 from shardplug._layout.layout import Layout
@@ -66,6 +67,7 @@ __all__ = [
     "TensorProperties",
     "Transport",
     "auto_plan",
+    "compile_module",
     "count_collectives",
     "empty",
     "from_dtensor",

@@ -143,6 +143,25 @@ def exclude_from_compiler(package: str, classes: list[Any], codes: list[types.Co
     _when_imported("torch._dynamo", exclude)
 
 
+def tracing_errors() -> tuple[type[Exception], ...]:
+    """What `torch.compile` raises when it cannot make a function one graph."""
+    from torch._dynamo import exc
+
+    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+
+
+def keep_in_order(op: Any) -> None:
+    """Make a `custom_op` an effect, which compilers run once and in the program's order."""
+    from torch._library.effects import EffectType
+
+    op.register_effect(EffectType.ORDERED)
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dicts that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
 def is_node_of(node: Any, function_class: Any) -> bool:
     """Whether an autograd node is the backward of this custom Function."""
     return type(node) is function_class._backward_cls

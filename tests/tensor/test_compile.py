@@ -65,9 +65,10 @@ def test_plain_code_through_the_wrapped_methods_still_compiles_whole():
     def plain(x, y):
         x.register_hook(lambda grad: grad * 2)
         transformed = torch.vmap(torch.sin)(y) + torch.func.grad(torch.sum)(y)
-        return Square.apply(x) + x.data + transformed
+        return Square.apply(x) + x.data + layers[:1][0](transformed)
 
     shardplug.group_of()
+    layers = nn.ModuleList([nn.Identity()])  # a slice of it registers modules
     x, y = torch.randn(3, requires_grad=True), torch.randn(3)
     out = torch.compile(plain, backend="eager", fullgraph=True)(x, y)
     torch.testing.assert_close(out, x * x + x + y.sin() + 1)

@@ -7,7 +7,6 @@ from weakref import WeakSet
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from shardplug._runtime import group_of
@@ -16,7 +15,7 @@ from shardplug._sharding.local import rank_local_paths
 from shardplug._tensor.sharded import layout_of
 
 _wrappers: WeakSet[DistributedDataParallel] = WeakSet()
-# `import shardplug` does not import this file, so a wrapper may be older than the hooks below.
+# `import shardplug` does not import this file, so a wrapper may be older than the code below.
 _may_have_missed_some = dist.is_initialized()
 
 
@@ -42,10 +41,8 @@ def _instances(base: type) -> list[Any]:
     return [x for x in gc.get_referrers(*classes) if type(x) in classes]
 
 
-def _guard(wrapper: nn.Module, name: str, module: nn.Module) -> None:
+def _guard(wrapper: DistributedDataParallel, module: nn.Module) -> None:
     """Runs as the wrapper stores its module: it knows its group by then, and has sent nothing."""
-    if name != "module" or not isinstance(wrapper, DistributedDataParallel):
-        return
     _wrappers.add(wrapper)
     ranks = set(dist.get_process_group_ranks(wrapper.process_group))
     local = rank_local_paths(module)
@@ -93,7 +90,14 @@ def _noting_copies(set_state: Any) -> Any:
     return noting
 
 
-register_module_module_registration_hook(_guard)
+def _set_attribute(wrapper: DistributedDataParallel, name: str, value: Any) -> None:
+    # Not torch's hook for all modules, which would break the graphs of compiled plain models.
+    if name == "module" and isinstance(value, nn.Module):
+        _guard(wrapper, value)
+    super(DistributedDataParallel, wrapper).__setattr__(name, value)
+
+
+DistributedDataParallel.__setattr__ = _set_attribute  # type: ignore[assignment]
 DistributedDataParallel.__setstate__ = _noting_copies(  # type: ignore[method-assign]
     DistributedDataParallel.__setstate__
 )

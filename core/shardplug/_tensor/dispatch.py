@@ -42,7 +42,7 @@ class _Route:
         # Only the first implementation is sure to be asked again, and only if it takes any spec.
         first = self.implementations[0] if self.implementations else None
         can_replay = first and first.spec is None and hasattr(first.call, "replay")
-        self.replayer = first.call if first and can_replay else None
+        self.replayer: Any = first.call if first and can_replay else None
 
 
 _route = functools.cache(_Route)
@@ -109,6 +109,13 @@ def _decide(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
     if guards.watching:
         guards.note_writes(written(func, args, kwargs))
     return result
+
+
+def runner_for(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The Runner that would repeat a call which has just been made, if there is one."""
+    route = _route(func)
+    changed = func in _torch.DROPPED or not kwargs.keys().isdisjoint({"out", *route.renames})
+    return route.replayer.replay(args, kwargs) if route.replayer and not changed else None
 
 
 def _guarded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = None) -> Any:

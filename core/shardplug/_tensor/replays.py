@@ -39,6 +39,8 @@ class Direct(NamedTuple):
     """Takes any result that is not one new tensor which `layout` fits."""
     when_tracking: Runner | None = None
     """Takes the whole call instead while autograd is at work."""
+    plan: Any = None
+    """The rule's plan that it is short for, if there is one."""
 
     def __call__(self, args: Args, kwargs: Kwargs) -> Any:
         if self.when_tracking and _torch.tracking():

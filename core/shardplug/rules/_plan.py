@@ -55,10 +55,10 @@ class Plan:
             return partial(moves.cut, layout=target)
         if self.split is None:
             return full_tensor
-        hand_over = moves.as_term if self._is_added(x) else entries.enter
+        hand_over = moves.as_term if self.is_added(x) else entries.enter
         return lambda x: hand_over(full_tensor(x) if layout else x, group)
 
-    def run(self, args: Args, kwargs: Kwargs) -> Any:
+    def __call__(self, args: Args, kwargs: Kwargs) -> Any:
         given: list[Tensor] = []
         local: list[Tensor] = []
 
@@ -85,17 +85,20 @@ class Plan:
         count = itertools.count()
         return map_tensors(lambda out: self._finish(out, next(count), given, local), result)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether each rank just runs the op: none is idle, and no operand is cut or sent."""
+        if not self.split or 0 in self.split.sizes or self.writes:
+            return False
+        return all(
+            x.aligned or target is (x.layout and x.layout.bare)
+            for x, target in zip(self.operands, self.targets, strict=True)
+        )
+
     def runner(self, args: Args) -> Any:
-        """`run`, or a shorter way to the same result if no data moves and no rank is idle."""
-        split, op = self.split, self.op
-        if not split or 0 in split.sizes or self.writes or self.foreign:
-            return self.run
-        still = [
-            move is None or (target is None and x.layout is None and not self._is_added(x))
-            for x, target, move in zip(self.operands, self.targets, self.moves, strict=True)
-        ]
-        if not all(still):
-            return self.run
+        """This plan, or a shorter way to the same result."""
+        if not self.is_local or self.foreign or any(map(self.is_added, self.operands)):
+            return self
         if not self.summed and not self.layouts:
             return NotImplemented  # the first run shows the result's layout
         layout = next(iter(self.layouts.values()), None)
@@ -109,10 +112,12 @@ class Plan:
             return self._finish_all(out, given, given)
 
         # Handing over a plain operand matters only to autograd.
-        tracked = self.run if any(self.moves) else None
-        return Direct(op, None, None if layout and layout.order else layout, True, finish, tracked)
+        tracked = self if any(self.moves) else None
+        layout = None if layout and layout.order else layout
+        return Direct(self.op, None, layout, True, finish, tracked, self)
 
-    def _is_added(self, x: Operand) -> bool:
+    def is_added(self, x: Operand) -> bool:
+        """Whether it is added after a pending sum, and so must be counted once."""
         return self.summed and any(x.meta is other for other in self.dims.added)
 
     def is_too_big(self) -> bool:

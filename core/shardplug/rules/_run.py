@@ -34,7 +34,7 @@ class Rule:
             plan = self._planned(args, kwargs)
             if plan is None or plan.is_too_big():
                 return NotImplemented
-            return plan.run(args, kwargs)
+            return plan(args, kwargs)
 
     def replay(self, args: Args, kwargs: Kwargs) -> Any:
         with as_local():

@@ -1,0 +1,68 @@
+"""One graph of the dense program, as it runs for one layout of each input."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardplug._compile.borders import locals_of, tagged
+from shardplug._compile.lowering import Lowering
+from shardplug._tensor.sharded import layout_of, owning_group
+from shardplug.errors import FallbackWarning, UnsupportedOpError
+
+
+def warn_not_compiled(why: str) -> None:
+    warnings.warn(f"compile_module leaves a module eager: {why}", FallbackWarning, stacklevel=2)
+
+
+class Program:
+    """Its first call runs eagerly, and shows what to compile."""
+
+    def __init__(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]
+    ) -> None:
+        self.graph, self.options = graph, options
+        self._groups = list(dict.fromkeys(filter(None, map(owning_group, inputs))))
+        self._run: Callable[[Sequence[Any]], Any] = self._first
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        try:
+            return self._run(inputs)
+        except Exception as error:
+            for group in self._groups:  # if the others did not fail, they must not wait
+                group.health.record(error)
+            raise
+
+    def _eager(self, inputs: Sequence[Any]) -> Any:
+        return self.graph(*inputs)
+
+    def _first(self, inputs: Sequence[Any]) -> Any:
+        if any(group.checking for group in self._groups):
+            return self._eager(inputs)  # a compiled graph would check nothing
+        lowering = Lowering(self.graph, inputs)
+        outputs = lowering.run(*inputs)
+        obstacles = self._obstacles(lowering)
+        if self.options.get("fullgraph") and (why := obstacles + lowering.breaks):
+            raise UnsupportedOpError(f"cannot compile this module as one graph: {why[0]}")
+        if obstacles:
+            self._run = self._eager
+            warn_not_compiled(obstacles[0])
+            return outputs
+        local = fx.GraphModule(self.graph, lowering.local)
+        options: dict[str, Any] = self.options | {"dynamic": False}
+        compiled = torch.compile(local.forward, **options)
+        layouts = list(map(layout_of, outputs))
+        self._run = lambda inputs: tuple(map(tagged, compiled(*locals_of(inputs)), layouts))
+        return outputs
+
+    def _obstacles(self, lowering: Lowering) -> list[str]:
+        """Why the graph must stay eager. All ranks must do the same, or collectives would cross."""
+        if len(self._groups) != 1:
+            return ["its tensors are on several process groups"] if self._groups else []
+        reports = self._groups[0].exchange([lowering.obstacles, lowering.breaks])
+        found = [obstacle for obstacles, _ in reports for obstacle in obstacles]
+        if any(breaks != lowering.breaks for _, breaks in reports):
+            found.append("the ranks would break its graph in different places")
+        return found

@@ -1,0 +1,276 @@
+"""`compile_module` gives the dense values and gradients, on its first call and on compiled ones."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from functorch.compile import make_boxed_func
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch.utils.checkpoint import checkpoint
+
+import shardplug
+from shardplug import (
+    ChunkShardingSpec,
+    ShardingPlan,
+    compile_module,
+    full_tensor,
+    rules,
+    shard_module,
+)
+from shardplug.errors import FallbackWarning, UnsupportedOpError
+from shardplug.testing import assert_equals_dense
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+ROWS, COLUMNS = ChunkShardingSpec(0, [0, 1]), ChunkShardingSpec(1, [0, 1])
+
+
+class Block(nn.Module):
+    """An MLP with a residual, or any function of its layers."""
+
+    def __init__(self, body=None):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(4), nn.Linear(4, 5), nn.Linear(5, 4)
+        self.body, self.rank = body, shardplug.group_of().rank
+
+    def forward(self, x):
+        if self.body:
+            return self.body(self, x)
+        h = F.gelu(self.up(self.norm(x)))
+        return x + self.down(h / h.shape[-1])
+
+
+def blocks(body=None, ranks=(0, 1), **options):
+    """A dense block, and a sharded and compiled copy."""
+    torch.compiler.reset()
+    dense = Block(body).double()
+    rows, columns = (ChunkShardingSpec(dim, ranks) for dim in (0, 1))
+    sharded = shard_module(
+        copy.deepcopy(dense), ShardingPlan({"up.*": rows, "down.weight": columns})
+    )
+    return dense, compile_module(sharded, **{"backend": "aot_eager"} | options)
+
+
+def assert_trains_alike(dense, sharded, *shape, call=lambda model, x: model(x)):
+    for _ in range(3):
+        x, results = torch.randn(shape or (3, 4)).double(), []
+        for model in (dense, sharded):
+            with torch.random.fork_rng():
+                out = call(model, given := x.clone().requires_grad_())
+            out.pow(2).mean().backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+            values = out, given.grad, *(p.grad for p in model.parameters()), *model.parameters()
+            results.append([value if value is None else full_tensor(value) for value in values])
+            model.zero_grad()
+        torch.testing.assert_close(results[1], results[0])
+
+
+def keeping(graphs):
+    """A backend that keeps the names of the ops in each forward and backward graph."""
+
+    def keep(graph, inputs):
+        graphs.append(graph.code)
+        return make_boxed_func(graph)
+
+    return aot_autograd(fw_compiler=keep, bw_compiler=keep)
+
+
+@pytest.mark.ranks(1, 2, 3)
+def test_an_mlp_is_one_graph_of_local_ops(world_size):
+    graphs = []
+    dense, sharded = blocks(ranks=range(world_size), backend=keeping(graphs), fullgraph=True)
+    assert_trains_alike(dense, sharded)
+    assert [graph.count("shardplug.all_reduce") for graph in graphs] == [1, 1]
+
+
+@pytest.mark.ranks(2)
+def test_decoder_layers_share_one_graph_with_two_all_reduces_each_way():
+    torch.compiler.reset()
+    sizes = {"hidden_size": 24, "intermediate_size": 17, "vocab_size": 8, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=6, num_key_value_heads=3)
+    dense, graphs = transformers.LlamaModel(config).double(), []
+    sharded = copy.deepcopy(dense)
+    heads, backend = [0, 0, 1], keeping(graphs)
+    plan = {
+        f"layers.*.self_attn.{name}_proj.weight": ChunkShardingSpec(int(name == "o"), heads)
+        for name in "qkvo"
+    }
+    plan |= {f"layers.*.mlp.{name}_proj.weight": ROWS for name in ("gate", "up")}
+    shard_module(sharded, ShardingPlan(plan | {"layers.*.mlp.down_proj.weight": COLUMNS}))
+    for layer in sharded.layers:
+        compile_module(layer, backend=backend, fullgraph=True)
+
+    def call(model, x):
+        return model(inputs_embeds=x, use_cache=False).last_hidden_state
+
+    assert_trains_alike(dense, sharded, 2, 5, 24, call=call)
+    assert [graph.count("shardplug.all_reduce") for graph in graphs] == [2, 2]
+
+
+def written_between(block, x):
+    x = x * 2
+    first = block.up(x)
+    x.sin_()
+    with torch.no_grad():
+        fixed = block.up(x)
+    return block.down(F.relu(first.detach() + block.up(x), inplace=True) * fixed)
+
+
+LOCAL = {
+    "a sharded result": lambda block, x: block.up(x).t().sin(),
+    "parts": lambda block, x: torch.cat([1 - part for part in block.up(x).chunk(3)[::-1]]),
+    "an unused sum": lambda block, x: (block.down(block.up(x)), block.up(x))[1],
+    "nothing to do": lambda block, x: F.dropout(block.up(x).double().contiguous(), training=False),
+    "a gradient": lambda block, x: block.up(x) * (block.up.weight.grad is None),
+    "writes": written_between,
+}
+BROKEN = {
+    "a move": lambda block, x: block.down(block.up(x).softmax(-1).cumsum(-1)),
+    "a reduction": lambda block, x: block.up(x) - block.up(x).max(-1, keepdim=True).values,
+    "dropout": lambda block, x: block.down(F.dropout(block.up(x))),
+    "a plain operand that is cut": lambda block, x: block.up(x) + F.pad(x, (0, 1)),
+}
+EAGER = {
+    "had to be a copy": lambda block, x: block.up(x).view(5, 3).sin(),
+    "view of a sharded input": lambda block, x: block.up.weight[:, :2],
+    "writes a sharded input": lambda block, x: block.up(x) + block.up.bias.detach().mul_(0.5),
+    "writes or views": lambda block, x: block.up(x).add_(F.pad(x, (0, 1))),
+}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", LOCAL)
+def test_calls_that_compile_whole(name):
+    assert_trains_alike(*blocks(LOCAL[name], fullgraph=True))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", BROKEN)
+def test_calls_that_break_the_graph(name):
+    assert_trains_alike(*blocks(BROKEN[name]))
+    with pytest.raises(UnsupportedOpError, match=r"as one graph: torch.* moves data"):
+        blocks(BROKEN[name], fullgraph=True)[1](torch.ones(3, 4).double())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("why", EAGER)
+def test_calls_that_keep_the_module_eager(why):
+    with pytest.warns(FallbackWarning, match=why):
+        assert_trains_alike(*blocks(EAGER[why]))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.filterwarnings("ignore::shardplug.errors.FallbackWarning")
+def test_sharded_arguments_in_any_layout():
+    class Product(nn.Module):
+        def forward(self, x, y):
+            return (x.exp() @ y.t()).tanh() * x.shape[0]
+
+    product = compile_module(Product(), backend="eager")
+
+    def twice(x, y):
+        return (product(x, y), product(x, y))[1] if shardplug.layout_of(x) else Product()(x, y)
+
+    torch.compiler.reset()
+    assert_equals_dense(twice, torch.randn(4, 5), torch.randn(2, 5), limit=16)
+
+
+@torch.library.custom_op("compiled::project", mutates_args=())
+def project(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x @ weight.T
+
+
+project.register_fake(lambda x, weight: x @ weight.T)
+
+
+@pytest.mark.ranks(2)
+def test_a_plugins_rule_is_compiled_too():
+    shardplug.register_plugin(SimpleNamespace(op=rules.einsum(project, "bi,oi->bo")), "projecting")
+    dense, sharded = blocks(
+        lambda block, x: project(block.up(x), block.down.weight), fullgraph=True
+    )
+    with torch.inference_mode():
+        for x in torch.randn(3, 2, 4).double():
+            torch.testing.assert_close(sharded(x), dense(x))
+
+
+@pytest.mark.ranks(2)
+def test_copies_new_layouts_and_new_shapes():
+    dense, sharded = blocks()
+    assert_trains_alike(copy.deepcopy(dense), copy.deepcopy(sharded))
+    assert_trains_alike(dense, sharded)
+    sharded.up.weight.reshard(COLUMNS)
+    assert_trains_alike(dense, sharded, 2, 1, 4)
+
+
+@pytest.mark.ranks(2)
+def test_with_the_compiler_off_it_runs_eagerly():
+    graphs = []
+    dense, sharded = blocks(backend=keeping(graphs))
+    with torch.compiler.set_stance("force_eager"):
+        assert_trains_alike(dense, sharded)
+    assert graphs == []
+
+
+@pytest.mark.ranks(2)
+def test_a_stand_in_never_passes_for_a_value():
+    def keep(block, x):
+        block.kept = [block.up.weight]
+        return block.up(x)
+
+    def hook(block, x):
+        block.up.weight.register_hook(torch.neg)
+        return block.up(x)
+
+    x = torch.ones(3, 4).double()
+    sharded = blocks(keep)[1]
+    sharded(x)
+    with pytest.raises(RuntimeError, match="only a stand-in"):
+        sharded.kept[0].sum()
+    sharded = blocks(hook)[1]
+    with pytest.raises(RuntimeError, match="cannot hook"):
+        sharded(x)
+    assert isinstance(sharded.up.weight, shardplug.ShardedTensor)
+
+
+UNTRACEABLE = {
+    "a branch on data": lambda block, x: block.up(x) if block.up(x).sum() > 0 else x,
+    "a shardplug call": lambda block, x: full_tensor(block.up(x)),
+    "one rank only": lambda block, x: block.up(x if block.rank else full_tensor(x)),
+    "a subgraph": lambda block, x: checkpoint(block.up, x, use_reentrant=False),
+}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", UNTRACEABLE)
+def test_code_that_torch_cannot_trace_stays_eager(name):
+    with pytest.warns(FallbackWarning, match="torch cannot trace Block") as warned:
+        assert_trains_alike(*blocks(UNTRACEABLE[name]))
+    assert [each.category for each in warned].count(FallbackWarning) == 1
+    with pytest.raises((torch._dynamo.exc.TorchDynamoException, UnsupportedOpError)):
+        blocks(UNTRACEABLE[name], fullgraph=True)[1](torch.ones(3, 4).double())
+
+
+@pytest.mark.ranks(2)
+def test_a_bad_call_raises_the_eager_error_and_the_module_stays_compiled():
+    graphs = []
+    dense, sharded = blocks(lambda block, x: block.up(x), backend=keeping(graphs))
+    with pytest.raises(RuntimeError, match="do not fit together"):
+        sharded(torch.ones(3, 5).double())
+    assert_trains_alike(dense, sharded)
+    assert len(graphs) == 2
+
+
+@pytest.mark.ranks(2)
+def test_bad_arguments_change_nothing():
+    module = Block()
+    with pytest.raises(TypeError, match=r"nn\.Module"):
+        compile_module(torch.sin)
+    with pytest.raises(ValueError, match="fixed shapes"):
+        compile_module(module, dynamic=True)
+    with pytest.raises(RuntimeError, match="Invalid backend"):
+        compile_module(module, backend="inducter")
+    assert "forward" not in vars(module)
