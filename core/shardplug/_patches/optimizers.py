@@ -57,17 +57,17 @@ def _is_fusible(tensors: Sequence[Tensor]) -> bool:
     """It goes by global facts, so that a plain parameter gets the same bits on every rank."""
     if not _ORDINARY.issuperset(map(type, tensors)):
         return False
-    kinds = set(map(_kind, tensors))
+    with _torch.as_local():
+        kinds = set(map(_kind, tensors))
     return len(kinds) == 1 and None not in kinds
 
 
 def _kind(x: Tensor) -> object:
     """What the kernel needs to be the same for a parameter's tensors. None if it cannot take it."""
-    layout = layout_of(x)
-    with _torch.as_local():
-        contiguous = layout.is_contiguous if layout else x.is_contiguous()
-        fits = contiguous and x.is_cpu and x.dtype in _DTYPES
-        return (layout.bare if layout else x.shape, x.dtype) if fits else None
+    layout, dtype = layout_of(x), x.dtype
+    contiguous = layout.is_contiguous if layout else x.is_contiguous()
+    fits = contiguous and x.is_cpu and dtype in _DTYPES
+    return (layout.bare if layout else x.shape, dtype) if fits else None
 
 
 def install() -> None:

@@ -15,6 +15,8 @@ from shardplug._layout.layout import Layout
 from shardplug._tensor.sharded import ShardedTensor, full_tensor, layout_of, retag, tag, to_local
 from shardplug._torch import as_local
 
+_stored_grad = _torch.TensorBase.grad.__get__
+
 
 def tagged(grad: Any, layout: Layout | None) -> Any:
     """A gradient from the engine, as user code must see it."""
@@ -56,8 +58,9 @@ def _grad_layout(x: ShardedTensor) -> Layout:
 
 
 def get_grad(x: Tensor) -> Tensor | None:
+    """`x.grad`. The stored gradient is tagged where it is, so that it stays one object."""
     with as_local():
-        grad = x.grad
+        grad = _stored_grad(x)
         if grad is None or not isinstance(x, ShardedTensor) or isinstance(grad, ShardedTensor):
             return grad
         return tag(grad, _grad_layout(x))

@@ -10,7 +10,7 @@ from shardplug import _torch
 from shardplug._collectives.group import Group
 from shardplug._plugins.registry import registry
 from shardplug._plugins.spellings import op_name
-from shardplug._tensor import attributes, guards, replays
+from shardplug._tensor import attributes, autograd, guards, replays
 from shardplug._tensor.calls import Args, Kwargs, digest, map_tensors, tensors_in, written
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.out import into
@@ -63,6 +63,13 @@ def _shortcut(method: Any, func: Any) -> Any:
         return method(*args, **kwargs) if result is NotImplemented else result
 
     return call
+
+
+_grad = property(
+    lambda x: (autograd.get_grad if _torch.dispatching() else _torch.TensorBase.grad.__get__)(x),
+    _torch.TensorBase.grad.__set__,
+    _torch.TensorBase.grad.__delete__,
+)
 
 
 def _decide(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
@@ -211,5 +218,7 @@ def install() -> None:
         kind.__torch_function__ = classmethod(hook)
     for name, op in _FREQUENT.items():
         setattr(ShardedTensor, name, _shortcut(getattr(Tensor, name), getattr(Tensor, op)))
+    # Optimizers read it several times for each parameter.
+    ShardedTensor.grad = _grad  # type: ignore[assignment]
     registry.on_change(_route.cache_clear)
     registry.on_change(replays.forget)

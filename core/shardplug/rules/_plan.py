@@ -111,10 +111,20 @@ class Plan:
                 return self._finish(out, 0, given, given)
             return self._finish_all(out, given, given)
 
-        # Handing over a plain operand matters only to autograd.
-        tracked = self if any(self.moves) else None
         layout = None if layout and layout.order else layout
-        return Direct(self.op, None, layout, True, finish, tracked, self)
+        direct = Direct(self.op, None, layout, True, finish, None, self)
+        plain = [at for at, x in zip(places, self.operands, strict=False) if x.layout is None]
+
+        def tracked(args: Args, kwargs: Kwargs) -> Any:
+            entered = list(args)
+            for at in plain:
+                entered[at] = entries.enter(args[at], self.group)
+            return direct(tuple(entered), kwargs)
+
+        # Handing over a plain operand matters only to autograd.
+        if not any(self.moves):
+            return direct
+        return direct._replace(when_tracking=tracked if flat else self)
 
     def is_added(self, x: Operand) -> bool:
         """Whether it is added after a pending sum, and so must be counted once."""
