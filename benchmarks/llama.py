@@ -35,7 +35,9 @@ def build(layers: int, vocabulary: int) -> nn.Module:
     return transformers.LlamaForCausalLM(config)
 
 
-def contenders(dense: Any, run: Callable[[Any], float]) -> dict[str, Callable[[], float]]:
+def contenders(
+    dense: Any, run: Callable[[Any], float], compiled: bool = False
+) -> dict[str, Callable[[], float]]:
     """A turn of `run(model)` for each contender that can split this model."""
     group = shardplug.group_of()
     if group.transport.name != "shm":
@@ -44,6 +46,8 @@ def contenders(dense: Any, run: Callable[[Any], float]) -> dict[str, Callable[[]
     shardplug.unregister_plugin("shm")
     gloo = shardplug.group_of(dist.new_group())
     ways = {OURS: with_shardplug, ON_GLOO: lambda model: with_shardplug(model, gloo)}
+    if compiled:
+        ways[f"{OURS}, layers compiled"] = _compiled
     if dense.config.num_key_value_heads % group.size == 0:
         ways |= {"DTensor on gloo": with_dtensor, "hand-written": lambda m: _by_hand(m, group)}
     threads = torch.get_num_threads()
@@ -77,6 +81,12 @@ def with_shardplug(model: Any, group: shardplug.Group | None = None) -> Any:
     }
     plan["lm_head.weight"] = shardplug.ChunkShardingSpec(0, group.ranks)
     return shardplug.shard_module(model, shardplug.ShardingPlan(plan), process_group=group)
+
+
+def _compiled(model: Any) -> Any:
+    for layer in with_shardplug(model).model.layers:
+        shardplug.compile_module(layer, fullgraph=True)
+    return model
 
 
 def with_dtensor(model: Any) -> Any:

@@ -48,7 +48,7 @@ def main() -> None:
         return 1000 * harness.seconds(lambda: losses[model].append(steps[model]()))
 
     dense = llama.build(layers=8, vocabulary=1024)
-    samples = harness.take_turns(llama.contenders(dense, run), args.rounds)
+    samples = harness.take_turns(llama.contenders(dense, run, compiled=True), args.rounds)
     first, *others = losses.values()
     for other in others:
         torch.testing.assert_close(other, first, rtol=1e-3, atol=1e-3)

@@ -67,6 +67,19 @@ def test_modes_and_traces_hear_of_repeated_calls():
 
 
 @pytest.mark.ranks(2)
+def test_adding_a_pending_sum_to_anything():
+    def pending():
+        return shardplug.PartialTensor.from_local(torch.ones(2))
+
+    ones = torch.ones(2)
+    for other in (1, ones, torch.nn.Parameter(ones), shardplug.ones(ROWS, 2), torch.tensor(1)):
+        assert (other + pending()).tolist() == [3, 3]
+    with shardplug.trace() as trace, torch.device("cpu"):
+        assert (ones + pending()).tolist() == [3, 3]
+    assert [step.op for step in trace.steps if step.collectives] == ["torch.Tensor.add"]
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("way", ["C", "Python"])
 def test_a_replay_that_raises_leaks_nothing_and_leaves_dispatch_on(way, monkeypatch):
     use(way, monkeypatch)

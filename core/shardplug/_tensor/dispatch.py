@@ -145,6 +145,18 @@ def _partial(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = N
     return _take_sums(func, types, args, kwargs) if result is NotImplemented else result
 
 
+def _residual(x: PartialTensor, other: Any) -> Any:
+    """`other + x`, without the way through torch. It is how nearly every pending sum ends."""
+    if type(other) is not Tensor:
+        return Tensor.__radd__(x, other)
+    traced = vars(PartialTensor)["__torch_function__"].__func__ is not _partial
+    if traced or _torch.has_modes() or not _torch.dispatching():
+        return Tensor.__add__(other, x)
+    with as_local():
+        x._sum.take()
+        return Tensor.add(other, x)
+
+
 def _take_sums(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
     """Call again with plain values in place of the partial ones."""
     sums = [x._sum for x in args if type(x) is PartialTensor]
@@ -218,6 +230,7 @@ def install() -> None:
         kind.__torch_function__ = classmethod(hook)
     for name, op in _FREQUENT.items():
         setattr(ShardedTensor, name, _shortcut(getattr(Tensor, name), getattr(Tensor, op)))
+    PartialTensor.__radd__ = _residual  # type: ignore[assignment]
     # Optimizers read it several times for each parameter.
     ShardedTensor.grad = _grad  # type: ignore[assignment]
     registry.on_change(_route.cache_clear)

@@ -3,6 +3,7 @@
 Each move names the move that is its gradient, so gradients of any order follow.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -110,14 +111,13 @@ def gather(x: Tensor, layout: Layout) -> Tensor:
     """The whole tensor, on every rank."""
 
     def run(local: Tensor) -> Tensor:
-        shapes = [layout.shape_on(rank) for rank in range(layout.group.size)]
-        sizes = [shape.numel() for shape in shapes]
+        sizes = list(_sizes(layout))
         flat = layout.group.all_gather(local, sizes)
         if layout.split and not layout.order and _in_rank_order(layout):
             return flat.view(layout.shape).detach()
         whole = local.new_empty_strided(layout.shape, dense_strides(layout.shape, layout.order))
         for rank, part in enumerate(flat.split(sizes)):
-            for box, piece in layout.pieces(part.view(shapes[rank]), rank).items():
+            for box, piece in layout.pieces(part.view(layout.shape_on(rank)), rank).items():
                 box.of(whole).copy_(piece)
         return whole
 
@@ -129,8 +129,8 @@ def scatter_sum(x: Tensor, layout: Layout) -> Tensor:
 
     def run(term: Tensor) -> Tensor:
         parts = [box.of(term).flatten() for held in layout.boxes_by_rank for box in held]
-        sizes = [layout.shape_on(rank).numel() for rank in range(layout.group.size)]
-        flat = layout.group.reduce_scatter(torch.cat(parts or [term.flatten()]), sizes)
+        terms = torch.cat(parts or [term.flatten()])
+        flat = layout.group.reduce_scatter(terms, list(_sizes(layout)))
         local = _new_local(term, layout)
         _unpack(flat, list(layout.pieces(local).values()))
         return local
@@ -165,6 +165,12 @@ def arranged(local: Tensor, layout: Layout) -> Tensor:
     if local.stride() == layout.local_strides or local.permute(layout.order).is_contiguous():
         return local
     return _new_local(local, layout).copy_(local)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sizes(layout: Layout) -> tuple[int, ...]:
+    """How many elements each rank holds."""
+    return tuple(layout.shape_on(rank).numel() for rank in range(layout.group.size))
 
 
 def _new_local(like: Tensor, layout: Layout) -> Tensor:

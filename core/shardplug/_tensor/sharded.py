@@ -62,7 +62,7 @@ class ShardedTensor(Tensor):
         return self.ndim
 
     def numel(self) -> int:
-        return self.shape.numel()
+        return (self._layout.shape if dispatching() else _local_shape(self)).numel()
 
     def size(self, dim: int | None = None) -> Any:
         shape = self.shape

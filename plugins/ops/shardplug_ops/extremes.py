@@ -97,7 +97,10 @@ def _argmax(op: Op, input: Tensor, dim: int | None = None, keepdim: bool = False
 
 def _global_indices(x: Tensor, indices: Tensor) -> Tensor:
     """Indices into the local tensor's split dim, as indices into the whole."""
-    return never_empty(split_of(x)[1].positions(indices.device), 0)[indices]
+    split = split_of(x)[1]
+    if len(split.spans) == 1:  # a table of positions would be as long as a vocabulary
+        return indices + split.spans[0][0]
+    return never_empty(split.positions(indices.device), 0)[indices]
 
 
 def _best(op: Op, x: Tensor, values: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
