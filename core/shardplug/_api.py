@@ -21,7 +21,7 @@ from shardplug._runtime import group_of, init
 from shardplug._sharder import Sharder
 from shardplug._sharding.apply import shard_module, shard_parameter
 from shardplug._sharding.auto import auto_plan
-from shardplug._tensor import dispatch
+from shardplug._tensor import dispatch, shortcuts
 from shardplug._tensor.create import (
     empty,
     from_local,
@@ -105,5 +105,6 @@ __all__ = [
 ]
 
 dispatch.install()
+shortcuts.install()
 _patches.install()
 keep_eager([globals()[name] for name in __all__])

@@ -73,7 +73,7 @@ def test_adding_a_pending_sum_to_anything():
 
     ones = torch.ones(2)
     for other in (1, ones, torch.nn.Parameter(ones), shardplug.ones(ROWS, 2), torch.tensor(1)):
-        assert (other + pending()).tolist() == [3, 3]
+        assert (other + pending()).tolist() == (pending() + other).tolist() == [3, 3]
     with shardplug.trace() as trace, torch.device("cpu"):
         assert (ones + pending()).tolist() == [3, 3]
     assert [step.op for step in trace.steps if step.collectives] == ["torch.Tensor.add"]

@@ -5,20 +5,20 @@ Torch then guards all that the graph depends on, and no local shape can leak int
 
 import functools
 import types
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from shardplug import _torch
 from shardplug._compile.program import Program, warn_not_compiled
+from shardplug._compile.stand_ins import StandIns
 from shardplug._plugins.registry import registry
 from shardplug._sharding.nested import replace_tensors
-from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.sharded import ShardedTensor, full_tensor, layout_of, owning_group
+from shardplug._tensor.sharded import layout_of
 from shardplug.errors import UnsupportedOpError
 
 
@@ -48,11 +48,8 @@ class CompiledForward:
             return self.__wrapped__(*args, **kwargs)
         call, why = _Call(self.options), None
         try:
-            with call.standing_in(self.module):
-                given = replace_tensors((args, kwargs), call.stand_in)
-                result = self._traced(self.__wrapped__, *given)
-            if result is not NotImplemented:
-                return replace_tensors(result, call.real)
+            if (result := self._run_traced(call, args, kwargs)) is not NotImplemented:
+                return result
         except _TRACING_ERRORS as error:
             if call.started:
                 raise
@@ -66,6 +63,15 @@ class CompiledForward:
             self._gave_up = True
             warn_not_compiled(f"torch cannot trace {type(self.module).__name__}: {why}")
         return result
+
+    def _run_traced(self, call: "_Call", args: Any, kwargs: Any) -> Any:
+        token = _current.set(call)
+        try:
+            with call.stand_ins.put_in(self.module):
+                given = replace_tensors((args, kwargs), call.stand_ins.of)
+                return replace_tensors(self._traced(self.__wrapped__, *given), call.stand_ins.real)
+        finally:
+            _current.reset(token)
 
 
 def _entry(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -81,100 +87,39 @@ def _entry_for(kind: Any) -> Callable[..., Any]:
 
 
 class _TracedAlone(UnsupportedOpError):
-    pass
+    """This rank traced a module that another could not."""
 
 
 _TRACING_ERRORS: tuple[type[Exception], ...] = (_TracedAlone, *_torch.tracing_errors())
 
 
+@dataclass
 class _Call:
-    """The stand-ins of one call."""
+    """What a traced graph needs to know of the call that runs it."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self.options = options
-        self.started = False
-        """Whether the traced graph has begun to run, so that the call cannot be made again."""
-        self._stand_ins: dict[int, Tensor] = {}
-        self._reals: dict[int, Tensor] = {}
-        self._grads: dict[int, Tensor | None] = {}
-
-    def stand_in(self, x: Any) -> Any:
-        """A plain tensor with the shape and attributes of a sharded one, and no memory."""
-        if not isinstance(x, ShardedTensor):
-            return full_tensor(x) if isinstance(x, PartialTensor) else x
-        if id(x) not in self._stand_ins:
-            new = _blank(x.shape, x.dtype, x.device).detach().requires_grad_(x.requires_grad)
-            if isinstance(x, nn.Parameter):
-                new.__class__ = nn.Parameter
-                new.grad = self._grads[id(new)] = self.stand_in(x.grad)
-            new.__dict__ = vars(x)
-            self._stand_ins[id(x)], self._reals[id(new)] = new, x
-        return self._stand_ins[id(x)]
-
-    def real(self, x: Any) -> Any:
-        return self._reals.get(id(x), x)
+    options: dict[str, Any]
+    stand_ins: StandIns = field(default_factory=StandIns)
+    started: bool = False
+    """Whether the graph has begun to run, so that the call cannot be made again."""
 
     def compare(self, traced: bool) -> None:
         """Code that branches on the rank may trace on some ranks only, and then all stay eager."""
-        groups = dict.fromkeys(filter(None, map(owning_group, self._reals.values())))
-        answers = [answer for group in groups for answer in group.exchange(traced)]
+        answers = [answer for group in self.stand_ins.groups() for answer in group.exchange(traced)]
         if traced and not all(answers):
             raise _TracedAlone("another rank could not trace this module as one graph")
-
-    @contextmanager
-    def standing_in(self, module: nn.Module) -> Iterator[None]:
-        """Swap the module's sharded parameters and buffers for stand-ins, and back."""
-        tables = [table for part in module.modules() for table in _torch.tensor_tables(part)]
-        token = _current.set(self)
-        try:
-            _swap(tables, self.stand_in)
-            yield
-            for x in self._stand_ins.values():
-                if _torch.has_hooks(x) or x.grad is not self._grads.get(id(x)):
-                    raise RuntimeError(
-                        "a compiled module cannot hook or set a sharded input's grad"
-                    )
-        finally:
-            _current.reset(token)
-            _swap(tables, self.real)
-            for stand_in in self._stand_ins.values():
-                stand_in.__class__ = _Expired
-
-
-def _swap(tables: list[dict[str, Any]], change: Callable[[Any], Any]) -> None:
-    for table in tables:
-        for name, value in table.items():
-            table[name] = change(value)
-
-
-@functools.lru_cache(maxsize=256)
-@torch.inference_mode(False)
-def _blank(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty((), dtype=dtype, device=device).expand(shape)
-
-
-class _Expired(Tensor):
-    """A stand-in after its call, in case the module's code has kept it."""
-
-    @classmethod
-    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError(
-            "a compiled module kept one of its sharded inputs or parameters, and so has only a "
-            "stand-in for it. Keep a clone(), or compile a part of the module that keeps nothing"
-        )
 
 
 def _backend(graph: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
     """Torch shares a graph between modules of one class, whose layouts and options may differ."""
     constants = (*graph.parameters(), *graph.buffers())
-    if any(_current.get().real(x) is not x for x in constants):
+    if any(_current.get().stand_ins.real(x) is not x for x in constants):
         raise NotImplementedError("sharded tensors cannot be frozen into a compiled graph")
     if next(graph.children(), None) is not None:
         raise NotImplementedError("it holds a custom Function, a checkpoint or another subgraph")
 
     def run(*stand_ins: Any) -> Any:
         call = _current.get()
-        inputs = list(map(call.real, stand_ins))
+        inputs = list(map(call.stand_ins.real, stand_ins))
         layouts = ((type(x), layout_of(x)) for x in inputs)
         programs = _programs.setdefault((graph, *layouts), [])
         program = next((p for p in programs if p.options == call.options), None)

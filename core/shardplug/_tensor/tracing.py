@@ -64,14 +64,14 @@ def trace() -> Iterator[Trace]:
     It sends nothing, so one rank may trace alone.
     """
     result = Trace()
-    if not _traces:
+    if not traces:
         _install()
-    _traces.append(result)
+    traces.append(result)
     try:
         yield result
     finally:
-        _traces[:] = [other for other in _traces if other is not result]
-        if not _traces:
+        traces[:] = [other for other in traces if other is not result]
+        if not traces:
             _undo.close()
 
 
@@ -84,7 +84,8 @@ class _Open(threading.local):
         self.loose: tuple[Step, tuple[int, int]] | None = None
 
 
-_traces: list[Trace] = []
+#: The open ones.
+traces: list[Trace] = []
 _undo = ExitStack()
 _open = _Open()
 
@@ -165,7 +166,7 @@ def _loose_step() -> Step:
     where, called, place = _caller()
     if _open.loose and _open.loose[1] == place:
         step = _open.loose[0]
-        if step.where == where and all(t.steps and t.steps[-1] is step for t in _traces):
+        if step.where == where and all(t.steps and t.steps[-1] is step for t in traces):
             return step
     _add(step := Step(called, where))
     _open.loose = step, place
@@ -173,7 +174,7 @@ def _loose_step() -> Step:
 
 
 def _add(step: Step) -> None:
-    for owner in _open.steps[-1:] or _traces:
+    for owner in _open.steps[-1:] or traces:
         owner.steps.append(step)
 
 

@@ -5,19 +5,14 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from shardplug import _torch
 from shardplug._plugins.marker import sharded_op
 from shardplug._plugins.spellings import op_name
-from shardplug._tensor import moves
-from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in, written
-from shardplug._tensor.replays import Direct
-from shardplug._tensor.sharded import ShardedTensor, layout_of, tag
+from shardplug._tensor.calls import Args, Kwargs, tensors_in, written
 from shardplug._torch import as_local
 from shardplug.rules._arguments import named_arguments, parameter_names
 from shardplug.rules._dims import Dims, Label, broadcast
-from shardplug.rules._plan import is_foreign
+from shardplug.rules._direct import without_a_plan
 from shardplug.rules._run import Describe, Rule
 
 Op = Callable[..., Any]
@@ -63,37 +58,16 @@ def elementwise(op: Op, **options: Any) -> Op:
     rule = Rule(op, describe)
 
     def replay(args: Args, kwargs: Kwargs) -> Any:
-        return _in_place_of_a_plan(rule, args, kwargs) or rule.replay(args, kwargs)
+        return without_a_plan(op, args, kwargs) or rule.replay(args, kwargs)
 
     def by_element(types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
-        if (run := _in_place_of_a_plan(rule, args, kwargs)) is None:
+        if (run := without_a_plan(op, args, kwargs)) is None:
             return rule(args, kwargs)
         with as_local():
             return run(args, kwargs)
 
     vars(by_element).update(replay=replay, ignores_numbers=True)
     return sharded_op(op, **options)(by_element)
-
-
-def _in_place_of_a_plan(rule: Rule, args: Args, kwargs: Kwargs) -> Direct | None:
-    """Elementwise operands that are all cut alike need no plan, not even those of a grid."""
-    op, layouts = rule.op, list(map(layout_of, tensors_in((args, kwargs))))
-    first = layouts[0]
-    if is_foreign(op) or not first or any(not x or x.bare is not first.bare for x in layouts):
-        return None
-    if not first.shape and len(layouts) > 1:
-        return None  # only the owner's local tensor is 0-dim, as masked_fill wants its value
-    layout = first.fresh
-    # Kernels keep the order of their operands' memory, so only other orders can need a copy.
-    contiguous = all(x and x.is_contiguous for x in layouts)
-
-    def tagged(out: Tensor) -> Tensor:
-        return out if isinstance(out, ShardedTensor) else tag(moves.arranged(out, layout), layout)
-
-    def finish(out: Any, args: Args, kwargs: Kwargs) -> Any:
-        return out if type(out) is ShardedTensor else map_tensors(tagged, out)
-
-    return Direct(op, None, None if layout.order else layout, not contiguous, finish)
 
 
 def batched(op: Op, core: int | Sequence[int], *, pad: bool = False, **options: Any) -> Op:

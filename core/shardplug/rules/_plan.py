@@ -11,9 +11,8 @@ from torch import Tensor, is_grad_enabled
 from shardplug import _torch, settings
 from shardplug._layout.layout import Layout, dense_strides
 from shardplug._tensor import entries, moves
-from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in
+from shardplug._tensor.calls import Args, Kwargs, map_tensors
 from shardplug._tensor.partial import pending
-from shardplug._tensor.replays import Direct
 from shardplug._tensor.sharded import full_tensor, tag
 from shardplug._torch import shares_storage
 from shardplug.rules._choice import Operand, choose
@@ -79,11 +78,12 @@ class Plan:
             self._write_back(given, local)
         elif self.ties and is_grad_enabled():
             result = map_tensors(lambda out: moves.tie(out, local), result)
-        return self._finish_all(result, given, local)
+        return self.finish_all(result, given, local)
 
-    def _finish_all(self, result: Any, given: Sequence[Tensor], local: Sequence[Tensor]) -> Any:
+    def finish_all(self, result: Any, given: Sequence[Tensor], local: Sequence[Tensor]) -> Any:
+        """`finish` each tensor in the op's result."""
         count = itertools.count()
-        return map_tensors(lambda out: self._finish(out, next(count), given, local), result)
+        return map_tensors(lambda out: self.finish(out, next(count), given, local), result)
 
     @property
     def is_local(self) -> bool:
@@ -94,37 +94,6 @@ class Plan:
             x.aligned or target is (x.layout and x.layout.bare)
             for x, target in zip(self.operands, self.targets, strict=True)
         )
-
-    def runner(self, args: Args) -> Any:
-        """This plan, or a shorter way to the same result."""
-        if not self.is_local or self.foreign or any(map(self.is_added, self.operands)):
-            return self
-        if not self.summed and not self.layouts:
-            return NotImplemented  # the first run shows the result's layout
-        layout = next(iter(self.layouts.values()), None)
-        places = [at for at, value in enumerate(args) if isinstance(value, Tensor)]
-        flat = len(places) == len(self.operands)
-
-        def finish(out: Any, args: Args, kwargs: Kwargs) -> Any:
-            given = list(map(args.__getitem__, places) if flat else tensors_in((args, kwargs)))
-            if type(out) is Tensor:
-                return self._finish(out, 0, given, given)
-            return self._finish_all(out, given, given)
-
-        layout = None if layout and layout.order else layout
-        direct = Direct(self.op, None, layout, True, finish, None, self)
-        plain = [at for at, x in zip(places, self.operands, strict=False) if x.layout is None]
-
-        def tracked(args: Args, kwargs: Kwargs) -> Any:
-            entered = list(args)
-            for at in plain:
-                entered[at] = entries.enter(args[at], self.group)
-            return direct(tuple(entered), kwargs)
-
-        # Handing over a plain operand matters only to autograd.
-        if not any(self.moves):
-            return direct
-        return direct._replace(when_tracking=tracked if flat else self)
 
     def is_added(self, x: Operand) -> bool:
         """Whether it is added after a pending sum, and so must be counted once."""
@@ -168,9 +137,10 @@ class Plan:
                 back = moves.exchange(value, target, x.layout) if target else None
                 own.copy_(moves.cut(value, x.layout) if back is None else back)
 
-    def _finish(
+    def finish(
         self, out: Tensor, index: int, given: Sequence[Tensor], local: Sequence[Tensor]
     ) -> Tensor:
+        """Output `index` of the op on `local` operands, for the caller who passed `given`."""
         if self.writes or type(out) is not Tensor:
             for x, own, value in zip(self.operands, given, local, strict=True):
                 if out is value and (x.written or value is own) and not self.summed:

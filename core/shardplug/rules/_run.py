@@ -15,6 +15,7 @@ from shardplug._tensor.sharded import full_tensor, layout_of
 from shardplug._torch import as_local
 from shardplug.rules._choice import Operand
 from shardplug.rules._dims import Dims
+from shardplug.rules._direct import shortened
 from shardplug.rules._plan import Plan
 
 Describe = Callable[..., Dims | None]
@@ -41,7 +42,7 @@ class Rule:
             plan = self._planned(args, kwargs)
         if plan is None or plan.split is None:
             return None
-        return plan.runner(args)
+        return shortened(plan, args)
 
     def _planned(self, args: Args, kwargs: Kwargs) -> Plan | None:
         key = replays.call_key(args, kwargs, True)

@@ -1,0 +1,83 @@
+"""Plain tensors that stand for sharded ones while torch's compiler looks at a module."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from shardplug import _torch
+from shardplug._collectives.group import Group
+from shardplug._tensor.partial import PartialTensor
+from shardplug._tensor.sharded import ShardedTensor, full_tensor, owning_group
+
+
+class StandIns:
+    """Those of one call."""
+
+    def __init__(self) -> None:
+        self._stand_ins: dict[int, Tensor] = {}
+        self._reals: dict[int, Tensor] = {}
+        self._grads: dict[int, Tensor | None] = {}
+
+    def of(self, x: Any) -> Any:
+        """A plain tensor with the shape and attributes of a sharded one, and no memory."""
+        if not isinstance(x, ShardedTensor):
+            return full_tensor(x) if isinstance(x, PartialTensor) else x
+        if id(x) not in self._stand_ins:
+            new = _blank(x.shape, x.dtype, x.device).detach().requires_grad_(x.requires_grad)
+            if isinstance(x, nn.Parameter):
+                new.__class__ = nn.Parameter
+                new.grad = self._grads[id(new)] = self.of(x.grad)
+            new.__dict__ = vars(x)
+            self._stand_ins[id(x)], self._reals[id(new)] = new, x
+        return self._stand_ins[id(x)]
+
+    def real(self, x: Any) -> Any:
+        """What `x` stands for, or else itself."""
+        return self._reals.get(id(x), x)
+
+    def groups(self) -> list[Group]:
+        return list(dict.fromkeys(filter(None, map(owning_group, self._reals.values()))))
+
+    @contextmanager
+    def put_in(self, module: nn.Module) -> Iterator[None]:
+        """Swap the module's sharded parameters and buffers for stand-ins, and back."""
+        tables = [table for part in module.modules() for table in _torch.tensor_tables(part)]
+        try:
+            _swap(tables, self.of)
+            yield
+            if any(map(self._was_changed, self._stand_ins.values())):
+                raise RuntimeError("a compiled module cannot hook or set a sharded input's grad")
+        finally:
+            _swap(tables, self.real)
+            for stand_in in self._stand_ins.values():
+                stand_in.__class__ = _Expired
+
+    def _was_changed(self, x: Tensor) -> bool:
+        return _torch.has_hooks(x) or x.grad is not self._grads.get(id(x))
+
+
+def _swap(tables: list[dict[str, Any]], change: Callable[[Any], Any]) -> None:
+    for table in tables:
+        for name, value in table.items():
+            table[name] = change(value)
+
+
+@functools.lru_cache(maxsize=256)
+@torch.inference_mode(False)
+def _blank(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty((), dtype=dtype, device=device).expand(shape)
+
+
+class _Expired(Tensor):
+    """A stand-in after its call, in case the module's code has kept it."""
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            "a compiled module kept one of its sharded inputs or parameters, and so has only a "
+            "stand-in for it. Keep a clone(), or compile a part of the module that keeps nothing"
+        )
