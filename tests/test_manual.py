@@ -22,9 +22,10 @@ def run(page):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("page", ["docs/concepts.md", "docs/training.md", "docs/clusters.md"])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+@pytest.mark.parametrize("page", ["concepts", "training", "compiling", "clusters"])
 def test_examples(page):
-    assert run(page).shardplug is shardplug
+    assert run(f"docs/{page}.md").shardplug is shardplug
 
 
 @pytest.mark.ranks(2)
