@@ -80,3 +80,23 @@ def test_a_step_counts_as_a_write(monkeypatch):
         loss.backward()
     with pytest.raises(AliasError):
         copy.sum()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("case", ["listed twice", "lazy zeros", "lazy negation", "integer count"])
+def test_what_the_kernel_cannot_take_is_left_to_the_loop(case):
+    results = []
+    for first in (nn.Parameter(torch.ones(3, 4)), parameter()):
+        plain = nn.Parameter(torch.ones(2))
+        optimizer = optim.AdamW([first, plain] * (1 + (case == "listed twice")), lr=0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            (first.sum() + (plain.sgn() if case == "lazy zeros" else plain).sum()).backward()
+            if case == "lazy negation":
+                plain.grad = torch._neg_view(plain.grad)
+            optimizer.step()
+            if case == "integer count":
+                optimizer.state[first]["step"] = optimizer.state[first]["step"].long()
+        results.append([full_tensor(first), plain])
+    torch.testing.assert_close(*results)

@@ -27,7 +27,7 @@ def _wrap(adam: Any) -> Any:
     def step(*lists: Any, **options: Any) -> None:
         """`lists` are parameters, gradients, three kinds of state, and counts of steps."""
         sharded = len(lists) == 6 and ShardedTensor in map(type, lists[0])
-        if not (sharded and _torch.dispatching() and _is_left_open(options)):
+        if not (sharded and _torch.dispatching() and _is_left_open(options) and _fit(lists[5])):
             return adam(*lists, **options)
         # Without amsgrad, its list is empty.
         fusible = list(map(_is_fusible, zip(*filter(None, lists[:5]), strict=True)))
@@ -53,8 +53,13 @@ def _is_left_open(options: dict[str, Any]) -> bool:
     )
 
 
+def _fit(counts: Sequence[Tensor]) -> bool:
+    """The kernel takes float counts, and adds to all at once, so no parameter may come twice."""
+    return len({id(count) for count in counts if count.dtype in _DTYPES}) == len(counts)
+
+
 def _is_fusible(tensors: Sequence[Tensor]) -> bool:
-    """It goes by global facts, so that a plain parameter gets the same bits on every rank."""
+    """A plain parameter is judged by itself, so that it gets the same bits on every rank."""
     if not _ORDINARY.issuperset(map(type, tensors)):
         return False
     with _torch.as_local():
@@ -65,8 +70,9 @@ def _is_fusible(tensors: Sequence[Tensor]) -> bool:
 def _kind(x: Tensor) -> object:
     """What the kernel needs to be the same for a parameter's tensors. None if it cannot take it."""
     layout, dtype = layout_of(x), x.dtype
-    contiguous = layout.is_contiguous if layout else x.is_contiguous()
-    fits = contiguous and x.is_cpu and dtype in _DTYPES
+    contiguous = x.is_contiguous() and (not layout or layout.is_contiguous)
+    in_memory = not (x.is_neg() or _torch.is_lazy_zeros(x))
+    fits = contiguous and in_memory and x.is_cpu and dtype in _DTYPES
     return (layout.bare if layout else x.shape, dtype) if fits else None
 
 
