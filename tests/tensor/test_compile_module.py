@@ -10,7 +10,7 @@ import transformers
 from functorch.compile import make_boxed_func
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 import shardplug
 from shardplug import (
@@ -124,6 +124,7 @@ LOCAL = {
     "parts": lambda block, x: torch.cat([1 - part for part in block.up(x).chunk(3)[::-1]]),
     "an unused sum": lambda block, x: (block.down(block.up(x)), block.up(x))[1],
     "nothing to do": lambda block, x: F.dropout(block.up(x).double().contiguous(), training=False),
+    "strides": lambda block, x: block.up(x) * block.up.weight.stride(0),
     "a gradient": lambda block, x: block.up(x) * (block.up.weight.grad is None),
     "writes": written_between,
 }
@@ -207,6 +208,48 @@ def test_copies_new_layouts_and_new_shapes():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("selective", [False, True])
+def test_a_checkpoint_around_the_first_call(selective):
+    def body(block, x):
+        block.calls += 1
+        return block.down(block.up(x + torch.rand_like(x)).sin())
+
+    def contexts():
+        kept = [torch.ops.aten.addmm.default]
+        return create_selective_checkpoint_contexts(kept) if selective else noop_context_fn()
+
+    def call(model, x):
+        return checkpoint(model, x, use_reentrant=False, context_fn=contexts, early_stop=False)
+
+    dense, sharded = blocks(body, fullgraph=True)
+    dense.calls, sharded.calls = torch.zeros(()), torch.zeros(())
+    assert_trains_alike(dense, sharded, call=call)
+    assert sharded.calls == dense.calls
+
+
+@pytest.mark.ranks(2)
+def test_a_hook_that_a_submodule_gets_later_runs():
+    models = blocks(lambda block, x: block.up(x), backend="eager", fullgraph=True)
+    assert_trains_alike(*models)
+    for model in models:
+        model.up.register_forward_hook(lambda module, args, out: out * 2)
+    assert_trains_alike(*models)
+
+
+@pytest.mark.ranks(2)
+def test_writes_to_a_container_of_shards_reach_the_caller():
+    def call(model, x):
+        cache = [model.up(x)]
+        model((x.sin(), cache))
+        return torch.cat(cache)
+
+    def body(block, given):
+        given[1].append(block.up(given[0]) + given[1][0])
+
+    assert_trains_alike(*blocks(body, backend="eager", fullgraph=True), call=call)
+
+
+@pytest.mark.ranks(2)
 def test_with_the_compiler_off_it_runs_eagerly():
     graphs = []
     dense, sharded = blocks(backend=keeping(graphs))
@@ -230,6 +273,8 @@ def test_a_stand_in_never_passes_for_a_value():
     sharded(x)
     with pytest.raises(RuntimeError, match="only a stand-in"):
         sharded.kept[0].sum()
+    with torch._C.DisableTorchFunctionSubclass():
+        assert sharded.kept[0].clone().numel() == 0
     sharded = blocks(hook)[1]
     with pytest.raises(RuntimeError, match="cannot hook"):
         sharded(x)
@@ -241,6 +286,9 @@ UNTRACEABLE = {
     "a shardplug call": lambda block, x: full_tensor(block.up(x)),
     "one rank only": lambda block, x: block.up(x if block.rank else full_tensor(x)),
     "a subgraph": lambda block, x: checkpoint(block.up, x, use_reentrant=False),
+    "a number from data": lambda block, x: block.up(x) * x.sum().item(),
+    "a shape from data": lambda block, x: block.up(x[x[:, 0] > x[:, 0].mean()]),
+    "the data attribute": lambda block, x: block.up(x) * block.up.bias.data.sum(),
 }
 
 

@@ -44,7 +44,7 @@ class CompiledForward:
         return torch.compile(entry, backend=_backend, fullgraph=True, dynamic=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._gave_up:
+        if self._gave_up or _torch.watched():  # a dispatch mode must see each op
             return self.__wrapped__(*args, **kwargs)
         call, why = _Call(self.options), None
         try:
@@ -65,11 +65,11 @@ class CompiledForward:
         return result
 
     def _run_traced(self, call: "_Call", args: Any, kwargs: Any) -> Any:
-        token = _current.set(call)
+        token, given = _current.set(call), [args, dict(kwargs)]
         try:
-            with call.stand_ins.put_in(self.module):
-                given = replace_tensors((args, kwargs), call.stand_ins.of)
-                return replace_tensors(self._traced(self.__wrapped__, *given), call.stand_ins.real)
+            with call.stand_ins.put_in(self.module, given), _torch.guarding_hooks():
+                result = self._traced(self.__wrapped__, *given)
+                return replace_tensors(result, call.stand_ins.real, in_place=True)
         finally:
             _current.reset(token)
 
@@ -109,13 +109,23 @@ class _Call:
             raise _TracedAlone("another rank could not trace this module as one graph")
 
 
-def _backend(graph: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
-    """Torch shares a graph between modules of one class, whose layouts and options may differ."""
+def _check(graph: fx.GraphModule) -> None:
+    """Raise unless one run of the graph on shards shows what every later run must do."""
     constants = (*graph.parameters(), *graph.buffers())
     if any(_current.get().stand_ins.real(x) is not x for x in constants):
         raise NotImplementedError("sharded tensors cannot be frozen into a compiled graph")
     if next(graph.children(), None) is not None:
         raise NotImplementedError("it holds a custom Function, a checkpoint or another subgraph")
+    for node in graph.graph.nodes:
+        if _torch.is_symbolic(node):
+            raise NotImplementedError(f"{node.name} is a number or has a shape that is not fixed")
+        if _torch.skips_dispatch(node.target):
+            raise NotImplementedError("it uses `.data` or a torch.func transform")
+
+
+def _backend(graph: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
+    """Torch shares a graph between modules of one class, whose layouts and options may differ."""
+    _check(graph)
 
     def run(*stand_ins: Any) -> Any:
         call = _current.get()

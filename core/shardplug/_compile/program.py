@@ -1,14 +1,18 @@
 """One graph of the dense program, as it runs for one layout of each input."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
+from shardplug import _torch
 from shardplug._compile.borders import locals_of, tagged
 from shardplug._compile.lowering import Lowering
+from shardplug._tensor.guards import GuardedTensor
+from shardplug._tensor.moves import Step
 from shardplug._tensor.sharded import layout_of, owning_group
 from shardplug.errors import FallbackWarning, UnsupportedOpError
 
@@ -41,6 +45,15 @@ class Program:
     def _first(self, inputs: Sequence[Any]) -> Any:
         if any(group.checking for group in self._groups):
             return self._eager(inputs)  # a compiled graph would check nothing
+        if not _torch.hooks_saved_tensors() or GuardedTensor in map(type, inputs):
+            return self._learn(inputs)
+        # A checkpoint will repeat this call, and the two must save the same tensors.
+        with _rehearsal(inputs) as copies:
+            self._learn(copies)
+        return self._run(inputs)
+
+    def _learn(self, inputs: Sequence[Any]) -> Any:
+        """Run eagerly, and decide how to run from now on."""
         lowering = Lowering(self.graph, inputs)
         outputs = lowering.run(*inputs)
         obstacles = self._obstacles(lowering)
@@ -66,3 +79,24 @@ class Program:
         if any(breaks != lowering.breaks for _, breaks in reports):
             found.append("the ranks would break its graph in different places")
         return found
+
+
+@contextmanager
+def _rehearsal(inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Copies of the inputs, for a run that leaves no mark."""
+    devices = list({x.device for x in inputs if not (x.is_cpu or x.is_meta)})
+    with (
+        torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu"),
+        torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x),
+    ):
+        with _torch.as_local(), torch.enable_grad():
+            copies = [tagged(Step.apply(x, _twin, _twin), layout_of(x)) for x in inputs]
+        yield copies
+
+
+def _twin(x: Tensor) -> Tensor:
+    """A copy with the same strides, on which the choice of a view may depend."""
+    if x.layout is not torch.strided:
+        return x.clone()
+    memory = x.untyped_storage().clone()
+    return x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())

@@ -1,7 +1,7 @@
 """Plain tensors that stand for sharded ones while torch's compiler looks at a module."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shardplug import _torch
 from shardplug._collectives.group import Group
+from shardplug._sharding.nested import replace_tensors
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor, full_tensor, owning_group
 
@@ -27,7 +28,8 @@ class StandIns:
         if not isinstance(x, ShardedTensor):
             return full_tensor(x) if isinstance(x, PartialTensor) else x
         if id(x) not in self._stand_ins:
-            new = _blank(x.shape, x.dtype, x.device).detach().requires_grad_(x.requires_grad)
+            new = _blank(x.shape, x._layout.strides, x.dtype, x.device)
+            new = new.detach().requires_grad_(x.requires_grad)
             if isinstance(x, nn.Parameter):
                 new.__class__ = nn.Parameter
                 new.grad = self._grads[id(new)] = self.of(x.grad)
@@ -43,33 +45,37 @@ class StandIns:
         return list(dict.fromkeys(filter(None, map(owning_group, self._reals.values()))))
 
     @contextmanager
-    def put_in(self, module: nn.Module) -> Iterator[None]:
-        """Swap the module's sharded parameters and buffers for stand-ins, and back."""
+    def put_in(self, module: nn.Module, arguments: list[Any]) -> Iterator[None]:
+        """Swap the shards of a module and among its arguments for stand-ins, and back.
+
+        Containers are not copied, since the module may write to them, as to a cache.
+        """
         tables = [table for part in module.modules() for table in _torch.tensor_tables(part)]
+        places = [arguments, *filter(None, tables)]
         try:
-            _swap(tables, self.of)
+            replace_tensors(places, self.of, in_place=True)
             yield
             if any(map(self._was_changed, self._stand_ins.values())):
                 raise RuntimeError("a compiled module cannot hook or set a sharded input's grad")
         finally:
-            _swap(tables, self.real)
+            replace_tensors(places, self.real, in_place=True)
             for stand_in in self._stand_ins.values():
-                stand_in.__class__ = _Expired
+                _expire(stand_in)
 
     def _was_changed(self, x: Tensor) -> bool:
         return _torch.has_hooks(x) or x.grad is not self._grads.get(id(x))
 
 
-def _swap(tables: list[dict[str, Any]], change: Callable[[Any], Any]) -> None:
-    for table in tables:
-        for name, value in table.items():
-            table[name] = change(value)
-
-
 @functools.lru_cache(maxsize=256)
 @torch.inference_mode(False)
-def _blank(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty((), dtype=dtype, device=device).expand(shape)
+def _blank(*metadata: Any) -> Tensor:
+    return _torch.without_memory(*metadata)
+
+
+def _expire(stand_in: Tensor) -> None:
+    # Some calls, such as `torch.tensor`, read a tensor without asking its class.
+    _torch.TensorBase.data.__set__(stand_in, _blank((0,), (1,), stand_in.dtype, stand_in.device))
+    stand_in.__class__ = _Expired
 
 
 class _Expired(Tensor):

@@ -24,24 +24,28 @@ def parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
 
 
 def replace_tensors(
-    value: Any, change: Callable[[Tensor], Tensor], above: tuple[int, ...] = ()
+    value: Any,
+    change: Callable[[Tensor], Tensor],
+    in_place: bool = False,
+    above: tuple[int, ...] = (),
 ) -> Any:
     """`value` with each tensor changed. Only containers whose items change are copied.
 
-    `above` has the ids of the containers that `value` is in.
+    With `in_place`, only such tuples are. `above` has the ids of the containers that `value` is in.
     """
     if isinstance(value, Tensor):
         return change(value)
     if (items := parts(value)) is None or id(value) in above:
         return value
     above = (*above, id(value))
-    new = {key: x for key, old in items if (x := replace_tensors(old, change, above)) is not old}
+    both = ((key, old, replace_tensors(old, change, in_place, above)) for key, old in items)
+    new = {key: item for key, old, item in both if item is not old}
     if not new:
         return value
     if isinstance(value, tuple):
         rebuild = getattr(value, "_make", type(value))  # a named tuple has _make
         return rebuild([new.get(index, old) for index, old in enumerate(value)])
-    value = copy.copy(value)
+    value = value if in_place else copy.copy(value)
     for key, item in new.items():
         if isinstance(value, list | MutableMapping):
             value[key] = item
