@@ -119,6 +119,11 @@ def written_between(block, x):
     return block.down(F.relu(first.detach() + block.up(x), inplace=True) * fixed)
 
 
+def broken_in_autocast(block, x):
+    with torch.autocast("cpu"):
+        return block.up(x).softmax(-1)
+
+
 LOCAL = {
     "a sharded result": lambda block, x: block.up(x).t().sin(),
     "parts": lambda block, x: torch.cat([1 - part for part in block.up(x).chunk(3)[::-1]]),
@@ -135,6 +140,7 @@ BROKEN = {
     "a plain operand that is cut": lambda block, x: block.up(x) + F.pad(x, (0, 1)),
 }
 EAGER = {
+    "in a region": broken_in_autocast,
     "had to be a copy": lambda block, x: block.up(x).view(5, 3).sin(),
     "view of a sharded input": lambda block, x: block.up.weight[:, :2],
     "writes a sharded input": lambda block, x: block.up(x) + block.up.bias.detach().mul_(0.5),
@@ -310,6 +316,18 @@ def test_a_bad_call_raises_the_eager_error_and_the_module_stays_compiled():
         sharded(torch.ones(3, 5).double())
     assert_trains_alike(dense, sharded)
     assert len(graphs) == 2
+
+
+@pytest.mark.ranks(2)
+def test_an_error_inside_a_region_ends_the_region():
+    def body(block, index):
+        with torch.no_grad(), torch.autocast("cpu"):
+            return block.up(block.norm.weight[index])
+
+    with pytest.raises(IndexError):
+        blocks(body)[1](torch.tensor([0, 1, 2, 9]))
+    assert torch.is_grad_enabled()
+    assert not torch.is_autocast_enabled("cpu")
 
 
 @pytest.mark.ranks(2)

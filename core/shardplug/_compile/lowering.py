@@ -6,6 +6,7 @@ as its local op. Any other stays an eager call between two compiled parts.
 
 import operator
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -44,7 +45,7 @@ class Lowering(fx.Interpreter):
         self.breaks: list[str] = []
         """Why some calls stay eager."""
         self.obstacles: list[str] = []
-        """Why the whole graph must: inside it, nothing tracks the aliases of sharded tensors."""
+        """Why the whole graph must. Mostly, nothing in it tracks the aliases of shards."""
         self._inputs = inputs
         self._nodes: dict[fx.Node, fx.Node] = {}
         self._entries: dict[Any, fx.Node] = {}
@@ -85,6 +86,9 @@ class Lowering(fx.Interpreter):
             self.breaks.append(f"{name} moves data, or has no rule")
             if written or _overlap(result, values.values()):
                 self.obstacles.append(f"{name} has no local form, and writes or views an operand")
+            # A region's manager is a value of the graph until the region ends.
+            if any(isinstance(value, AbstractContextManager) for value in self.env.values()):
+                self.obstacles.append(f"{name} would break the graph in a region, such as autocast")
             results = list(map(layout_of, tensors_in(result)))
             step = eager_step(name, partial(_run_alone, n), layouts, results)
             self._nodes[n] = self.local.call_function(step, tuple(map(self._nodes.get, values)))

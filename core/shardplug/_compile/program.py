@@ -32,9 +32,11 @@ class Program:
         self._run: Callable[[Sequence[Any]], Any] = self._first
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
+        grad_mode = torch.is_grad_enabled()
         try:
             return self._run(inputs)
         except Exception as error:
+            torch.set_grad_enabled(grad_mode)  # in a graph, `no_grad` is two calls and no block
             for group in self._groups:  # if the others did not fail, they must not wait
                 group.health.record(error)
             raise
