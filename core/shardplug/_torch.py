@@ -322,6 +322,35 @@ def wrap_staging(stage: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor | 
     _when_imported("torch.distributed.checkpoint._state_dict_stager", wrap)
 
 
+def before_partitioning(check: Callable[[str, list[Tensor], list[int]], None]) -> None:
+    """Call `check(name, parameters, ranks)` before FSDP or ZeRO deals parameters out to ranks."""
+
+    def wrap_fsdp(module: Any) -> None:
+        original = module.FSDPParamGroup.__init__
+
+        def init(
+            self: Any, params: Any, modules: Any, info: Any, *args: Any, **kwargs: Any
+        ) -> None:
+            check("fully_shard", params, info.mesh.mesh.flatten().tolist())
+            original(self, params, modules, info, *args, **kwargs)
+
+        module.FSDPParamGroup.__init__ = init
+
+    def wrap_zero(module: Any) -> None:
+        original = module.ZeroRedundancyOptimizer._partition_parameters
+
+        def partition(self: Any, *args: Any, **kwargs: Any) -> Any:
+            params = [x for group in self.param_groups for x in group["params"] if x.requires_grad]
+            ranks = torch.distributed.get_process_group_ranks(self.process_group)
+            check("ZeroRedundancyOptimizer", params, ranks)
+            return original(self, *args, **kwargs)
+
+        module.ZeroRedundancyOptimizer._partition_parameters = partition
+
+    _when_imported("torch.distributed.fsdp._fully_shard._fsdp_param_group", wrap_fsdp)
+    _when_imported("torch.distributed.optim.zero_redundancy_optimizer", wrap_zero)
+
+
 def _when_imported(name: str, action: Callable[[Any], object]) -> None:
     """Apply `action` to a module that is too slow to import just in case."""
 

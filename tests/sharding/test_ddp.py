@@ -118,3 +118,27 @@ def test_replicas_of_a_sharded_model_train_as_the_dense_one_does():
         assert_same_gradients(model, dense)
     assert isinstance(model.module[0].weight, shardplug.ShardedTensor)
     assert_close(model.module[0].weight, dense[0].weight)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:FSDP2-wrapped", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("dim", [0, 1])
+def test_fsdp_and_zero_refuse_the_ranks_that_split_a_parameter(dim):
+    from torch.distributed.fsdp import fully_shard  # these are slow to import
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
+    dense = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    plan = shardplug.ShardingPlan({"1.weight": shardplug.ChunkShardingSpec(dim, [0, 1])})
+    refused, ignoring = (shardplug.shard_module(copy.deepcopy(dense), plan) for _ in range(2))
+    before = list(map(id, refused.parameters()))
+    with pytest.raises(RuntimeError, match=r"already split over ranks \[0, 1\]"):
+        fully_shard(refused, mesh=mesh)
+    with pytest.raises(RuntimeError, match="ZeroRedundancyOptimizer over ranks"):
+        ZeroRedundancyOptimizer(refused.parameters(), torch.optim.SGD, lr=0.1)
+    ZeroRedundancyOptimizer(refused[0].parameters(), torch.optim.SGD, lr=0.1).step()
+    assert list(map(id, refused.parameters())) == before
+    fully_shard(ignoring, mesh=mesh, ignored_params={ignoring[1].weight})
+    x = torch.randn(3, 4)
+    for model in (refused, ignoring):
+        torch.testing.assert_close(shardplug.full_tensor(model(x)), dense(x))
