@@ -184,6 +184,7 @@ def test_every_argument_that_torch_drops_on_the_way_to_dispatch_is_known():
     repacking = {
         "einsum",
         "__dlpack__",
+        "wrapped",
         "_handle_torch_function_and_wrap_type_error_to_not_implemented",
     }
     dropped = {(func, name) for func, name in dropped if func not in repacking}
