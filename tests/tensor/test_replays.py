@@ -63,6 +63,10 @@ def test_modes_and_traces_hear_of_repeated_calls():
     with shardplug.trace() as trace:
         x.transpose(0, 1)
     assert heard[0] is torch.Tensor.transpose
+    x.requires_grad_().sum().backward()
+    with Listening():
+        assert x.grad.shape == (2, 2)
+    assert torch.Tensor.grad.__get__ in heard
     assert "transpose" in str(trace)
 
 

@@ -48,7 +48,8 @@ def _residual(method: Any, reflected: bool) -> Any:
 
 def _grad(x: ShardedTensor) -> Tensor | None:
     """Optimizers read it several times for each parameter."""
-    return autograd.get_grad(x) if _torch.dispatching() else _GRAD.__get__(x)
+    unheard = _torch.dispatching() and not _torch.has_modes()
+    return autograd.get_grad(x) if unheard else _GRAD.__get__(x)
 
 
 def install() -> None:
