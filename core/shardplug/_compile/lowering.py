@@ -15,11 +15,12 @@ from torch.overrides import TorchFunctionMode
 
 from shardplug import _torch
 from shardplug._compile import collectives
-from shardplug._compile.steps import Call, eager_step, with_sums_taken
+from shardplug._compile.steps import Call, eager_step
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor.calls import Args, tensors_in
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.sharded import layout_of
+from shardplug._tensor.sums import summed
 
 
 class _Listener(TorchFunctionMode):
@@ -92,7 +93,7 @@ class Lowering(fx.Interpreter):
             results = list(map(layout_of, tensors_in(result)))
             step = eager_step(name, partial(_run_alone, n), layouts, results)
             self._nodes[n] = self.local.call_function(step, tuple(map(self._nodes.get, values)))
-        return with_sums_taken(result)
+        return summed(result)  # a graph holds no pending sums
 
     def _handed_over(self, call: Call, sources: list[fx.Node]) -> tuple[fx.Node, ...]:
         """The operands, with the plain ones passed to local work as a rule passes them."""

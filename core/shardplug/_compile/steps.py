@@ -13,9 +13,9 @@ from shardplug._layout.layout import Layout
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor import dispatch, moves
 from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in, written
-from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.replays import Direct
-from shardplug._tensor.sharded import full_tensor, layout_of
+from shardplug._tensor.sharded import layout_of
+from shardplug._tensor.sums import summed
 from shardplug.rules._plan import Plan
 
 Step = Callable[..., Any]
@@ -84,7 +84,7 @@ def eager_step(
     """`call` as a function of local tensors that the compiler leaves to dispatch."""
 
     def step(*values: Any) -> Any:
-        result = with_sums_taken(call(*map(tagged, values, given)))
+        result = summed(call(*map(tagged, values, given)))
         outputs = list(tensors_in(result))
         if not all(map(_are_alike, map(layout_of, outputs), expected)):
             raise RuntimeError(f"cannot compile {name}: its result's layout depends on the data")
@@ -96,8 +96,3 @@ def eager_step(
 
 def _are_alike(one: Layout | None, other: Layout | None) -> bool:
     return (one and (one.bare, one.strides)) == (other and (other.bare, other.strides))
-
-
-def with_sums_taken(result: Any) -> Any:
-    """A graph holds no pending sums."""
-    return map_tensors(lambda x: full_tensor(x) if isinstance(x, PartialTensor) else x, result)

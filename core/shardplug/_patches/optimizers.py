@@ -38,7 +38,8 @@ def _wrap(adam: Any) -> Any:
             adam(*fused, **options | {"fused": True})
             changed = list(itertools.chain(fused[0], *fused[2:5]))
             torch.autograd.graph.increment_version(changed)  # the kernel does not
-        guards.note_writes(changed)
+        if guards.watching:
+            guards.note_writes(changed)
         return None
 
     return step

@@ -88,7 +88,7 @@ def pending(term: Tensor, group: Group) -> Tensor:
     """A new tensor that nothing else refers to, as a term of a sum. Dispatch is off."""
     if not term.ndim:
         return moves.total(term, group)
-    term = _unseen(term) if _torch.watched() else term.contiguous()
+    term = _unseen(term)
     if term.requires_grad or _torch.transforming():
         term = moves.pend(term, group)
     return tag(term, _Sum(term, group))

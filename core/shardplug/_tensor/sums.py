@@ -11,6 +11,11 @@ from shardplug._tensor.sharded import full_tensor, group_in, mixed_groups
 from shardplug._torch import as_local
 
 
+def summed(value: Any) -> Any:
+    """Nested values, with the plain sum in place of each partial tensor."""
+    return map_tensors(lambda x: full_tensor(x) if type(x) is PartialTensor else x, value)
+
+
 def with_sums(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
     """Take the pending sums, and call again as if the partial tensors were plain."""
     tensors = list(tensors_in((args, kwargs)))

@@ -10,8 +10,8 @@ from shardplug._layout.layout import Layout
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor import replays
 from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in, written
-from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.sharded import full_tensor, layout_of
+from shardplug._tensor.sharded import layout_of
+from shardplug._tensor.sums import summed
 from shardplug._torch import as_local
 from shardplug.rules._choice import Operand
 from shardplug.rules._dims import Dims
@@ -89,9 +89,7 @@ def lift(func: Callable[..., Any], describe: Describe) -> Callable[..., Any]:
     rule = Rule(func, describe)
 
     def lifted(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = map_tensors(
-            lambda x: full_tensor(x) if type(x) is PartialTensor else x, (args, kwargs)
-        )
+        args, kwargs = summed((args, kwargs))
         if not any(map(layout_of, tensors_in((args, kwargs)))):
             return func(*args, **kwargs)
         result = rule(args, kwargs)
