@@ -29,7 +29,7 @@ def load(state: _State, path: str | os.PathLike[str], process_group: Any = None)
 def _serve(verb: str, state: Any, path: str | os.PathLike[str], process_group: Any) -> None:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{verb}(state, path) needs a path second, not a {type(path).__name__}")
-    if not (text := os.fsdecode(path)):
+    if not (text := os.path.expanduser(os.fsdecode(path))):
         raise ValueError(f"{verb} needs a path, not an empty string")
     hooks = registry.hooks(f"shardplug_{verb}").values()
     if not any(hook(state, text, process_group) for hook in hooks):
