@@ -1,4 +1,4 @@
-"""Every private name of torch that the core uses, so that a new release breaks one file."""
+"""The private names of torch that the core calls. Those that it wraps are in `_patches`."""
 
 import functools
 import sys
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._library import custom_ops
 from torch._prims_common import canonicalize_dim
 from torch.autograd import forward_ad, function
-from torch.utils import _python_dispatch, checkpoint
+from torch.utils import _python_dispatch
 
 # Inside this context a ShardedTensor is just its local tensor.
 as_local: Any = torch._C.DisableTorchFunctionSubclass
@@ -29,8 +29,7 @@ TensorBase: Any = torch._C.TensorBase
 # Some gradients, such as that of `sgn`, are zeros that have no memory.
 is_lazy_zeros: Callable[[Tensor], bool] = TensorBase._is_zerotensor
 
-# `Function.apply` ends in `FunctionEntry.apply`, and its context is a `FunctionNode`.
-FunctionEntry: Any = function._SingleLevelFunction
+# The `ctx` of a custom Function, which is also its node in the autograd graph.
 FunctionNode: Any = function.BackwardCFunction
 
 # Attributes whose setters ask only the class of the tensor that has them.
@@ -81,20 +80,13 @@ def tracking() -> bool:
     return torch.is_grad_enabled() or forward_ad._current_level >= 0 or _in_torch_func()
 
 
-def wrap_transform_entries(wrap: Callable[[Any], Any]) -> None:
-    """Wrap the functions by which `torch.func` takes an argument, without asking its class."""
-    from torch._functorch import eager_transforms, vmap
-
-    _wrap(vmap, "_add_batch_dim", wrap)
-    _wrap(eager_transforms, "_wrap_for_grad", wrap)
-
-
 def wrap_adam(wrap: Callable[[Any], Any]) -> None:
     """Wrap the function that makes a step of Adam or AdamW."""
-    _wrap(sys.modules["torch.optim.adam"], "adam", wrap)
+    wrap_function(sys.modules["torch.optim.adam"], "adam", wrap)
 
 
-def _wrap(module: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+def wrap_function(module: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+    """Replace a function of one of torch's modules by `wrap(function)`."""
     original = getattr(module, name)
     setattr(module, name, wrap(original))
     # The compiler traces only plain tensors, so it goes straight to torch's function.
@@ -121,11 +113,6 @@ def wrap_seeds(convert: Callable[[Any], Any]) -> None:
     torch.autograd._make_grads = converting
 
 
-def checkpoint_checks() -> dict[str, Callable[[Tensor], Any]]:
-    """What activation checkpointing compares between a saved tensor and its recomputation."""
-    return checkpoint._allowed_determinism_checks_to_fns
-
-
 def exclude_from_compiler(package: str, classes: list[Any], codes: list[types.CodeType]) -> None:
     """Unlike `torch.compiler.disable`, this adds nothing to the cost of an eager call."""
 
@@ -140,7 +127,7 @@ def exclude_from_compiler(package: str, classes: list[Any], codes: list[types.Co
                 code, dynamo.types.FrameExecStrategy(skip, skip)
             )
 
-    _when_imported("torch._dynamo", exclude)
+    when_imported("torch._dynamo", exclude)
 
 
 def tracing_errors() -> tuple[type[Exception], ...]:
@@ -190,11 +177,6 @@ def keep_in_order(op: Any) -> None:
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """The dicts that hold a module's own parameters and buffers."""
     return module._parameters, module._buffers
-
-
-def is_node_of(node: Any, function_class: Any) -> bool:
-    """Whether an autograd node is the backward of this custom Function."""
-    return type(node) is function_class._backward_cls
 
 
 # The argument that each of these Python functions forgets to pass to `__torch_function__`.
@@ -319,39 +301,10 @@ def wrap_staging(stage: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor | 
 
         module.StateDictStager._offload_tensor = offload
 
-    _when_imported("torch.distributed.checkpoint._state_dict_stager", wrap)
+    when_imported("torch.distributed.checkpoint._state_dict_stager", wrap)
 
 
-def before_partitioning(check: Callable[[str, list[Tensor], list[int]], None]) -> None:
-    """Call `check(name, parameters, ranks)` before FSDP or ZeRO deals parameters out to ranks."""
-
-    def wrap_fsdp(module: Any) -> None:
-        original = module.FSDPParamGroup.__init__
-
-        def init(
-            self: Any, params: Any, modules: Any, info: Any, *args: Any, **kwargs: Any
-        ) -> None:
-            check("fully_shard", params, info.mesh.mesh.flatten().tolist())
-            original(self, params, modules, info, *args, **kwargs)
-
-        module.FSDPParamGroup.__init__ = init
-
-    def wrap_zero(module: Any) -> None:
-        original = module.ZeroRedundancyOptimizer._partition_parameters
-
-        def partition(self: Any, *args: Any, **kwargs: Any) -> Any:
-            params = [x for group in self.param_groups for x in group["params"] if x.requires_grad]
-            ranks = torch.distributed.get_process_group_ranks(self.process_group)
-            check("ZeroRedundancyOptimizer", params, ranks)
-            return original(self, *args, **kwargs)
-
-        module.ZeroRedundancyOptimizer._partition_parameters = partition
-
-    _when_imported("torch.distributed.fsdp._fully_shard._fsdp_param_group", wrap_fsdp)
-    _when_imported("torch.distributed.optim.zero_redundancy_optimizer", wrap_zero)
-
-
-def _when_imported(name: str, action: Callable[[Any], object]) -> None:
+def when_imported(name: str, action: Callable[[Any], object]) -> None:
     """Apply `action` to a module that is too slow to import just in case."""
 
     def find_spec(wanted: str, path: Any, target: Any = None) -> Any:

@@ -5,7 +5,9 @@ one sharded tensor would silently get pieces of each other's results.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from shardplug import _torch
@@ -22,6 +24,29 @@ def _refuse_overlap(what: str, parameters: Sequence[Tensor], ranks: Sequence[int
             )
 
 
+def _wrap_fsdp(module: Any) -> None:
+    original = module.FSDPParamGroup.__init__
+
+    def init(self: Any, params: Any, modules: Any, info: Any, *args: Any, **kwargs: Any) -> None:
+        _refuse_overlap("fully_shard", params, info.mesh.mesh.flatten().tolist())
+        original(self, params, modules, info, *args, **kwargs)
+
+    module.FSDPParamGroup.__init__ = init
+
+
+def _wrap_zero(module: Any) -> None:
+    original = module.ZeroRedundancyOptimizer._partition_parameters
+
+    def partition(self: Any, *args: Any, **kwargs: Any) -> Any:
+        params = [x for group in self.param_groups for x in group["params"] if x.requires_grad]
+        ranks = dist.get_process_group_ranks(self.process_group)
+        _refuse_overlap("ZeroRedundancyOptimizer", params, ranks)
+        return original(self, *args, **kwargs)
+
+    module.ZeroRedundancyOptimizer._partition_parameters = partition
+
+
 def install() -> None:
     """Wrap them, if they are ever imported."""
-    _torch.before_partitioning(_refuse_overlap)
+    _torch.when_imported("torch.distributed.fsdp._fully_shard._fsdp_param_group", _wrap_fsdp)
+    _torch.when_imported("torch.distributed.optim.zero_redundancy_optimizer", _wrap_zero)
