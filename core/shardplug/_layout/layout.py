@@ -1,38 +1,19 @@
 """The layout of one tensor: all that dispatch needs to know, in one interned object."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
+from shardplug._layout.boxes import Box, BoxTree
 from shardplug._layout.metadata import ShardedTensorMetadata, ShardMetadata, TensorProperties
 from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, ShardingSpec
 from shardplug._layout.split import Interned, Split
 from shardplug._layout.tiling import check_tiling
 
-
-class Box(NamedTuple):
-    """A block of a tensor and the rank, within the group, that holds it."""
-
-    offsets: tuple[int, ...]
-    sizes: tuple[int, ...]
-    rank: int
-
-    def of(self, tensor: torch.Tensor, origin: Sequence[int] | None = None) -> torch.Tensor:
-        """A view of this block in a tensor that starts at `origin`."""
-        for dim, (at, size) in enumerate(zip(self.offsets, self.sizes, strict=True)):
-            if size != tensor.shape[dim]:
-                tensor = tensor.narrow(dim, at - origin[dim] if origin else at, size)
-        return tensor
-
-    def overlap(self, other: "Box") -> "Box | None":
-        """What this box shares with another, under the other's rank."""
-        starts = tuple(map(max, self.offsets, other.offsets))
-        edges = zip(self.offsets, self.sizes, other.offsets, other.sizes, starts, strict=True)
-        sizes = tuple(min(i + m, j + n) - start for i, m, j, n, start in edges)
-        return Box(starts, sizes, other.rank) if all(size > 0 for size in sizes) else None
+__all__ = ["Box", "Layout", "dense_strides"]
 
 
 class _Source(NamedTuple):
@@ -202,20 +183,46 @@ class Layout(Interned):
         held = self.boxes_by_rank[self.group.rank if rank is None else rank]
         if len(held) == 1:
             return {held[0]: local}
-        views, at = {}, 0
-        for box in held:
-            size = math.prod(box.sizes) if self.dim is None else box.sizes[self.dim]
-            view = local.narrow(self.dim or 0, at, size)
-            views[box] = view.view(box.sizes) if self.dim is None else view
-            at += size
-        return views
+        return {box: self._view(local, box) for box in held}
 
     def shard_in(self, local: torch.Tensor, shard: ShardMetadata) -> torch.Tensor:
         """A view of one of this rank's shards in its local tensor."""
         box = Box(tuple(shard.shard_offsets), tuple(shard.shard_sizes), self.group.rank)
-        blocks = self.pieces(local).items()
-        found = (box.of(piece, block.offsets) for block, piece in blocks if block.overlap(box))
-        return local.new_empty(box.sizes) if 0 in box.sizes else next(found)
+        if 0 in box.sizes:
+            return local.new_empty(box.sizes)
+        for block in self._near(box):
+            if block.overlap(box) == box and block.rank == box.rank:
+                return box.of(self._view(local, block), block.offsets)
+        raise ValueError(f"{shard} is not one of this rank's shards of {self}")
+
+    def _near(self, box: Box) -> Iterable[Box]:
+        """The blocks that may overlap a box, found without going through all of them."""
+        if self.split is None or self.dim is None:
+            return self._tree.near(box)
+        start = box.offsets[self.dim]
+        runs = self.split.touching(start, start + box.sizes[self.dim])
+        return self.boxes[runs.start : runs.stop]
+
+    @cached_property
+    def _tree(self) -> BoxTree:
+        return BoxTree(self.boxes)
+
+    def _view(self, local: torch.Tensor, block: Box) -> torch.Tensor:
+        """A block in the local tensor of the rank that holds it."""
+        if len(self.boxes_by_rank[block.rank]) == 1:
+            return local
+        view = local.narrow(self.dim or 0, *self._local_runs[block])
+        return view.view(block.sizes) if self.dim is None else view
+
+    @cached_property
+    def _local_runs(self) -> dict[Box, tuple[int, int]]:
+        """Each block's start and length, along the dim on which its rank joins its blocks."""
+        runs, ends = {}, [0] * self.group.size
+        for box in self.boxes:
+            length = math.prod(box.sizes) if self.dim is None else box.sizes[self.dim]
+            runs[box] = ends[box.rank], length
+            ends[box.rank] += length
+        return runs
 
     @cached_property
     def shards(self) -> Sequence[ShardMetadata]:

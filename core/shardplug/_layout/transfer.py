@@ -2,10 +2,15 @@
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
-from shardplug._layout.layout import Box, Layout
+from shardplug._layout.boxes import Box
+from shardplug._layout.layout import Layout
+
+_T = TypeVar("_T")
+_FEW = 8  # blocks that are quicker to compare than to search
 
 
 class Piece(NamedTuple):
@@ -15,7 +20,23 @@ class Piece(NamedTuple):
     block: Box
 
 
-@functools.lru_cache(maxsize=1024)
+def _cached_while_alive(function: Callable[[Layout, Layout], _T]) -> Callable[[Layout, Layout], _T]:
+    """Cache results for as long as both layouts live, without keeping them or their group alive."""
+    results = WeakKeyDictionary[Layout, WeakKeyDictionary[Layout, _T]]()
+
+    @functools.wraps(function)
+    def cached(first: Layout, second: Layout) -> _T:
+        first, second = first.bare, second.bare
+        if (known := results.get(first)) is None:
+            known = results[first] = WeakKeyDictionary()
+        if (result := known.get(second)) is None:
+            result = known[second] = function(first, second)
+        return result
+
+    return cached
+
+
+@_cached_while_alive
 def pieces(own: Layout, other: Layout) -> tuple[Piece, ...]:
     """This rank's blocks in `own`, cut by those of `other`, in an order that both ends share."""
     held = own.boxes_by_rank[own.group.rank]
@@ -23,7 +44,7 @@ def pieces(own: Layout, other: Layout) -> tuple[Piece, ...]:
     return tuple(sorted(found, key=lambda piece: (piece.part.rank, piece.part.offsets)))
 
 
-@functools.lru_cache(maxsize=1024)
+@_cached_while_alive
 def moved(source: Layout, target: Layout) -> int:
     """How many elements change owner, over all ranks."""
     total = source.shape.numel()
@@ -32,18 +53,17 @@ def moved(source: Layout, target: Layout) -> int:
     if source.split and target.split and source.dim != target.dim:
         kept = sum(a * b for a, b in zip(source.split.sizes, target.split.sizes, strict=True))
         return total - total // (source.split.length * target.split.length) * kept
-    if source.split and target.split:
-        parts = (p for box in source.boxes for p in _overlaps(box, target) if p.rank == box.rank)
-    else:
-        pairs = ((a, b) for a in source.boxes for b in target.boxes_by_rank[a.rank])
-        parts = (part for a, b in pairs if (part := a.overlap(b)))
+    parts = (part for box in source.boxes for part in _kept(box, target))
     return total - sum(math.prod(part.sizes) for part in parts)
 
 
 def _overlaps(block: Box, layout: Layout) -> Iterator[Box]:
-    boxes = layout.boxes
-    if layout.split and layout.dim is not None:
-        start = block.offsets[layout.dim]
-        near = layout.split.touching(start, start + block.sizes[layout.dim])
-        boxes = boxes[near.start : near.stop]
-    return (part for box in boxes if (part := block.overlap(box)))
+    return (part for box in layout._near(block) if (part := block.overlap(box)))
+
+
+def _kept(block: Box, layout: Layout) -> Iterator[Box]:
+    """The parts of a block that have the same owner in `layout`."""
+    # With one block a rank, a search would find many of other ranks for each of its own.
+    if len(held := layout.boxes_by_rank[block.rank]) <= _FEW:
+        return (part for box in held if (part := block.overlap(box)))
+    return (part for part in _overlaps(block, layout) if part.rank == block.rank)
