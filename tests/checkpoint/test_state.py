@@ -1,7 +1,9 @@
 """Plain values, the shape of the state, and what is refused."""
 
 import collections
+import enum
 import os
+import pathlib
 import random
 import types
 
@@ -9,10 +11,11 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from tests.checkpoint.helpers import chunks, cut, same, strays
+from tests.checkpoint.helpers import chunks, cut, forge, same, strays
 from torch import nn
 
 import shardplug
+from shardplug.cli import main
 from shardplug.errors import CheckpointError, MismatchError
 
 VALUES = {
@@ -29,6 +32,111 @@ def test_plain_values_keep_their_types(tmp_path):
     shardplug.save(VALUES, tmp_path)
     assert repr(shardplug.load({}, tmp_path)) == repr(VALUES)
     assert repr(shardplug.load(dict.fromkeys(VALUES, 0), tmp_path)) == repr(VALUES)
+
+
+def test_subclasses_of_plain_values_come_back_equal(tmp_path):
+    Mode, Size = enum.Enum("Mode", {"A": "a", "B": "b"}, type=str), enum.IntEnum("Size", "S L")
+    Pair = collections.namedtuple("Pair", "x n")
+    plain = [1, 0.5, float("inf"), 1j, "text", b"bytes", {1}]
+    state = {
+        "torch": torch.__version__,
+        "subclasses": [type("Own", (type(value),), {})(value) for value in plain],
+        "numpy": [np.str_("a"), np.bytes_(b"a"), np.float64(0.1), np.bool_(True), np.int8(3)],
+        "keys": {Mode.B: 1, Size.L: 2, Pair(1, 2): 3, torch.Size([2]): 4, torch.__version__: 5},
+        "enums": [Mode.B, Size.L, enum.IntFlag("Flag", "R W")(3)],
+    }
+    shardplug.save(state, tmp_path)
+    loaded = shardplug.load({}, tmp_path)
+    assert loaded == state
+    assert repr(loaded["subclasses"]) == repr(plain)
+    mode, size, _ = shardplug.load({"enums": [Mode.A, Size.S]}, tmp_path)["enums"]
+    assert mode is Mode.B
+    assert size is Size.L
+
+
+def test_a_value_that_would_not_come_back_equal_is_refused(tmp_path):
+    class Tagged(int):
+        def __eq__(self, other):
+            return self is other
+
+    cases = [
+        (enum.Enum("Colour", "RED").RED, r"the Colour in 'a'.*\.name or \.value"),
+        (pathlib.PurePosixPath("data"), r"the PurePosixPath in 'a'.*os\.fspath"),
+        (Tagged(1), "the Tagged in 'a'"),
+        (np.datetime64("2020"), "the datetime64 in 'a'"),
+        (np.ma.masked_array([1], [True]), "the MaskedArray in 'a'"),
+    ]
+    for value, message in cases:
+        with pytest.raises(TypeError, match=message):
+            shardplug.save({"a": value}, tmp_path)
+
+
+def nested(depth, wrap=lambda value: {"a": value}, value=0):
+    for _ in range(depth):
+        value = wrap(value)
+    return value
+
+
+class Stateful:
+    def __init__(self, state_dict):
+        self.state_dict = lambda: state_dict(self)
+
+    def load_state_dict(self, state):
+        raise AssertionError("nothing should be loaded")
+
+
+@pytest.mark.ranks(2)
+def test_cycles_and_endless_nesting_are_refused_on_every_rank(tmp_path):
+    shardplug.save({"step": 1, "x": {"me": {}}}, tmp_path)
+    itself, ring, module = {}, [], nn.Module()
+    itself["me"], module.me = itself, module
+    ring.append((ring,))
+
+    def endless(_):
+        return Stateful(endless)
+
+    cases = [
+        (itself, r"'x' contains itself, as 'x\.me'"),
+        (ring, r"'x' contains itself, as 'x\.0\.0'"),
+        (Stateful(lambda self: {"me": self}), r"'x' contains itself, as 'x\.me'"),
+        (Stateful(lambda self: self), "'x' contains itself"),
+        (Stateful(lambda self: itself), "'x' contains itself"),
+        (module, "the Module in 'x' recursed without end"),
+        (Stateful(endless), "too deeply under 'x'"),
+        (nested(2000), r"too deeply under 'x\.a\.a\.a\.a': .* 200 levels"),
+        (nested(2000, lambda value: [value]), "too deeply"),
+        ({nested(2000, lambda value: (value,))}, "too deeply"),
+        ({nested(2000, lambda value: (value,)): 0}, "too deeply"),
+    ]
+    for value, message in cases:
+        state = {"step": 2, "x": value if dist.get_rank() else {}}
+        for call in (shardplug.save, shardplug.load):
+            with pytest.raises(ValueError, match=message):
+                call(state, tmp_path)
+        assert state["step"] == 2
+    assert shardplug.load({}, tmp_path) == {"step": 1, "x": {"me": {}}}
+
+
+def test_the_deepest_state_and_repeats_are_saved(tmp_path):
+    shared = [1]
+    shardplug.save({"x": nested(199, value=torch.ones(1)), "twice": [shared, shared]}, tmp_path)
+    blank = torch.zeros(1)
+    shardplug.load({"x": nested(199, value=blank)}, tmp_path)
+    assert blank == 1
+    assert shardplug.load({}, tmp_path) == {"x": nested(199, value=1), "twice": [[1], [1]]}
+    forge(tmp_path, lambda text: text.replace("[[1], [1]]", "[" * 5000 + "]" * 5000))
+    with pytest.raises(CheckpointError, match="nested too deeply"):
+        shardplug.load({}, tmp_path)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    shardplug.save({"x": torch.ones(2)}, "~/x")
+    assert same(shardplug.load({}, pathlib.Path("~/x"))["x"], torch.ones(2))
+    assert main(["export", "~/x", "~/out"]) == 0
+    assert os.listdir(tmp_path) == ["home"]
+    assert (tmp_path / "home/out/model.safetensors").exists()
 
 
 def test_keys_that_are_spelt_alike_stay_apart(tmp_path):

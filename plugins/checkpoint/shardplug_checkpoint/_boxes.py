@@ -1,8 +1,9 @@
 """Blocks of tensors: which ones a rank holds, and how to go through one in bounded memory."""
 
 import math
+import operator
 import sys
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,14 @@ class Box(NamedTuple):
     def whole(cls, shape: Sequence[int]) -> "Box":
         return cls((0,) * len(shape), tuple(shape))
 
+    @classmethod
+    def around(cls, boxes: Collection["Box"]) -> "Box":
+        """The smallest box that holds all of these."""
+        dims = range(len(next(iter(boxes)).sizes))
+        starts = tuple([min([box.offsets[dim] for box in boxes]) for dim in dims])
+        stops = [max([box.offsets[dim] + box.sizes[dim] for box in boxes]) for dim in dims]
+        return cls(starts, tuple(map(operator.sub, stops, starts)))
+
     @property
     def numel(self) -> int:
         return math.prod(self.sizes)
@@ -38,6 +47,12 @@ class Box(NamedTuple):
         edges = zip(*self, *other, starts, strict=True)
         sizes = tuple(min(i + m, j + n) - start for i, m, j, n, start in edges)
         return Box(starts, sizes) if all(size > 0 for size in sizes) else None
+
+    def narrow(self, dim: int, start: int, stop: int) -> "Box":
+        """This box, but reaching from `start` to `stop` along one dim."""
+        offsets, sizes = list(self.offsets), list(self.sizes)
+        offsets[dim], sizes[dim] = start, stop - start
+        return Box(tuple(offsets), tuple(sizes))
 
     def view(self, tensor: Tensor, outer: "Box") -> Tensor:
         """This box in a tensor that holds `outer`."""
@@ -59,10 +74,9 @@ class Box(NamedTuple):
         size, stride = self.sizes[dim], outer.strides[dim]
         surplus = (span - limit + stride - 1) // stride  # slices along `dim` that do not fit
         step = max(1, size - surplus)
-        for at in range(0, size, step):
-            offsets, sizes = list(self.offsets), list(self.sizes)
-            offsets[dim], sizes[dim] = offsets[dim] + at, min(step, size - at)
-            yield from Box(tuple(offsets), tuple(sizes)).parts(outer, limit)
+        stop = self.offsets[dim] + size
+        for at in range(self.offsets[dim], stop, step):
+            yield from self.narrow(dim, at, min(at + step, stop)).parts(outer, limit)
 
 
 def check_tiling(boxes: Iterable[Box], shape: Sequence[int]) -> None:

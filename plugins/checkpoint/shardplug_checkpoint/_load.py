@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shardplug_checkpoint import _boxes, _folder, _values
+from shardplug_checkpoint._boxes import Box
 from shardplug_checkpoint._matching import Fill, Matching
 from shardplug_checkpoint._reader import STEP, Reader
 from shardplug_checkpoint._team import Team
@@ -34,23 +35,24 @@ def load(state: Any, path: str, process_group: Any) -> None:
 def _check(reader: Reader, fills: list[Fill]) -> Iterator[int]:
     """Read all that `_copy` will, and see that tied tensors were saved with equal values."""
     for fill in fills:
-        for box in _boxes.held(fill.target):
-            yield from (values.nbytes for _, values in reader.parts(fill.stored, box))
-            for name, other in fill.tied.items():
-                for part in box.parts(box, STEP // other.dtype.itemsize):
-                    one, two = (_boxes.memory(reader.read(x, part)) for x in (fill.stored, other))
-                    if fill.stored.dtype != other.dtype or bytes(one) != bytes(two):
-                        raise ValueError(
-                            f"cannot load {name!r}: it is tied to {fill.name!r}, but their values "
-                            "differ in the checkpoint"
-                        )
-                    yield 0
+        if not (held := _boxes.held(fill.target)):
+            continue
+        yield from reader.check(fill.stored, held)
+        for name, other in fill.tied.items():
+            box = Box.around(held)
+            for part in box.parts(box, STEP // other.dtype.itemsize):
+                one, two = (_boxes.memory(reader.read(x, part)) for x in (fill.stored, other))
+                if fill.stored.dtype != other.dtype or bytes(one) != bytes(two):
+                    raise ValueError(
+                        f"cannot load {name!r}: it is tied to {fill.name!r}, but their values "
+                        "differ in the checkpoint"
+                    )
+                yield 0
 
 
 def _copy(reader: Reader, fills: list[Fill]) -> Iterator[int]:
     """Fill this rank's part of each tensor, yielding the number of bytes after each step."""
     for fill in fills:
-        for box, view in _boxes.held(fill.target).items():
-            yield from reader.fill(fill.stored, box, view)
+        yield from reader.fill(fill.stored, _boxes.held(fill.target))
         # A graph that saved the old values must then refuse to run, on empty ranks too.
         torch.autograd.graph.increment_version(_boxes.local(fill.target))

@@ -150,6 +150,8 @@ def read(folder: str) -> Manifest:
                 f"{VERSION}. Upgrade shardplug"
             )
         return _parse(fields)
+    except RecursionError:
+        raise CheckpointError(f"{path} is invalid: its state is nested too deeply") from None
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         if isinstance(error, CheckpointError):
             raise

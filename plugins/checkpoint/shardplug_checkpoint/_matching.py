@@ -5,6 +5,7 @@ import difflib
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import partial
 from itertools import chain, repeat
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import shardplug
-from shardplug_checkpoint import _blanks, _boxes, _optimizers
+from shardplug_checkpoint import _blanks, _boxes, _optimizers, _values
 from shardplug_checkpoint._manifest import Stored
 from shardplug_checkpoint._values import Path, contains, is_stateful, leaves, name_of
 
@@ -46,6 +47,8 @@ class Matching:
         self._edits: list[Callable[[], object]] = []
         # Optimizers are matched last, as their new state is laid out like the other tensors.
         self._optimizers: list[Callable[[_optimizers.Lookalikes], None]] = []
+        self._outer: _values.Outer = {}  # the objects whose state is being matched
+        _values.check_nesting(state, (), self._outer)
         self._match(state, saved, (), owned=False)
         lookalikes = _optimizers.Lookalikes([(x.stored, x.target) for x in self.fills.values()])
         for match in self._optimizers:
@@ -96,9 +99,11 @@ class Matching:
         """Match an object's `state_dict()`, and plan to hand that back to it."""
         options, module = {}, isinstance(target, nn.Module)
         if module and any(x.is_meta for x in (*target.parameters(), *target.buffers())):
-            state, options = target.state_dict(keep_vars=True), {"assign": True}
+            state, options = _values.state_of(target, path, keep_vars=True), {"assign": True}
         else:
-            state = target.state_dict()
+            state = _values.state_of(target, path)
+        outer, self._outer = self._outer, _values.inside(target, path, self._outer)
+        _values.check_nesting(state, path, self._outer)
         if _optimizers.is_state(state) and _optimizers.is_state(saved):
             self._optimizer(state, saved, path, target)
         elif isinstance(state, Mapping):
@@ -111,6 +116,7 @@ class Matching:
             self._dict(state, saved, path, owned=True, everything=True)
         else:
             state = self._match(state, saved, path, owned=True)
+        self._outer = outer
         self._edits.append(partial(target.load_state_dict, state, **options))
         return target
 
@@ -178,6 +184,10 @@ class Matching:
             items = [self._build(item, (*path, i), make, old) for i, (item, old) in pairs]
             named = type(saved) is tuple and hasattr(olds, "_make") and len(olds) == len(saved)
             return like._make(items) if named else type(saved)(items)
+        if isinstance(like, Enum) and isinstance(saved, int | float | str | bytes):
+            # Members are compared with `is`, which an equal number or string would fail.
+            members: dict[object, Enum] = {member: member for member in type(like)}
+            return members.get(saved, saved)
         return saved
 
     def _tensor(self, x: Tensor, saved: Any, name: str) -> Tensor:

@@ -1,5 +1,6 @@
 """Which parameter each part of an optimizer's saved state belongs to."""
 
+import bisect
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -68,21 +69,19 @@ class Lookalikes:
     """
 
     def __init__(self, loaded: list[tuple[Stored, Tensor]]) -> None:
-        self._by_cut: dict[Hashable, list[Tensor]] = defaultdict(list)
-        self._order = {id(target): index for index, (_, target) in enumerate(loaded)}
+        self._by_cut: dict[Hashable, list[tuple[int, Tensor]]] = defaultdict(list)
         self._last = -1
-        for stored, target in loaded:
+        for index, (stored, target) in enumerate(loaded):
             if target.is_floating_point() or target.is_complex():
-                self._by_cut[_cut(stored)].append(target)
+                self._by_cut[_cut(stored)].append((index, target))
 
     def take(self, state: list[Stored]) -> Tensor | None:
         """The next of the tensors being loaded that was saved as this state was."""
         largest = max(state, key=lambda each: len(each.shape) + each.shape.numel(), default=None)
         if largest is None or not (candidates := self._by_cut.get(_cut(largest))):
             return None
-        later = (x for x in candidates if self._order[id(x)] > self._last)
-        found = next(later, candidates[0])
-        self._last = self._order[id(found)]
+        later = bisect.bisect_right(candidates, self._last, key=lambda each: each[0])
+        self._last, found = candidates[later % len(candidates)]
         return found
 
 

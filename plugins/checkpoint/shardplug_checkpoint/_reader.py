@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from io import FileIO
 
@@ -13,6 +13,7 @@ from shardplug.errors import CheckpointError
 from shardplug_checkpoint import _boxes, _manifest
 from shardplug_checkpoint._boxes import Box
 from shardplug_checkpoint._manifest import Piece, Stored
+from shardplug_checkpoint._windows import Window, windows
 
 STEP = 2**22  # bytes read at a time
 _MOST_OPEN = 128  # files; half of the lowest usual limit
@@ -49,40 +50,49 @@ class Reader:
             if f"{crc:08x}" != expected.header_crc32:
                 raise self._damaged(name, "its header does not match its checksum")
 
-    def parts(self, stored: Stored, wanted: Box) -> Iterator[tuple[Box, Tensor]]:
-        """The values in `wanted`, in parts. Each is valid until this reader is next used."""
-        for piece in stored.pieces:
-            if shared := wanted.overlap(piece.box):
-                with self._open(piece.file) as file:
-                    for box in shared.parts(piece.box, STEP // stored.dtype.itemsize):
-                        yield box, self._part(file, stored, piece, box)
+    def check(self, stored: Stored, wanted: Iterable[Box]) -> Iterator[int]:
+        """Read all that `fill` will for these boxes, yielding the number of bytes at each step."""
+        for window, _ in self._read_windows(stored, wanted):
+            yield sum(part.numel for part in window.wanted) * stored.dtype.itemsize
 
-    def fill(self, stored: Stored, wanted: Box, out: Tensor) -> Iterator[int]:
-        """Copy a box into `out`, yielding the number of bytes after each step."""
-        exact = out.dtype == stored.dtype and not (out.is_conj() or out.is_neg())
-        for box, values in self.parts(stored, wanted):
-            with torch.inference_mode(out.is_inference()):
-                view = box.view(out, wanted)
-                if exact:
-                    _boxes.bits(view).copy_(_boxes.bits(values))
-                else:
-                    view.copy_(values)
-            yield values.nbytes
+    def fill(self, stored: Stored, outs: Mapping[Box, Tensor]) -> Iterator[int]:
+        """Copy each box into its tensor, yielding the number of bytes after each step."""
+        for window, values in self._read_windows(stored, outs):
+            for part, box in window.wanted.items():
+                _copy(part, values, window.box, outs[box], box)
+                yield part.numel * stored.dtype.itemsize
 
     def read(self, stored: Stored, wanted: Box) -> Tensor:
         """A box as a new tensor on the host."""
         out = torch.empty(wanted.sizes, dtype=stored.dtype, device="cpu")
-        for _ in self.fill(stored, wanted, out):
+        for _ in self.fill(stored, {wanted: out}):
             pass
         return out
 
-    def _part(self, file: FileIO, stored: Stored, piece: Piece, box: Box) -> Tensor:
+    def _read_windows(
+        self, stored: Stored, wanted: Iterable[Box]
+    ) -> Iterator[tuple[Window, Tensor]]:
+        """Each window with its values, which are valid until this reader is next used."""
+        width = stored.dtype.itemsize
+        for window in windows(stored, wanted, STEP // width, self.manifest.block_size // width):
+            if len(window.pieces) == 1:
+                yield window, self._part(stored, window.pieces[0], window.box)
+                continue
+            values = torch.empty(window.box.sizes, dtype=stored.dtype, device="cpu")
+            for piece in window.pieces:
+                if shared := window.box.overlap(piece.box):
+                    for part in shared.parts(piece.box, STEP // width):
+                        _copy(part, self._part(stored, piece, part), part, values, window.box)
+            yield window, values
+
+    def _part(self, stored: Stored, piece: Piece, box: Box) -> Tensor:
         """A box of a piece, as a view of the buffer, into which its whole blocks are read."""
         block, width, span = self.manifest.block_size, stored.dtype.itemsize, box.span(piece.box)
         start = span.start * width // block * block
         stop = min(-(-span.stop * width // block) * block, piece.box.numel * width)
-        file.seek(piece.start + start)
-        data = self._next(file, stop - start)
+        with self._open(piece.file) as file:
+            file.seek(piece.start + start)
+            data = self._next(file, stop - start)
         for at in range(0, len(data), block):
             index = 8 * ((start + at) // block)
             if f"{zlib.crc32(data[at : at + block]):08x}" != piece.crc32[index : index + 8]:
@@ -119,3 +129,13 @@ class Reader:
 
     def _damaged(self, name: str, how: str) -> CheckpointError:
         return CheckpointError(f"{os.path.join(self.folder, name)} is damaged: {how}")
+
+
+def _copy(part: Box, values: Tensor, values_box: Box, out: Tensor, out_box: Box) -> None:
+    """Copy a part between two tensors, each of which holds a box around it."""
+    with torch.inference_mode(out.is_inference()):
+        source, view = part.view(values, values_box), part.view(out, out_box)
+        if out.dtype == values.dtype and not (out.is_conj() or out.is_neg()):
+            _boxes.bits(view).copy_(_boxes.bits(source))
+        else:
+            view.copy_(source)

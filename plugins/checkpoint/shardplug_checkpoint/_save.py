@@ -35,7 +35,7 @@ def save(state: Any, path: str, process_group: Any) -> None:
     team, path = Team.of(process_group), _folder.absolute(path)
     with team.together():
         _values.check_root(state)
-        tree = _values.snapshot(state)
+        tree = _values.snapshot(state, (), {})
         found, facts = _survey(tree)
     team.agree("save", {"the path": path})
     try:

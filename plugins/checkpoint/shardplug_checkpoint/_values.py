@@ -3,7 +3,9 @@
 import base64
 import json
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,21 @@ from torch import Tensor
 #: The keys and indices that lead to a value.
 Path = tuple[Any, ...]
 
+#: The containers and objects that lie around a value: their ids, each with its path.
+Outer = Mapping[int, Path]
+
+_MOST_NESTED = 200  # a level takes up to three of Python's 1,000 frames, in JSON too
+#: What a subclass is saved as. These methods pass over the subclass's own, such as an enum's.
+_BASES: dict[type, Callable[[Any], Any]] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    complex: complex.__complex__,
+    bytes: bytes.__bytes__,
+    tuple: tuple,
+    set: set,
+}
+_REMEDIES = {Enum: "Save its .name or .value", os.PathLike: "Save os.fspath() of it"}
 _NUMERIC = "biufc"  # NumPy's kinds of dtype: bool, int, unsigned, float and complex
 
 
@@ -35,14 +52,62 @@ def check_root(state: object) -> None:
         )
 
 
-def snapshot(value: Any) -> Any:
+def inside(value: object, path: Path, outer: Outer) -> Outer:
+    """`outer` with one more container. Refuses one that is in itself, or nested too deeply."""
+    if (first := outer.get(id(value))) is not None:
+        holder = repr(name_of(first)) if first else "the state"
+        raise ValueError(
+            f"{holder} contains itself, as {name_of(path)!r}, and a checkpoint cannot hold a "
+            "cycle. Leave that entry out"
+        )
+    if len(outer) >= _MOST_NESTED:
+        raise ValueError(
+            f"the state is nested too deeply under {name_of(path[:5])!r}: a checkpoint holds up "
+            f"to {_MOST_NESTED} levels. Flatten it"
+        )
+    return {**outer, id(value): path}
+
+
+def check_nesting(value: Any, path: Path, outer: Outer) -> None:
+    """Refuse containers that a walk would not get out of. It does not look into objects."""
+    if isinstance(value, Mapping):
+        outer = inside(value, path, outer)
+        for key, item in value.items():
+            check_nesting(key, path, outer)
+            check_nesting(item, (*path, key), outer)
+    elif isinstance(value, list | tuple | set):
+        outer = inside(value, path, outer)
+        for index, item in enumerate(value):
+            check_nesting(item, (*path, index), outer)
+
+
+def state_of(owner: Any, path: Path, **options: Any) -> Any:
+    """An object's `state_dict()`."""
+    try:
+        return owner.state_dict(**options)
+    except RecursionError:
+        where = f" in {name_of(path)!r}" if path else ""
+        raise ValueError(
+            f"the state_dict() of the {type(owner).__name__}{where} recursed without end. If it "
+            "has itself or a parent as a submodule, keep that one in a list, which hides it"
+        ) from None
+
+
+def snapshot(value: Any, path: Path, outer: Outer) -> Any:
     """Plain dicts, lists and tuples, with each stateful object replaced by its state."""
     if is_stateful(value):
-        return snapshot(value.state_dict())
+        outer = inside(value, path, outer)
+        return snapshot(state_of(value, path), path, outer)
     if isinstance(value, Mapping):
-        return {key: snapshot(item) for key, item in value.items()}
+        outer = inside(value, path, outer)
+        for key in value:
+            check_nesting(key, path, outer)
+        return {key: snapshot(item, (*path, key), outer) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(snapshot, value))
+        outer = inside(value, path, outer)
+        items = [snapshot(item, (*path, index), outer) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    check_nesting(value, path, outer)
     return value
 
 
@@ -90,10 +155,19 @@ def encode(value: Any, names: Mapping[Path, str], path: Path = ()) -> Any:
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in _NUMERIC:
         shape = list(value.shape) if kind is np.ndarray else None
         return {"numpy": [value.dtype.str, shape, base64.b64encode(value.tobytes()).decode()]}
+    for base, convert in _BASES.items():
+        if isinstance(value, base):
+            plain = convert(value)
+            if value == plain or plain != plain:  # a NaN equals nothing
+                return encode(plain, {}, path)
+    remedies = (text for each, text in _REMEDIES.items() if isinstance(value, each))
+    remedy = next(
+        remedies,
+        "Convert it to tensors, numbers, strings, lists and dicts, or give it state_dict() and "
+        "load_state_dict()",
+    )
     raise TypeError(
-        f"cannot save the {kind.__name__} in {name_of(path)!r}, since nothing is pickled. Convert "
-        "it to tensors, numbers, strings, lists and dicts, or give it state_dict() and "
-        "load_state_dict()"
+        f"cannot save the {kind.__name__} in {name_of(path)!r}, since nothing is pickled. {remedy}"
     )
 
 
