@@ -3,6 +3,7 @@
 import os
 from typing import Any, TypeVar
 
+from shardplug._drift.checks import read_all
 from shardplug._plugins.registry import registry
 from shardplug.errors import CheckpointError
 
@@ -14,6 +15,7 @@ def save(state: Any, path: str | os.PathLike[str], process_group: Any = None) ->
 
     Every rank of the group calls it. The folder keeps its old checkpoint until the new is whole.
     """
+    read_all()
     _serve("save", state, path, process_group)
 
 

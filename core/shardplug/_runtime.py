@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardplug import settings
 from shardplug._collectives.group import Group
+from shardplug._drift.checks import SpotChecks
 from shardplug._plugins.registry import registry
 
 _groups: dict[dist.ProcessGroup, Group] = {}
@@ -72,8 +73,10 @@ def plugin_facts() -> dict[str, str]:
 
 def _connect(group: Group) -> Group:
     with group.agreeing("the first use of a process group") as facts:
-        facts.update(plugin_facts(), SHARDPLUG_CHECK=group.checking)
+        checks = 1 if group.checking else "unset" if settings.spot_checks() else 0
+        facts.update(plugin_facts(), SHARDPLUG_CHECK=checks)
     if group.size > 1:
+        group.spot_checks = SpotChecks(group) if checks else None
         offers = (offer(group) for offer in registry.transports())
         group.transport = next((found for found in offers if found is not None), group.transport)
     return group

@@ -1,9 +1,10 @@
 """The private names of torch that the core calls. Those that it wraps are in `_patches`."""
 
+import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
 from typing import Any
 
@@ -25,6 +26,8 @@ has_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 wrap_dim: Callable[[int, int], int] = canonicalize_dim  # with the dense error for a bad dim
 _in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
+# It grows with each backward pass, and is -1 outside one.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
 TensorBase: Any = torch._C.TensorBase
 # Some gradients, such as that of `sgn`, are zeros that have no memory.
 is_lazy_zeros: Callable[[Tensor], bool] = TensorBase._is_zerotensor
@@ -36,6 +39,13 @@ FunctionNode: Any = function.BackwardCFunction
 ASSIGNED = ("data", "grad")
 
 _CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """A context for shardplug's own work on plain tensors, of which no mode is to hear."""
+    with torch._C.DisableTorchFunction(), unwatched() if watched() else contextlib.nullcontext():
+        yield
 
 
 def version(tensor: Tensor) -> int | None:
@@ -177,6 +187,17 @@ def keep_in_order(op: Any) -> None:
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """The dicts that hold a module's own parameters and buffers."""
     return module._parameters, module._buffers
+
+
+def parameter_ids(root: torch.nn.Module) -> set[int]:
+    """The ids of a module's parameters, found in a tenth of the time of `parameters()`."""
+    modules, seen, parameters = list[Any]([root]), set[Any]([None]), list[Any]()
+    for module in modules:
+        if module not in seen:
+            seen.add(module)
+            modules += module._modules.values()
+            parameters += module._parameters.values()
+    return set(map(id, parameters))
 
 
 # The argument that each of these Python functions forgets to pass to `__torch_function__`.

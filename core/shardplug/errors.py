@@ -57,3 +57,7 @@ class FallbackWarning(UserWarning):
 
 class TransportWarning(UserWarning):
     """A transport could not serve a group, so its process group carries the data."""
+
+
+class WaitWarning(UserWarning):
+    """A rank has waited some seconds for others to join a collective. It is never an error."""

@@ -9,8 +9,13 @@ def fallback() -> str:
 
 
 def check() -> bool:
-    """Whether plain inputs and the order of collectives are compared across ranks."""
+    """Whether all plain operands, and the order of collectives, are compared across ranks."""
     return _choice("SHARDPLUG_CHECK", "0", "1") == "1"
+
+
+def spot_checks() -> bool:
+    """Whether a few plain tensors, and the number of steps, are compared across ranks."""
+    return _choice("SHARDPLUG_CHECK", "1", "0") == "1"
 
 
 def disabled() -> frozenset[str]:

@@ -30,15 +30,16 @@ class Group:
     Ranks are numbered within the group, sizes count elements, and gathered results are flat.
     """
 
-    def __init__(self, process_group: dist.ProcessGroup) -> None:
+    def __init__(self, process_group: dist.ProcessGroup, store: dist.Store | None = None) -> None:
         self.process_group = process_group
         self.rank: int = process_group.rank()
         self.size: int = process_group.size()
         self.ranks = tuple(dist.get_process_group_ranks(process_group))
-        self.health = Health(process_group.get_group_store(), self.rank, self.size)
+        self.health = Health(store or process_group.get_group_store(), self.rank, self.size)
         self._native = ProcessGroupTransport(process_group, self.poll)
         self.transport: Transport = self._native
         self.checking = settings.check()
+        self.spot_checks: Any = None  # a `SpotChecks`, unless they are off or there is one rank
         self._busy = threading.Lock()
 
     def __repr__(self) -> str:
@@ -184,9 +185,8 @@ class Group:
         if not self._busy.acquire(False):
             self.give_up(f"two threads of rank {self.rank} used the group at once")
         try:
-            self.health.begin()
+            self.health.begin(name := "check" if sent is None else kind)
             if profiling():
-                name = "check" if sent is None else kind
                 with torch.profiler.record_function(f"shardplug::{name}"):
                     getattr(transport, kind)(out, *args)
             else:

@@ -10,6 +10,7 @@ import json
 import os
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -17,9 +18,12 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from shardplug import settings
-from shardplug.errors import CollectiveError
+from shardplug._callers import users_frame
+from shardplug.errors import CollectiveError, WaitWarning
 
 _STORE_PATIENCE = 1.0  # seconds
+_LONG_WAIT = 4.0  # seconds, after which a rank says what it is waiting for
+_SAME_CALLS = "Every rank must make the same calls on sharded tensors, in the same order"
 
 
 class Health:
@@ -32,6 +36,8 @@ class Health:
         self._faults = 0
         self._settled = 0
         self._turn = 0
+        self._kind = ""
+        self._warned = 0  # the last turn that was warned of
         self._asking = threading.Thread()
         self._store_lost = False
         self.broken: str | None = None
@@ -42,19 +48,21 @@ class Health:
         """The collectives and faults so far: equal on ranks that are in step. None if broken."""
         return None if self.broken else (self._turn, self._faults)
 
-    def begin(self) -> None:
+    def begin(self, kind: str) -> None:
         """Start a collective, unless a fault has put the ranks out of step."""
         if self.broken:
             raise CollectiveError(f"this process group cannot be used any more: {self.broken}")
         self._turn += 1
+        self._kind = kind
         if self._settled != self._faults:
             self._settle()
 
     def record(self, error: BaseException) -> None:
-        """Post that an op raised on this rank. It counts once, however many calls it passes."""
-        if vars(error).get("shardplug_recorded"):
+        """Post that sharded work raised here. It counts once, however many calls it passes."""
+        recorded = vars(error).setdefault("shardplug_recorded", set())
+        if id(self) in recorded:
             return
-        vars(error)["shardplug_recorded"] = True
+        recorded.add(id(self))
         if self._peers and not self.broken:
             self._faults += 1
             fault = [self._faults, self._turn, f"{type(error).__name__}: {error}"[:500]]
@@ -67,14 +75,24 @@ class Health:
         for peer in self._peers:
             count, turn, message = self._fault_of(peer)
             if count > self._faults and turn < self._turn:
-                self.give_up(f"rank {peer} failed alone with {message}")
-        absent = absent or self._roll_call(listen=waited > settings.timeout())
-        if waited > settings.timeout():
-            who = ", ".join(f"rank {rank}" for rank in absent) or "another rank"
+                self.give_up(
+                    f"rank {peer} failed alone with {message}. The ranks are now out of step, so "
+                    "an error cannot be caught and skipped unless every rank has it"
+                )
+        overdue = waited > settings.timeout()
+        warn = self._warned != self._turn and waited > min(_LONG_WAIT, settings.timeout() / 2)
+        absent = absent or self._roll_call(listen=overdue or warn)
+        who = ", ".join(f"rank {rank}" for rank in absent) or "another rank"
+        if overdue:
             self.give_up(
                 f"rank {self._rank} timed out after {settings.timeout():g} s (SHARDPLUG_TIMEOUT) "
-                f"waiting for {who}. Every rank must make the same calls on sharded tensors"
+                f"waiting for {who}. {_SAME_CALLS}"
             )
+        if not absent:
+            self._compare_kinds()
+        elif warn:
+            self._warn_of_wait(who)
+        self._warned = self._turn if warn else self._warned
 
     def silent_peers(self) -> list[int]:
         """After the process group has failed, the peers that give no sign of life in a second."""
@@ -112,9 +130,40 @@ class Health:
     def _roll_call(self, listen: bool) -> list[int]:
         """Sign in at this collective, for transports that cannot see who is missing from it."""
         if not self._asking.is_alive():
-            self._ask(self._store.set, f"turn/{self._rank}", str(self._turn))
+            self._ask(self._store.set, f"turn/{self._rank}", f"{self._turn} {self._kind}")
         peers = self._peers if listen else []
-        return [peer for peer in peers if int(self._read(f"turn/{peer}") or 0) < self._turn]
+        return [peer for peer in peers if self._signed_in(peer)[0] < self._turn]
+
+    def _signed_in(self, rank: int) -> tuple[int, str]:
+        """The turn and the kind of the last collective in which a rank had to wait."""
+        turn, _, kind = (self._read(f"turn/{rank}") or "0").partition(" ")
+        return int(turn), kind
+
+    def _compare_kinds(self) -> None:
+        """Raise if the next rank waits in another kind of collective, as neither would ever end."""
+        peer = (self._rank + 1) % (len(self._peers) + 1)
+        turn, kind = self._signed_in(peer)
+        if turn == self._turn and kind != self._kind:
+            self.give_up(
+                f"the ranks entered different collectives: rank {self._rank} is in {self._kind}; "
+                f"rank {peer} is in {kind}. {_SAME_CALLS}"
+            )
+
+    def _warn_of_wait(self, who: str) -> None:
+        """Say what this rank waits for, long before the timeout does."""
+        frame, called = users_frame(skip_installed=True)
+        place = frame.f_code.co_filename, frame.f_lineno
+        warning = WaitWarning(
+            f"rank {self._rank} is waiting for {who} to join the {self._kind} that "
+            f"{called.f_code.co_qualname} needs. If only some ranks run this line, as under "
+            "`if rank == 0:`, run it on all: reading or saving a sharded tensor takes every rank. "
+            f"The wait ends after {settings.timeout():g} s (SHARDPLUG_TIMEOUT)"
+        )
+        warned = frame.f_globals.setdefault("__warningregistry__", {})
+        try:
+            warnings.warn_explicit(warning, WaitWarning, *place, registry=warned)
+        except WaitWarning:  # a filter made it an error, but the others may only be slow
+            warnings.showwarning(warning, WaitWarning, *place)
 
     def _fault_of(self, rank: int) -> tuple[int, int, str]:
         count, turn, message = json.loads(self._read(f"fault/{rank}") or '[0, 0, ""]')

@@ -1,10 +1,11 @@
 """Where torch has no hook, its own methods are wrapped. They act as before on plain tensors."""
 
-from shardplug._patches import data_parallel, functions, intakes, optimizers
+from shardplug._patches import backward, data_parallel, functions, intakes, optimizers
 
 
 def install() -> None:
     """Wrap them, once, before any tensor is sharded."""
+    backward.install()
     data_parallel.install()
     functions.install()
     intakes.install()

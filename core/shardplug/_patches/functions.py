@@ -54,7 +54,7 @@ class _Forward(staticmethod):  # type: ignore[type-arg]
     """
 
     def __get__(self, instance: Any, kind: Any = None) -> Any:
-        forward = self.__func__.__get__(instance, kind)  # type: ignore[attr-defined]
+        forward = self.__func__.__get__(instance, kind)
         node, _starting.node = _starting.node, None
         return forward if node is None else functools.partial(_run_forward, node, forward)
 

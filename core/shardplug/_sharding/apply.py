@@ -16,6 +16,7 @@ from shardplug._sharding import aliases, checks, edits, local, meta, paths
 from shardplug._sharding.broadcast import broadcast_
 from shardplug._sharding.edits import Editor
 from shardplug._sharding.outputs import watch_output
+from shardplug._sharding.roots import watch_calls
 from shardplug._tensor.create import shard_tensor
 from shardplug._tensor.sharded import from_layout, layout_of
 
@@ -90,6 +91,7 @@ def shard_module(
             watch_output(module.get_submodule(path), local=True)
         if editor.outer is None:
             watch_output(module)
+            watch_calls(module, group, steps.sharders)
     return module
 
 

@@ -70,6 +70,8 @@ def from_local(tensor: Tensor, dim: int, process_group: Any = None) -> ShardedTe
     tracked = plain and tensor.requires_grad and torch.is_grad_enabled()
     mine = [list(tensor.shape), tensor.dtype, dim, tracked] if plain else type(tensor).__name__
     reports = group.exchange(mine)
+    if group.spot_checks:
+        group.spot_checks.has_local_data = True
     for rank, report in enumerate(reports):
         if isinstance(report, str):
             raise TypeError(f"from_local needs a plain tensor, but rank {rank} passed a {report}")

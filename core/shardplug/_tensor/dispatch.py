@@ -10,10 +10,11 @@ from torch import Tensor
 
 from shardplug import _torch
 from shardplug._collectives.group import Group
+from shardplug._drift.checks import this_thread
 from shardplug._plugins.registry import registry
 from shardplug._plugins.spellings import op_name
-from shardplug._tensor import attributes, guards, replays
-from shardplug._tensor.calls import Args, Kwargs, digest, tensors_in, written
+from shardplug._tensor import attributes, guards, operands, replays
+from shardplug._tensor.calls import Args, Kwargs, tensors_in, written
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.out import into
 from shardplug._tensor.partial import PartialTensor, keep_pending
@@ -98,11 +99,18 @@ def _decide(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
     if (group := group_in((*args, *kwargs.values()), None)) is None:
         raise UnsupportedOpError(f"{op_name(func)} takes its sharded tensors in an unknown form")
     try:
+        watch = operands.watcher(func, args, kwargs, group)
         if group.checking:
-            _check_plain_inputs(func, args, kwargs, group)
+            operands.compare_exactly(func, args, kwargs, group)
         elif route.replayer and kwargs is given and GuardedTensor not in types:
-            replays.learn(func, route.replayer, args, kwargs)
-        result = _serve(func, types, args, kwargs, group)
+            replays.learn(func, route.replayer, args, kwargs, watch)
+        if watch:
+            watch(args, kwargs)
+        this_thread.depth += 1
+        try:
+            result = _serve(func, types, args, kwargs, group)
+        finally:
+            this_thread.depth -= 1
     except Exception as error:
         group.health.record(error)
         raise
@@ -132,19 +140,6 @@ def _serve(func: Any, types: Args, args: Args, kwargs: Kwargs, group: Group) -> 
 def _has_spec(spec: type, args: Args, kwargs: Kwargs) -> bool:
     sharded = (x for x in tensors_in((args, kwargs)) if isinstance(x, ShardedTensor))
     return any(isinstance(x._layout.sharding_spec, spec) for x in sharded)
-
-
-def _check_plain_inputs(func: Any, args: Args, kwargs: Kwargs, group: Group) -> None:
-    outputs = {id(x) for x in written(func, args, kwargs)}
-    digests = {
-        f"plain operand {index}": digest(x)
-        for index, x in enumerate(tensors_in((args, kwargs)))
-        if not isinstance(x, ShardedTensor) and id(x) not in outputs and not x.is_meta
-    }
-    if digests:
-        hint = "plain tensors must be the same on every rank; for data that differs, use from_local"
-        with group.agreeing(f"{op_name(func)} ({hint})") as facts:
-            facts.update(digests)
 
 
 def runner_for(func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -59,39 +59,53 @@ def refuse_transforms() -> None:
         )
 
 
-def _step(x: Tensor, run: Move, back: Move) -> Tensor:
+def _step(x: Tensor, group: Group, run: Move, back: Move) -> Tensor:
     refuse_transforms()
     if _torch.watched():
         with _torch.unwatched():  # a move writes its buffers, which a mode must not keep
-            return _step(x, run, back)
-    return Step.apply(x, run, back) if x.requires_grad and torch.is_grad_enabled() else run(x)
+            return _step(x, group, run, back)
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return run(x)
+    out = Step.apply(x, run, back)
+    if (node := out.grad_fn) is not None:
+        node.shardplug_group = group  # so that an error in the backward pass reaches this group
+    return out
+
+
+def _checked(grad: Tensor, group: Group) -> Tensor:
+    """The gradient of a plain value, which must be the same on every rank."""
+    if group.spot_checks:
+        group.spot_checks.gradient(grad)
+    return grad
 
 
 def enter(x: Tensor, group: Group) -> Tensor:
     """Hand a plain value to work that differs by rank, whose gradients must then be summed."""
-    return _step(x, Tensor.detach, lambda grad: total(grad, group))
+    return _step(x, group, Tensor.detach, lambda grad: total(grad, group))
 
 
 def total(x: Tensor, group: Group) -> Tensor:
     """The sum of the ranks' terms, as a new tensor."""
     return _step(
         x,
+        group,
         lambda x: group.all_reduce(x.clone(memory_format=torch.contiguous_format)),
-        lambda grad: enter(grad, group),
+        lambda grad: enter(_checked(grad, group), group),
     )
 
 
 def pend(x: Tensor, group: Group) -> Tensor:
     """Mark a term of a sum. Taking the sum later changes the data, and not the graph."""
-    return _step(x, Tensor.detach, lambda grad: enter(grad, group))
+    return _step(x, group, Tensor.detach, lambda grad: enter(_checked(grad, group), group))
 
 
 def as_term(x: Tensor, group: Group) -> Tensor:
     """Terms that sum to a plain value: itself on the first rank, and zeros on the others."""
     return _step(
         x,
+        group,
         torch.zeros_like if group.rank else Tensor.clone,
-        lambda grad: _step(grad, Tensor.detach, lambda second: as_term(second, group)),
+        lambda grad: _step(grad, group, Tensor.detach, lambda second: as_term(second, group)),
     )
 
 
@@ -104,7 +118,7 @@ def cut(x: Tensor, layout: Layout) -> Tensor:
             piece.copy_(box.of(whole))
         return local
 
-    return _step(x, run, lambda grad: gather(grad, layout))
+    return _step(x, layout.group, run, lambda grad: gather(grad, layout))
 
 
 def gather(x: Tensor, layout: Layout) -> Tensor:
@@ -121,7 +135,7 @@ def gather(x: Tensor, layout: Layout) -> Tensor:
                 box.of(whole).copy_(piece)
         return whole
 
-    return _step(x, run, lambda grad: cut(grad, layout))
+    return _step(x, layout.group, run, lambda grad: cut(_checked(grad, layout.group), layout))
 
 
 def scatter_sum(x: Tensor, layout: Layout) -> Tensor:
@@ -135,7 +149,7 @@ def scatter_sum(x: Tensor, layout: Layout) -> Tensor:
         _unpack(flat, list(layout.pieces(local).values()))
         return local
 
-    return _step(x, run, lambda grad: gather(grad, layout))
+    return _step(x, layout.group, run, lambda grad: gather(grad, layout))
 
 
 def exchange(x: Tensor, source: Layout, target: Layout) -> Tensor:
@@ -155,7 +169,7 @@ def exchange(x: Tensor, source: Layout, target: Layout) -> Tensor:
             _unpack(group.all_to_all(flat, sizes, out_sizes), arriving)
         return new
 
-    return _step(x, run, lambda grad: exchange(grad, target, source))
+    return _step(x, group, run, lambda grad: exchange(grad, target, source))
 
 
 def arranged(local: Tensor, layout: Layout) -> Tensor:

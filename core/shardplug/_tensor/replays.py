@@ -19,6 +19,7 @@ from shardplug import _torch
 from shardplug._layout.layout import Layout
 from shardplug._tensor import guards
 from shardplug._tensor.calls import Args, Kwargs, written, written_places
+from shardplug._tensor.operands import Watcher
 from shardplug._tensor.sharded import ShardedTensor, group_in, tag
 
 Runner = Callable[[Args, Kwargs], Any]
@@ -52,7 +53,8 @@ class Direct(NamedTuple):
 
 
 class _Learnt(NamedTuple):
-    runners: dict[Any, Runner | None]
+    runners: dict[Any, Runner | list[Any] | None]
+    """A list is a Watcher, and the Runner to call after it."""
     numbers: bool
     """Whether the values of ints and floats are part of a key."""
 
@@ -61,7 +63,9 @@ _learnt: dict[Any, _Learnt] = {}
 forget = _learnt.clear
 
 
-def learn(func: Any, implementation: Any, args: Args, kwargs: Kwargs) -> None:
+def learn(
+    func: Any, implementation: Any, args: Args, kwargs: Kwargs, watch: Watcher | None
+) -> None:
     """Ask an implementation of `func` for a shorter way to serve calls like this one."""
     if func not in _learnt:
         _learnt[func] = _Learnt({}, not getattr(implementation, "ignores_numbers", False))
@@ -71,7 +75,8 @@ def learn(func: Any, implementation: Any, args: Args, kwargs: Kwargs) -> None:
     if key in runners or (run := implementation.replay(args, kwargs)) is NotImplemented:
         return
     may_write = written_places(func) or kwargs.get("inplace", False) is not False
-    remember(runners, key, _noting_writes(func, run) if run and may_write else run)
+    run = _noting_writes(func, run) if run and may_write else run
+    remember(runners, key, [watch, run] if run and watch else run)
 
 
 def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
@@ -129,6 +134,9 @@ def _replay(func: Any, args: Args, kwargs: Kwargs) -> Any:
     try:
         with _torch.as_local():
             run = runners.get(_call_key(args, kwargs, numbers))
+            if isinstance(run, list):
+                watch, run = run
+                watch(args, kwargs)
             return NotImplemented if run is None else run(args, kwargs)
     except Exception as error:
         _failed(error, args, kwargs)

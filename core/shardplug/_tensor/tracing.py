@@ -1,6 +1,5 @@
 """Lists the ops that run on sharded tensors. Dispatch is only wrapped while a trace is open."""
 
-import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from shardplug._callers import users_frame
 from shardplug._collectives import counting
 from shardplug._plugins.registry import registry
 from shardplug._plugins.spellings import op_name
@@ -180,17 +180,10 @@ def _add(step: Step) -> None:
 
 def _caller() -> tuple[str, str, tuple[int, int]]:
     """The user's line, the name of what it called, and what tells that call from its neighbours."""
-    called = frame = sys._getframe(1)
-    while frame.f_back and _is_library(frame.f_globals.get("__name__", "")):
-        called, frame = frame, frame.f_back
+    frame, called = users_frame()
     # An accelerator's backward pass runs in a thread that has no frame of the user's.
     where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
     return where, called.f_code.co_qualname, (id(frame), frame.f_lasti)
-
-
-def _is_library(module: str) -> bool:
-    package = module.partition(".")[0]
-    return package in ("torch", "shardplug", "contextlib") or package.startswith("shardplug_")
 
 
 def _layouts(value: Any) -> list[str]:

@@ -17,6 +17,7 @@ import numpy
 import torch
 import torch.distributed as dist
 
+from shardplug._drift import checks as spot_checks
 from shardplug._plugins.registry import registry
 from shardplug._runtime import existing_group
 from shardplug.errors import CollectiveError, FallbackWarning
@@ -91,6 +92,7 @@ def _reset() -> None:
     torch.set_grad_enabled(True)
     torch.set_anomaly_enabled(False)
     FallbackWarning.issued.clear()
+    spot_checks.reset_all()
     random.seed(0)
     numpy.random.seed(0)
     torch.manual_seed(0)

@@ -147,6 +147,12 @@ static PyObject *look_up_and_run(PyObject *known, PyObject *args, PyObject *kwar
     if (!key) return NULL;
     PyObject *run = Py_XNewRef(PyDict_GetItemWithError(PyTuple_GetItem(known, RUNNERS), key));
     Py_DECREF(key);
+    if (run && PyList_CheckExact(run)) { /* a Watcher, and the Runner */
+        PyObject *pair = run;
+        int failed = holds(CALL(PyList_GetItem(pair, 0), args, kwargs)) < 0;
+        run = failed ? NULL : Py_NewRef(PyList_GetItem(pair, 1));
+        Py_DECREF(pair);
+    }
     PyObject *result;
     if (!run || run == Py_None) result = PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
     else result = PyTuple_Check(run) ? run_direct(run, args, kwargs) : CALL(run, args, kwargs);

@@ -1,0 +1,69 @@
+"""The plain parameters that a module gets after it is sharded, which no broadcast has equalised.
+
+They may meet no sharded op: a LoRA layer adds only its result to one, and that starts as zeros.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardplug import _torch
+from shardplug._collectives.group import Group
+from shardplug._drift import fingerprint
+from shardplug.errors import MismatchError
+
+
+class KnownParameters:
+    """Which of a sharded root's parameters need no comparison. It is an attribute of that root."""
+
+    def __init__(self, private: Collection[str] = ()) -> None:
+        self.private = frozenset(private)
+        """The paths of those that a sharder made, which may be meant to differ by rank."""
+        self._ids: set[int] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KnownParameters, (self.private,)  # a copy of the root has other parameters
+
+    def accept_all(self, root: nn.Module) -> None:
+        """Take the parameters that the root has now to be the same on every rank."""
+        self._ids = _torch.parameter_ids(root)
+
+    def new_ones(self, root: nn.Module) -> dict[str, Tensor]:
+        """The plain parameters, by path, that have come since `accept_all`."""
+        if self._ids.issuperset(_torch.parameter_ids(root)):
+            return {}
+        new = {
+            path: x
+            for path, x in _shared_parameters(root)
+            if id(x) not in self._ids and path not in self.private and fingerprint.can_read(x)
+        }
+        if not new:
+            self.accept_all(root)
+        return new
+
+
+def _shared_parameters(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The parameters outside rank-local modules."""
+    local = [each for each in root.modules() if getattr(each, "rank_local", None) is True]
+    apart = {id(x) for module in local for x in module.parameters()}
+    return ((path, x) for path, x in root.named_parameters() if id(x) not in apart)
+
+
+def compare(roots: Mapping[int, Mapping[str, Tensor]], group: Group) -> None:
+    """Raise on every rank if a parameter that they all have, in the same root, differs."""
+    mine = {
+        f"{number} {path}": fingerprint.fingerprint(x).tolist()
+        for number, parameters in roots.items()
+        for path, x in parameters.items()
+    }
+    first, *others = group.exchange(mine)
+    for rank, theirs in enumerate(others, 1):
+        for key in (key for key in first if key in theirs):
+            if how := fingerprint.difference(first[key], theirs[key]):
+                raise MismatchError(
+                    f"the ranks have drifted apart: the plain parameter {key.partition(' ')[2]!r} "
+                    f"came after sharding, and differs between ranks 0 and {rank} {how}. Seed "
+                    "torch alike on all ranks before you make it, or call shard_module(model, "
+                    "ShardingPlan({})), which gives every rank the first one's values"
+                )

@@ -1,0 +1,49 @@
+"""Tells the other ranks of an error in a backward pass, as dispatch does of an error in an op.
+
+A loss is a plain tensor, so its `backward` never reaches dispatch.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug._collectives.group import Group
+from shardplug._tensor.sharded import layout_of
+
+
+def _reporting(run: Any) -> Any:
+    @functools.wraps(run)
+    def reporting(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return run(roots, *args, **kwargs)
+        except Exception as error:
+            for group in set(_groups_behind(roots)):
+                group.health.record(error)
+            raise
+
+    return reporting
+
+
+def _groups_behind(roots: Sequence[Any]) -> Iterator[Group]:
+    """The groups whose work a graph holds. A rank may run a graph that has none alone."""
+    nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    seen = set()
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        nodes += [following for following, _ in node.next_functions]
+        if group := getattr(node, "shardplug_group", None):  # a move between layouts
+            yield group
+        elif layout := layout_of(getattr(node, "variable", None)):  # a sharded leaf
+            yield layout.group
+
+
+def install() -> None:
+    """Wrap the function in which `backward` and `autograd.grad` both end."""
+    autograd: Any = torch.autograd
+    wrapped = _reporting(autograd._engine_run_backward)
+    autograd._engine_run_backward = autograd.graph._engine_run_backward = wrapped

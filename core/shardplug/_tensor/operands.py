@@ -1,0 +1,58 @@
+"""The plain operands of a sharded op, which must be the same on every rank."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from shardplug._collectives.group import Group
+from shardplug._drift.checks import Use
+from shardplug._plugins.spellings import op_name
+from shardplug._tensor.calls import Args, Kwargs, digest, tensors_in, written
+from shardplug._tensor.sharded import ShardedTensor
+
+Watcher = Callable[[Args, Kwargs], None]
+
+# These take only the shape, dtype or device of a plain tensor, whose values may be anything.
+_READ_NO_VALUES = {
+    getattr(Tensor, name)
+    for name in ("to", "type_as", "view_as", "reshape_as", "expand_as", "resize_as_", "resize_as")
+} | {value for name, value in vars(Tensor.__base__).items() if name.startswith("new")}
+
+
+def _read_by(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The plain tensors whose values a call reads."""
+    outputs = {id(x) for x in written(func, args, kwargs)}
+    tensors = () if func in _READ_NO_VALUES else tensors_in((args, kwargs))
+    return [x for x in tensors if not isinstance(x, ShardedTensor) and id(x) not in outputs]
+
+
+def watcher(func: Any, args: Args, kwargs: Kwargs, group: Group) -> Watcher | None:
+    """What tells the spot checks of calls like this one. None if they have nothing to compare."""
+    if group.spot_checks is None or not (plain := _read_by(func, args, kwargs)):
+        return None
+    ids = set(map(id, plain))
+    values = (*args, *kwargs.values())
+    places = [at for at, value in enumerate(values) if ids.intersection(map(id, tensors_in(value)))]
+    device = next(x.device for x in tensors_in(values) if isinstance(x, ShardedTensor))
+    use, first, hear = Use(func, device, _plain_in), places[0], group.spot_checks.operands
+
+    def watch(args: Args, kwargs: Kwargs) -> None:
+        values = (*args, *kwargs.values()) if kwargs else args
+        hear(use, values[first], map(values.__getitem__, places))
+
+    return watch
+
+
+def _plain_in(values: Any) -> list[Tensor]:
+    return [x for x in tensors_in(list(values)) if not isinstance(x, ShardedTensor)]
+
+
+def compare_exactly(func: Any, args: Args, kwargs: Kwargs, group: Group) -> None:
+    """Raise on every rank unless all have the same bits in each plain operand."""
+    plain = {id(x) for x in _read_by(func, args, kwargs) if not x.is_meta}
+    tensors = enumerate(tensors_in((args, kwargs)))
+    if digests := {f"plain operand {index}": digest(x) for index, x in tensors if id(x) in plain}:
+        hint = "plain tensors must be the same on every rank; for data that differs, use from_local"
+        with group.agreeing(f"{op_name(func)} ({hint})") as facts:
+            facts.update(digests)
