@@ -22,6 +22,7 @@ from shardplug.errors import CollectiveError, MismatchError
 _SHARED_ERRORS = {
     kind.__name__: kind for kind in (ValueError, TypeError, KeyError, IndexError, AttributeError)
 }
+_CHECKS = {"all_gather": "check", "all_to_all": "spot_check"}  # their names, by what carries them
 
 
 class Group:
@@ -146,6 +147,16 @@ class Group:
         mine = torch.frombuffer(bytearray(digest), dtype=torch.uint8)
         return self._gather(mine, [16] * self.size).numpy().tobytes() == digest * self.size
 
+    def _share(self, report: Tensor) -> Tensor:
+        """Every rank's report of a spot check.
+
+        A rank that is out of step is most often in an all-gather, and gloo aborts the process if
+        that meets one of another size. Beside an all-to-all it waits, so that `poll` can explain.
+        """
+        sizes, copies = [len(report)] * self.size, report.repeat(self.size)
+        self._run("all_to_all", None, out := torch.empty_like(copies), copies, sizes, sizes)
+        return out
+
     def _total(self, sizes: Sequence[int]) -> int:
         if len(sizes) != self.size or min(sizes) < 0:
             raise ValueError(f"expected a size of 0 or more for each of {self.size} ranks: {sizes}")
@@ -185,7 +196,7 @@ class Group:
         if not self._busy.acquire(False):
             self.give_up(f"two threads of rank {self.rank} used the group at once")
         try:
-            self.health.begin(name := "check" if sent is None else kind)
+            self.health.begin(name := _CHECKS[kind] if sent is None else kind)
             if profiling():
                 with torch.profiler.record_function(f"shardplug::{name}"):
                     getattr(transport, kind)(out, *args)

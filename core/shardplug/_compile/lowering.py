@@ -47,6 +47,8 @@ class Lowering(fx.Interpreter):
         """Why some calls stay eager."""
         self.obstacles: list[str] = []
         """Why the whole graph must. Mostly, nothing in it tracks the aliases of shards."""
+        self.feeding: set[fx.Node] = set()
+        """The nodes whose values reach a sharded op."""
         self._inputs = inputs
         self._nodes: dict[fx.Node, fx.Node] = {}
         self._entries: dict[Any, fx.Node] = {}
@@ -57,6 +59,7 @@ class Lowering(fx.Interpreter):
         if n.target is not operator.getitem and any(map(layout_of, tensors_in(lists))):
             self.obstacles.append(f"{n.name} takes a whole tuple of sharded results")
         if n.op != "output" and any(map(layout_of, values.values())):
+            self._note_feeding(n)
             result = self._lower(n, values)
         else:
             self._nodes[n] = self.local.node_copy(n, self._nodes.__getitem__)
@@ -66,6 +69,13 @@ class Lowering(fx.Interpreter):
         if n.op == "output" and _overlap(result, self._inputs):
             self.obstacles.append("it returns a view of a sharded input")
         return result
+
+    def _note_feeding(self, n: fx.Node) -> None:
+        sources = n.all_input_nodes
+        for source in sources:
+            if source not in self.feeding:
+                self.feeding.add(source)
+                sources += source.all_input_nodes
 
     def _lower(self, n: fx.Node, values: dict[fx.Node, Any]) -> Any:
         layouts = list(map(layout_of, values.values()))

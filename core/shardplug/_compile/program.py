@@ -6,14 +6,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from shardplug import _torch
 from shardplug._compile.borders import locals_of, tagged
 from shardplug._compile.lowering import Lowering
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.moves import Step
-from shardplug._tensor.sharded import layout_of, owning_group
+from shardplug._tensor.operands import watcher
+from shardplug._tensor.sharded import group_in, layout_of, owning_group
 from shardplug.errors import FallbackWarning, UnsupportedOpError
 
 
@@ -69,8 +70,24 @@ class Program:
         options: dict[str, Any] = self.options | {"dynamic": False}
         compiled = torch.compile(local.forward, **options)
         layouts = list(map(layout_of, outputs))
-        self._run = lambda inputs: tuple(map(tagged, compiled(*locals_of(inputs)), layouts))
+        watch = self._watcher(lowering, inputs)
+
+        def run(inputs: Sequence[Any]) -> Any:
+            watch(inputs)
+            return tuple(map(tagged, compiled(*locals_of(inputs)), layouts))
+
+        self._run = run
         return outputs
+
+    def _watcher(self, lowering: Lowering, inputs: Sequence[Any]) -> Callable[..., None]:
+        """To the spot checks, the graph is one op. Its operands are what reaches a sharded op."""
+        nodes = self.graph.graph.find_nodes(op="placeholder")
+        places = [at for at, node in enumerate(nodes) if node in lowering.feeding]
+        places.sort(key=lambda at: isinstance(inputs[at], nn.Parameter))  # the batch comes first
+        operands = _picked(inputs, places)
+        group = group_in(operands, None)
+        watch = group and watcher(torch.compile, operands, {}, group)
+        return lambda inputs: watch(_picked(inputs, places), {}) if watch else None
 
     def _obstacles(self, lowering: Lowering) -> list[str]:
         """Why the graph must stay eager. All ranks must do the same, or collectives would cross."""
@@ -81,6 +98,10 @@ class Program:
         if any(breaks != lowering.breaks for _, breaks in reports):
             found.append("the ranks would break its graph in different places")
         return found
+
+
+def _picked(inputs: Sequence[Any], places: list[int]) -> tuple[Any, ...]:
+    return tuple(inputs[at] for at in places)
 
 
 @contextmanager

@@ -80,7 +80,6 @@ class SpotChecks:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self._unread: deque[tuple[Tensor, Any, list[nn.Module]]] = deque()
         self.reset()
         _all.add(self)
         _listen_to_optimizers()
@@ -90,7 +89,9 @@ class SpotChecks:
         self.has_local_data = False
         """Whether the program has joined data that differs by rank, and so may seed by rank."""
         self._uses: dict[Any, list[int]] = {}  # for each op, its uses and the next to check
+        self._unread: deque[tuple[Tensor, Callable[[], None], list[nn.Module]]] = deque()
         self._due = False
+        self._root_called = False  # since the last backward pass
         self._steps = 0
         self._backward = -1
         self._roots: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
@@ -114,7 +115,7 @@ class SpotChecks:
             if self not in call.generators:
                 call.generators[self] = _generators(use.device)
                 self.add_root(call.root)
-                self._due, roots = True, [call.root]
+                self._due, self._root_called, roots = True, True, [call.root]
             if is_data:
                 call.latest[self] = use, first
         if counts[0] >= counts[1]:
@@ -136,9 +137,10 @@ class SpotChecks:
     def gradient(self, grad: Tensor) -> None:
         """Hear of a plain gradient that enters sharded work."""
         if (backward := _torch.backward_id()) > self._backward:
-            self._backward, self._due = backward, True
-            place = "the start of a backward pass"
-            self._check("backward", place, [grad], grad.device, list(self._roots))
+            # A wrapper such as PEFT's calls the root's `forward`, which runs none of its hooks.
+            roots = [] if self._root_called else list(self._roots)
+            self._backward, self._due, self._root_called = backward, True, False
+            self._check("backward", "the start of a backward pass", [grad], grad.device, roots)
 
     def stepping(self) -> None:
         """Hear of an optimizer step on the group's shards."""
@@ -149,8 +151,8 @@ class SpotChecks:
     def read(self, leave: int = 0) -> None:
         """Wait for the checks that an accelerator is making, except for the last few."""
         while len(self._unread) > leave:
-            reports, event, roots = self._unread.popleft()
-            event.synchronize()
+            reports, wait, roots = self._unread.popleft()
+            wait()
             self._judge(reports, roots)
 
     def _check(
@@ -176,14 +178,12 @@ class SpotChecks:
                 torch.initial_seed() if drew else None,
                 any(vars(root)[KNOWN].new_ones(root) for root in roots),
             )
-            reports = self.group._gather(
-                report.packed(facts, tensors, device), [report.BYTES] * self.group.size
-            )
-            if (event := _event_on(device)) is None:
+            reports = self.group._share(report.packed(facts, tensors, device))
+            reports = reports.to("cpu", non_blocking=True)
+            if (wait := _queued(device)) is None:
                 self._judge(reports, roots)
                 return
-            self._unread.append((reports.to("cpu", non_blocking=True), event, roots))
-            event.record(torch.accelerator.current_stream(device))
+            self._unread.append((reports, wait, roots))
             _read_at_exit()
             self.read(leave=_UNREAD)
 
@@ -208,9 +208,11 @@ def reset_all() -> None:
         checks.reset()
 
 
-def _event_on(device: torch.device) -> Any:
-    """An event that marks when the device has done its queued work. The CPU queues none."""
-    return None if device.type == "cpu" else torch.Event(device)
+def _queued(device: torch.device) -> Callable[[], None] | None:
+    """A function that waits for the work that a device has been given so far. None for the CPU."""
+    if device.type == "cpu":
+        return None
+    return torch.accelerator.current_stream(device).record_event().synchronize
 
 
 def _generators(device: torch.device) -> int:

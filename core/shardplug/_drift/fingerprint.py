@@ -22,8 +22,10 @@ def can_read(x: Tensor) -> bool:
     """Whether `x` is an ordinary tensor or parameter that has values."""
     ordinary = type(x).__torch_function__ is Parameter.__torch_function__ or type(x) is Tensor
     wrapper = type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    odd = not ordinary or wrapper or x.is_meta or x.is_nested or x.is_quantized
-    return not odd and x.layout is torch.strided
+    # While `compile_module` runs, a parameter with a layout and no memory stands for each shard.
+    if not ordinary or wrapper or "_layout" in vars(x):
+        return False
+    return x.layout is torch.strided and not (x.is_meta or x.is_nested or x.is_quantized)
 
 
 def fingerprint(x: Tensor) -> Tensor:
