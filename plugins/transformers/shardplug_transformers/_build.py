@@ -2,34 +2,74 @@
 
 import json
 import re
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers import initialization
+from transformers.configuration_utils import get_configuration_file
+from transformers.models.auto import modeling_auto
 
-from shardplug_transformers._files import ModelFiles, first_line
+from shardplug_transformers._files import USE_TRANSFORMERS, ModelFiles, read_settings, reason
 
 
-def read_config(files: ModelFiles, trust_remote_code: bool | None = None, **changes: Any) -> Any:
+def read_config(
+    files: ModelFiles,
+    model_class: Any = None,
+    trust_remote_code: bool | None = None,
+    **changes: Any,
+) -> Any:
     """A model's config with these changes, each of which must name one of its settings."""
-    name, path = files.name, files.config()
-    try:
-        config, unknown = transformers.AutoConfig.from_pretrained(
-            path, trust_remote_code=False, return_unused_kwargs=True, **changes
-        )
-    except Exception as error:  # a config's own validation raises what it likes
-        raise ValueError(f"cannot use {path}: {first_line(error)}") from error
-    if wrong := sorted(changes.keys() & unknown.keys()):
-        raise TypeError(f"{type(config).__name__} has no setting {wrong[0]!r}")
-    if trust_remote_code and getattr(config, "auto_map", None):
+    name, path = files.name, _config_file(files)
+    config = _parse(transformers.AutoConfig, path, changes)
+    # A model class reads the file as its own kind of config, with that kind's defaults.
+    kind = getattr(model_class or named_class(config), "config_class", None)
+    if kind is not None and not isinstance(config, kind):
+        config = _parse(kind, path, changes)
+    if trust_remote_code and (
+        getattr(config, "auto_map", None) or files.find("custom_generate/generate.py")
+    ):
         raise ValueError(
-            f"{name!r} has code of its own, which is never run here. Load it with transformers, "
-            "and then call shard_module"
+            f"{name!r} has code of its own, which is never run here. {USE_TRANSFORMERS}"
         )
-    if getattr(config, "quantization_config", None):
+    parts = config, config.get_text_config(decoder=True)
+    if any(getattr(part, "quantization_config", None) for part in parts):
         raise ValueError(f"{name!r} is quantized, and only unquantized weights can be split")
     config.name_or_path = name
+    return config
+
+
+def _config_file(files: ModelFiles) -> Path:
+    """The model's config, or the one that it lists for this release of transformers."""
+    path = files.config()
+    if not (listed := read_settings(path).get("configuration_files")) or path == Path(files.name):
+        return path
+    try:
+        name = get_configuration_file(listed)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ValueError(f"cannot use configuration_files in {path}: {reason(error)}") from error
+    if (found := files.find(name)) is None:
+        raise FileNotFoundError(f"cannot find {name}, which {path} lists")
+    return found
+
+
+def _parse(kind: Any, path: Path, changes: dict[str, Any]) -> Any:
+    """A file as one kind of config."""
+    # transformers takes only a file in plain UTF-8, which is not what every editor writes.
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as plain:
+        json.dump(read_settings(path), plain)
+        plain.flush()
+        try:
+            config, unknown = kind.from_pretrained(
+                plain.name, trust_remote_code=False, return_unused_kwargs=True, **changes
+            )
+        except Exception as error:  # a config's own validation raises what it likes
+            text = reason(error).replace(plain.name, str(path))
+            raise ValueError(f"cannot use {path}: {text}") from error
+    if wrong := sorted(changes.keys() & unknown.keys()):
+        raise TypeError(f"{type(config).__name__} has no setting {wrong[0]!r}")
     return config
 
 
@@ -37,8 +77,7 @@ def read_generation_config(files: ModelFiles) -> Any:
     """A model's settings for `generate`. Older models keep them in their config."""
     if path := files.find("generation_config.json"):
         return transformers.GenerationConfig.from_pretrained(path.parent)
-    settings = json.loads(files.config().read_bytes())
-    return transformers.GenerationConfig.from_model_config(settings)
+    return transformers.GenerationConfig.from_model_config(read_settings(files.config()))
 
 
 def as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
@@ -52,8 +91,30 @@ def as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 
 def named_class(config: Any) -> Any:
-    """The model class that a config names, or None."""
-    return getattr(transformers, (config.architectures or [""])[0], None)
+    """The model class that a config names, or None.
+
+    If that class is of another family than the config, the config's family does the same task, as
+    with the Auto classes. Some Ministral models name Mistral's class, for one.
+    """
+    named = getattr(transformers, str(next(iter(config.architectures or ()), "")), None)
+    kind = getattr(named, "config_class", None)
+    if kind is not None and not isinstance(config, kind):
+        for name, auto in vars(modeling_auto).items():
+            task: Any = auto._model_mapping if name.startswith("AutoModel") else ()
+            if kind in task and type(config) in task and task[kind] is named:
+                found = task[type(config)]
+                return found[0] if isinstance(found, tuple) else found
+    return named
+
+
+def check_usual_loading(model: Any) -> None:
+    """Refuse a class that adds steps of its own to loading, since they would be skipped."""
+    owner = next(each for each in type(model).__mro__ if "from_pretrained" in vars(each))
+    if owner is not transformers.PreTrainedModel:
+        raise ValueError(
+            f"{type(model).__name__} has a from_pretrained of its own, whose steps are not taken "
+            f"here. {USE_TRANSFORMERS}"
+        )
 
 
 def build(config: Any, model_class: Any, dtype: torch.dtype) -> Any:
@@ -71,7 +132,7 @@ def build(config: Any, model_class: Any, dtype: torch.dtype) -> Any:
             model = make(config, dtype=dtype)
     except Exception as error:
         raise ValueError(
-            f"cannot build {config.name_or_path!r} as {model_class.__name__}: {first_line(error)}"
+            f"cannot build {config.name_or_path!r} as {model_class.__name__}: {reason(error)}"
         ) from error
     # Some models overflow unless certain weights stay in float32.
     for pattern, wide in model._get_dtype_plan(dtype).items():

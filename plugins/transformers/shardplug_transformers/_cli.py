@@ -65,10 +65,11 @@ def _fail(command: str, problem: object) -> int:
 def _plan(options: argparse.Namespace) -> int:
     quieten_hub()
     try:
-        _files.ModelFiles(options.model, options.revision).config()  # fails before slow imports
+        files = _files.ModelFiles(options.model, options.revision)
+        _files.read_settings(files.config())  # fails before slow imports
         from shardplug_transformers._report import as_text, report
 
-        found = report(options)
+        found = report(options, files)
     except (OSError, ValueError) as error:
         if options.json:
             print(json.dumps({"error": str(error)}))
@@ -83,10 +84,11 @@ def _generate(options: argparse.Namespace) -> int:
     quieten_hub()
     try:
         files = _files.ModelFiles(options.model, options.revision)
-        files.config()
-        files.weights()  # one download, with one bar
+        named = _files.read_settings(files.config()).get("transformers_weights")
+        files.weights(named)  # one download, with one bar
     except (OSError, ValueError) as error:
         return _fail("generate", error)
+    options.revision = files.commit  # the branch may have moved by the time the ranks look
     with tempfile.TemporaryDirectory(prefix="shardplug-generate-") as folder:
         job = Path(folder, "job.json")
         job.write_text(json.dumps({k: v for k, v in vars(options).items() if k != "command"}))

@@ -25,9 +25,10 @@ def main(job: Path) -> None:
     try:
         with group.agreeing("generate"):
             device = _device(options)
-            config = _build.read_config(_files.ModelFiles(options.model, options.revision))
+            files = _files.ModelFiles(options.model, options.revision)
+            config = _build.read_config(files)
             model_class = _model_class(config)
-            tokenizer, prompt = _encode(options)
+            tokenizer, prompt = _encode(options, files)
             room = _room(config, prompt["input_ids"].shape[1])
         if options.seed is not None:
             torch.manual_seed(options.seed)
@@ -104,18 +105,17 @@ def _model_class(config: Any) -> Any:
     return transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
 
 
-def _encode(options: Namespace) -> tuple[Any, Any]:
+def _encode(options: Namespace, files: _files.ModelFiles) -> tuple[Any, Any]:
     """The tokenizer, and the prompt's tokens."""
-    offline = bool(_files.ModelFiles(options.model, options.revision).hub_outage())
     try:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-            options.model,
-            revision=options.revision,
-            local_files_only=offline,
+            files.name,
+            revision=files.commit,
+            local_files_only=bool(files.outage),
             trust_remote_code=False,
         )
     except Exception as error:
-        text = _files.first_line(error)
+        text = _files.reason(error)
         raise ValueError(f"cannot load the tokenizer of {options.model!r}: {text}") from error
     if tokenizer.chat_template and not options.raw:
         chat = [{"role": "system", "content": options.system}] if options.system else []

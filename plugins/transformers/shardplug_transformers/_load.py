@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from tqdm.auto import tqdm
 
 import shardplug
 from shardplug import Layout, ShardingSpec
+from shardplug.errors import MismatchError
 from shardplug_transformers import _build, _files, _names
 from shardplug_transformers._stored import Stored
 
@@ -47,19 +49,19 @@ def from_pretrained(
             del config_changes[option]
     older_name = config_changes.pop("torch_dtype", None)
     dtype = older_name if dtype in (None, "auto") else dtype
+    files = _files.ModelFiles(name, revision, subfolder or "", **hub_options)
+    _share_commit(files, group)
     with group.agreeing("from_pretrained") as facts:
         wanted, device = _build.as_dtype(dtype), torch.device(device)
-        files = _files.ModelFiles(name, revision, subfolder or "", **hub_options)
-        config = _build.read_config(files, **config_changes)
-        weights = files.weights()
-        stored = _names.stored_tensors(weights)
-        floats = (x.dtype for x in stored.values() if x.dtype.is_floating_point)
-        wanted = wanted or config.dtype or next(floats, torch.float32)
+        config = _build.read_config(files, model_class, **config_changes)
+        named = getattr(config, "transformers_weights", None)
+        where = files.main_weights(named)
+        stored = _names.stored_tensors(files.weights(named, type(config).extra_files))
+        wanted = wanted or config.dtype or _stored_dtype(where, stored)
         model = _build.build(config, model_class, wanted)
+        _build.check_usual_loading(model)
         sources, unused = _names.match(model, stored)
         _untie_what_differs(model, sources)
-        first, *others = weights
-        where = first.with_name(_files.INDEX) if others else first
         _check_missing(model, sources, where)
         _check_unused(model, unused, where)
         facts["the model"] = f"{type(model).__name__} in {wanted}"
@@ -67,6 +69,11 @@ def from_pretrained(
         if model.can_generate():
             model.generation_config = _build.read_generation_config(files)
             facts.update(_settings("the generation config", model.generation_config))
+    if len(commits := set(group.exchange(files.commit)) - {None}) > 1:
+        raise MismatchError(
+            f"from_pretrained: the ranks have different commits of {name!r}, {sorted(commits)}. "
+            "Give every rank the same name and revision"
+        )
     plan = shardplug.auto_plan(model, group, memory_per_rank=memory_per_rank)
 
     tensors = _tensors(model)
@@ -84,6 +91,22 @@ def from_pretrained(
         values = _read(pending, loads, layouts, device, quiet)
     _assign(model, values)
     return shardplug.shard_module(model, plan, process_group=group)
+
+
+def _share_commit(files: _files.ModelFiles, group: shardplug.Group) -> None:
+    """Give all ranks the commit that the first finds, in case a branch moves between look-ups."""
+    if group.rank == 0:
+        with suppress(OSError, ValueError):  # each rank will meet this error when it looks itself
+            files.config()
+    *asked, commit = group.exchange([files.name, files.revision, files.commit])[0]
+    if asked == [files.name, files.revision]:
+        files.commit = commit
+
+
+def _stored_dtype(where: Path, stored: dict[str, Stored]) -> torch.dtype:
+    """The model's type if its config has none: the index's, or the first weight's."""
+    floats = (x.dtype for x in stored.values() if x.dtype.is_floating_point)
+    return _build.as_dtype(_files.read_dtype(where)) or next(floats, torch.float32)
 
 
 def _settings(title: str, config: Any) -> dict[str, Any]:

@@ -18,13 +18,13 @@ _Sources = list[tuple[str, str, Stored]]
 
 
 def stored_tensors(files: dict[Path, set[str]]) -> dict[str, Stored]:
-    """The tensors in all the files. Of two with one name, the index says which counts."""
+    """The tensors in all the files. Of two with one name the later counts, as in transformers."""
     found: dict[str, Stored] = {}
     for path, listed in files.items():
         header = read_header(path)
         if absent := listed - header.keys():
             raise ValueError(f"{path} lacks {min(absent)!r}, which the index says it holds")
-        found |= {key: x for key, x in header.items() if key in listed or key not in found}
+        found |= sorted(header.items())
     return found
 
 

@@ -10,10 +10,10 @@ import shardplug
 from shardplug_transformers import _build, _files
 
 
-def report(options: argparse.Namespace) -> dict[str, Any]:
+def report(options: argparse.Namespace, files: _files.ModelFiles) -> dict[str, Any]:
     """The plan, as `--json` prints it."""
     transformers.logging.set_verbosity_error()
-    config = _build.read_config(_files.ModelFiles(options.model, options.revision))
+    config = _build.read_config(files)
     dtype = _build.as_dtype(options.dtype) or config.dtype or torch.float32
     model = _build.build(config, None, dtype)
     limit, count = options.memory_per_rank, options.ranks

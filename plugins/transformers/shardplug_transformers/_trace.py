@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from shardplug_transformers._files import one_line
 from shardplug_transformers._flow import PRODUCTS, Flow, tensors_in
 
 _TOKENS = 4
@@ -42,8 +43,7 @@ def trace(model: nn.Module, flow: Flow) -> dict[str, str]:
                     with _Watcher(flow):
                         module(*args, **kwargs)
                 except Exception as error:  # the blocks that it got through still count
-                    text = f"{type(error).__name__}: {error}".splitlines()[0]
-                    errors.setdefault(prefix, text[:120])
+                    errors.setdefault(prefix, f"{type(error).__name__}: {one_line(error)}")
                 else:
                     errors.pop(prefix, None)
                     break
