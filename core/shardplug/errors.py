@@ -13,6 +13,10 @@ class UnsupportedOpError(ShardplugError, NotImplementedError):
     """No implementation served a call, and the fallback was absent or refused it."""
 
 
+class UnsupportedTorchError(ShardplugError, RuntimeError):
+    """This release of torch failed shardplug's self-test, so nothing can be sharded on it."""
+
+
 class MismatchError(ShardplugError, ValueError):
     """Ranks disagree on something that must be the same on all of them."""
 

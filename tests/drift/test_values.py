@@ -268,7 +268,7 @@ def test_one_rank_may_work_alone_on_what_is_not_sharded():
     model = split(block())
     alone = copy.deepcopy(model)
     for layer in alone[::2]:
-        layer.weight = nn.Parameter(full_tensor(layer.weight).detach())
+        layer.weight, layer.bias = (nn.Parameter(full_tensor(x).data) for x in layer.parameters())
     if rank() == 0:
         optimizer = torch.optim.SGD(alone.parameters())
         alone(batch(5)).sum().backward()

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -24,6 +24,9 @@ _SHARED_ERRORS = {
 }
 _CHECKS = {"all_gather": "check", "all_to_all": "spot_check"}  # their names, by what carries them
 
+requirements: list[Callable[[], None]] = []
+"""What must pass before a Group is made, and so before any tensor is sharded."""
+
 
 class Group:
     """Collectives on plain tensors, with no autograd. `group_of` gives a process group's one.
@@ -32,6 +35,8 @@ class Group:
     """
 
     def __init__(self, process_group: dist.ProcessGroup, store: dist.Store | None = None) -> None:
+        for require in requirements:
+            require()
         self.process_group = process_group
         self.rank: int = process_group.rank()
         self.size: int = process_group.size()

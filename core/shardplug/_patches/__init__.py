@@ -1,6 +1,7 @@
 """Where torch has no hook, its own methods are wrapped. They act as before on plain tensors."""
 
-from shardplug._patches import backward, data_parallel, functions, intakes, optimizers
+from shardplug._collectives import group
+from shardplug._patches import backward, data_parallel, functions, intakes, optimizers, self_test
 
 
 def install() -> None:
@@ -10,3 +11,4 @@ def install() -> None:
     functions.install()
     intakes.install()
     optimizers.install()
+    group.requirements.append(self_test.require_working_wrappers)

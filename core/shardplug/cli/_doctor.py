@@ -37,6 +37,7 @@ def doctor(options: argparse.Namespace) -> int:
         "settings": {k: v for k, v in sorted(os.environ.items()) if k.startswith("SHARDPLUG_")},
         "plugins": [],
         "conflicts": [],
+        "wrappers": "not run",
         "transport": None,
         "self_test": "not run",
         "warnings": [],
@@ -72,10 +73,12 @@ def _examine(report: dict[str, Any]) -> None:
 
     if not hasattr(os, "fork"):
         _examine_plugins(report)
+        _examine_wrappers(report)
         report["warnings"].append("the self-test needs fork, which this system lacks")
         return
     shared_server()  # it imports torch while this process does
     _examine_plugins(report)
+    _examine_wrappers(report)
     _examine_ranks(report)
 
 
@@ -95,6 +98,15 @@ def _examine_plugins(report: dict[str, Any]) -> None:
         f"SHARDPLUG_DISABLE names {name!r}, which is not installed"
         for name in inventory.unknown_disabled()
     ]
+
+
+def _examine_wrappers(report: dict[str, Any]) -> None:
+    """Raises on a torch that shardplug refuses, where no rank would start either."""
+    from shardplug._api import _patches
+
+    report["wrappers"] = "failed"
+    _patches.self_test.require_working_wrappers()
+    report["wrappers"] = "passed"
 
 
 def _examine_ranks(report: dict[str, Any]) -> None:
@@ -178,6 +190,7 @@ def _text(report: dict[str, Any]) -> str:
         "settings": [f"{name}={value}" for name, value in report["settings"].items()],
         "plugins": list(map(plugin, report["plugins"])),
         "conflicts": [each["what"] for each in report["conflicts"]],
+        "wrappers": [f"self-test {report['wrappers']} on this torch"],
         "transport": [report["transport"] or "unknown"],
         "self-test": [f"{report['self_test']} on 2 ranks"],
     }

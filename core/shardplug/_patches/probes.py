@@ -1,0 +1,177 @@
+"""For each wrapper of torch's internals, a tiny program that shows whether it has its effect.
+
+A probe takes a sharded leaf of two ones, whose group raises `Reached` in place of communicating.
+Probes use no op, since plugins may be absent, and nothing that is slow to import.
+"""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import checkpoint
+
+from shardplug._tensor.sharded import ShardedTensor, tag
+
+Probe = Callable[[Any], bool]
+
+
+class Reached(Exception):
+    """A probe has asked its group to gather a tensor, or to post an error."""
+
+
+class _Recording(torch.autograd.Function):
+    """Lists the gradient and the saved output that `backward` is given. It returns `seen[0]`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, seen: list[Tensor]) -> Tensor:
+        ctx.seen = seen
+        ctx.save_for_backward(out := x.detach())
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        ctx.seen += [grad, *ctx.saved_tensors]
+        return ctx.seen[0], None
+
+
+class _RecordingWithSetup(_Recording):
+    @staticmethod
+    def forward(x: Tensor, seen: list[Tensor]) -> Tensor:  # type: ignore[override]
+        return x.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.seen = inputs[1]
+        ctx.save_for_backward(output)
+
+
+class _RecordingBoxed(_Recording):
+    boxed_grads_call = True
+
+    @staticmethod
+    def backward(ctx: Any, grads: Any) -> Any:
+        ctx.seen += [*grads, *ctx.saved_tensors]
+        return ctx.seen[0], None
+
+
+class _Marking(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mark: str) -> Tensor:
+        getattr(ctx, mark)(x)
+        return x
+
+
+def _raises(kind: type[Exception], action: Callable[..., object], *args: Any) -> bool:
+    try:
+        action(*args)
+    except kind:
+        return True
+    return False
+
+
+def _plain() -> Tensor:
+    return torch.ones(2, device="cpu", requires_grad=True)
+
+
+def _says(file: str, phrase: str) -> Probe:
+    """The probe for code that is slow to import or to run: it still calls what we wrap."""
+    return lambda x: phrase.encode() in (Path(torch.__file__).parent / file).read_bytes()
+
+
+def _is_ours(function: Any) -> bool:
+    return function.__globals__["__name__"].startswith("shardplug.")
+
+
+def _function(kind: Any) -> Probe:
+    def probe(x: Tensor) -> bool:
+        kind.apply(x, seen := list[Tensor]()).local_tensor().sum().backward()
+        return list(map(type, seen)) == [ShardedTensor] * 2
+
+    return probe
+
+
+def _returned_gradient(x: Tensor) -> bool:
+    boxes = hasattr(torch.autograd.function.BackwardCFunction, "apply_boxed")  # torch 2.11 does not
+    kinds: Any = (_Recording, _RecordingBoxed) if boxes else (_Recording,)
+    losses = (kind.apply(_plain(), [x.detach()]).sum() for kind in kinds)
+    return all(_raises(Reached, loss.backward) for loss in losses)
+
+
+def _node_hook(x: Tensor) -> bool:
+    out = _Recording.apply(_plain(), [])
+    out.grad_fn.register_hook(lambda grads, given: (x.detach(), *grads[1:]))
+    return _raises(Reached, out.sum().backward)
+
+
+def _marks(x: Any) -> bool:
+    view = tag(x.local_tensor()[:], x._layout)
+    calls = (view, "mark_dirty"), (x, "mark_non_differentiable")
+    return all(_raises(NotImplementedError, _Marking.apply, *call) for call in calls)
+
+
+def _transforms(x: Tensor) -> bool:
+    transforms = torch.vmap(lambda x: x), torch.func.grad(lambda x: x)
+    return all(_raises(NotImplementedError, transform, x) for transform in transforms)
+
+
+def _checkpointing(x: Tensor) -> bool:
+    table = "_allowed_determinism_checks_to_fns"
+    wrapped = _is_ours(vars(checkpoint)[table]["default"])
+    return wrapped and _says("utils/checkpoint.py", f"{table}[")(x)
+
+
+def _assignment(name: str) -> Probe:
+    return lambda x: _raises(Reached, setattr, _plain(), name, x.detach())
+
+
+def _tensor_hook(x: Tensor) -> bool:
+    (plain := _plain()).register_hook(lambda grad: x.detach())
+    return _raises(Reached, plain.sum().backward)
+
+
+def _seeds(x: Tensor) -> bool:
+    return _raises(Reached, torch.autograd.backward, _plain(), x.detach())
+
+
+def _engine(x: Any) -> bool:
+    (plain := _plain()).register_hook(lambda grad: 1 / 0)
+    loss = (x.local_tensor() + plain).sum()
+    posts = _raises(Reached, loss.backward) and _raises(Reached, torch.autograd.grad, loss, plain)
+    return posts and _is_ours(torch.autograd.graph._engine_run_backward)
+
+
+def _adam(x: Tensor) -> bool:
+    return _is_ours(sys.modules["torch.optim.adam"].adam) and _says("optim/adam.py", " adam(\n")(x)
+
+
+def _ddp(x: Tensor) -> bool:
+    methods = DistributedDataParallel.__setattr__, DistributedDataParallel.__setstate__
+    return all(map(_is_ours, methods)) and _says("nn/parallel/distributed.py", "self.module = ")(x)
+
+
+PROBES: dict[str, Probe] = {
+    "custom autograd Functions": _function(_Recording),
+    "custom autograd Functions with setup_context": _function(_RecordingWithSetup),
+    "the gradients that custom Functions return": _returned_gradient,
+    "the marks on a custom Function's outputs": _marks,
+    "module backward hooks": _node_hook,
+    "torch.func": _transforms,
+    "activation checkpointing": _checkpointing,
+    "assignment to Tensor.data": _assignment("data"),
+    "assignment to Tensor.grad": _assignment("grad"),
+    "Tensor.register_hook": _tensor_hook,
+    "the gradients that are passed to backward": _seeds,
+    "errors in backward": _engine,
+    "Adam's step": _adam,
+    "DistributedDataParallel": _ddp,
+    "fully_shard": _says("distributed/fsdp/_fully_shard/_fsdp_param_group.py", "FSDPParamGroup"),
+    "ZeroRedundancyOptimizer": _says(
+        "distributed/optim/zero_redundancy_optimizer.py", "self._partition_parameters("
+    ),
+    "async_save": _says("distributed/checkpoint/_state_dict_stager.py", "self._offload_tensor("),
+    "torch.compile": _says("_dynamo/variables/builder.py", "nontraceable_tensor_subclasses"),
+}

@@ -1,0 +1,59 @@
+"""Refuses to run on a torch that goes around one of the wrappers, which would be silently wrong."""
+
+import contextlib
+import functools
+from typing import Any, NoReturn
+
+import torch
+
+from shardplug import _torch
+from shardplug._layout.layout import Layout
+from shardplug._patches.probes import PROBES, Probe, Reached
+from shardplug._tensor.sharded import tag
+from shardplug.errors import UnsupportedTorchError
+
+SUPPORTED = "2.11 to 2.14"
+
+
+class _Silent:
+    """Stands for a Group of one rank and for its health, so that no process group is needed."""
+
+    rank, size, ranks, checking = 0, 1, (0,), False
+    process_group = spot_checks = None
+
+    def all_gather(self, *args: object) -> NoReturn:
+        raise Reached
+
+    record = all_gather
+    health = property(lambda self: self)
+
+
+@functools.cache
+def failures() -> list[str]:
+    """What each failing probe is about. They run once in a process, whatever modes are on."""
+    autograd: Any = torch._C._autograd
+    with _torch.unwatched(), torch.inference_mode(False), contextlib.ExitStack() as stack:
+        stack.enter_context(torch.enable_grad())
+        while hooks := autograd._top_saved_tensors_default_hooks(False):  # a checkpoint's
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        return list(filter(None, map(_failure, PROBES, PROBES.values())))
+
+
+def _failure(what: str, probe: Probe) -> str | None:
+    x = torch.ones(2, device="cpu", requires_grad=True)
+    try:
+        return None if probe(tag(x, Layout.owned([2], 0, _Silent()))) else what
+    except Exception as error:
+        return f"{what} ({type(error).__name__}: {error})"
+
+
+def require_working_wrappers() -> None:
+    """Raise unless every probe passes."""
+    if failures():
+        raise UnsupportedTorchError(
+            f"shardplug cannot run on torch {torch.__version__}, where its results could be "
+            f"silently wrong: its self-test found that it has no hold on {'; '.join(failures())}. "
+            f"It supports torch {SUPPORTED}. Install one of those, or a newer shardplug. If you "
+            "have one of those, another library has replaced the same part of torch"
+        )
