@@ -4,11 +4,23 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 TORCHREC := build/torchrec
+# For `test-torch`, as in TORCH='torch==2.11.*'. Without a version it is the newest, as users get.
+TORCH ?= torch
+OTHER := build/other-torch
 
-.PHONY: bench test check opinfo demo demo-plan pretrained lint format setup
+.PHONY: bench test test-torch check opinfo demo demo-plan pretrained lint format setup
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
+
+# The tests of tensors, ops and sharding, on another torch than the pinned one.
+test-torch:
+	test -x $(OTHER)/bin/pip || $(PYTHON) -m venv $(OTHER)
+	grep -v '^torch==' constraints.txt >$(OTHER)/constraints.txt
+	$(OTHER)/bin/pip install --disable-pip-version-check --quiet --upgrade -c $(OTHER)/constraints.txt \
+		'$(TORCH)' -e ".[dev]" -e plugins/transformers
+	$(OTHER)/bin/shardplug doctor
+	$(OTHER)/bin/pytest $(or $(ARGS),$(addprefix tests/,tensor ops opinfo sharding sharders drift interop))
 
 # Every op of our own plugins against dense torch. It takes minutes, so `make test` leaves it out.
 check: $(READY)

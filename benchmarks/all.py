@@ -25,6 +25,7 @@ RUNS = {
     "decode": (ON_RANKS, "decode.py"),
     "training": (ON_RANKS, "training.py"),
     "fused": (ON_RANKS, "training.py --fused"),
+    "checks": (ON_RANKS, "checks.py"),
     "embedding": (ON_RANKS, "embedding.py"),
     "bfloat16": (ON_RANKS, "decode.py --dtype bfloat16 --rounds 5"),
     "smollm2": (ON_RANKS, "decode.py --model HuggingFaceTB/SmolLM2-135M-Instruct --rounds 5"),
