@@ -11,17 +11,23 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.distributed import TCPStore
 from torch.distributed import run as torchrun
+from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerState
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher import api as launcher
 
 from shardplug.testing._report import name_signal
 
 _PR_SET_CHILD_SUBREAPER = 36
+
+#: A rank and its exit status, where -N means signal N. `_rank` adds more if it gets the chance.
+_Failure = dict[str, Any]
 
 
 def launch(
@@ -29,6 +35,7 @@ def launch(
     *,
     ranks: int,
     threads: int | None,
+    max_restarts: int,
     node_options: Mapping[str, str],
     verbose: bool,
 ) -> int:
@@ -41,6 +48,7 @@ def launch(
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with tempfile.TemporaryDirectory(prefix="shardplug-run-") as folder:
         options = {"nproc-per-node": str(ranks), "log-dir": folder, **node_options}
+        options["max-restarts"] = str(max_restarts)
         if _is_local(node_options):
             store = _loopback_store()  # serves until this function returns
             options |= {"master-addr": store.host, "master-port": str(store.port)}
@@ -48,23 +56,82 @@ def launch(
         arguments = torchrun.parse_args([*flags, "--no-python", sys.executable])
         rank = ["-P", "-m", "shardplug.cli._rank", folder, str(os.getpid())]
         arguments.training_script_args = [*rank, *script]
+        _Agent.folder, _Agent.verbose = Path(folder), verbose
+        vars(launcher)["LocalElasticAgent"] = _Agent  # torchrun takes no agent as an argument
         try:
             torchrun.run(arguments)
-        except ChildFailedError as error:
-            statuses = {rank: failure.exitcode for rank, failure in error.failures.items()}
-            return _report(Path(folder), statuses, verbose)
+        except ChildFailedError:
+            return _report(_Agent.causes, verbose)
         except SignalException as error:
-            print(f"shardplug run: stopped by {error.sigval.name}", file=sys.stderr)
+            _say(f"stopped by {error.sigval.name}")
             return 128 + error.sigval
         except Exception as error:
             if verbose:
                 raise
-            print(f"shardplug run: cannot launch: {type(error).__name__}: {error}", file=sys.stderr)
+            _say(f"cannot launch: {type(error).__name__}: {error}")
             return 1
         finally:
-            for started in Path(folder).glob("*.pid"):
-                _end_group(int(started.stem))
+            _clear_up(Path(folder))
     return 0
+
+
+class _Agent(LocalElasticAgent):
+    """torch's agent, which also notes why an attempt failed and announces the next one."""
+
+    folder: ClassVar[Path]
+    verbose: ClassVar[bool]
+    causes: ClassVar[list[_Failure]] = []
+    restarts = 0
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        # Look before torch does. It stops the other ranks, and then counts them as failed too.
+        handlers = self._pcontext.subprocess_handlers  # type: ignore[union-attr]
+        processes = {w.global_rank: handlers[w.local_rank].proc for w in worker_group.workers}
+        statuses = {rank: process.poll() for rank, process in processes.items()}
+        if None in statuses.values() and not any(statuses.values()):
+            return RunResult(WorkerState.HEALTHY)
+        self.causes[:] = _causes(self.folder, statuses)
+        if _reader_has_left(self.causes):
+            self._remaining_restarts = 0
+        for process in processes.values():
+            process.send_signal(signal.SIGCONT)  # a stopped rank would not act on SIGTERM
+        return super()._monitor_workers(worker_group)
+
+    def _stop_workers(self, worker_group: WorkerGroup) -> None:
+        super()._stop_workers(worker_group)
+        _clear_up(self.folder)
+
+    def _restart_workers(self, worker_group: WorkerGroup) -> None:
+        if self.causes:
+            if self.verbose:
+                _report(self.causes, verbose=True)
+            self.restarts += 1
+            why = _fate(self.causes[0], self.causes[0].get("summary", ""))
+            _say(f"restarting ({self.restarts} of {worker_group.spec.max_restarts}) because {why}")
+        else:
+            _say("restarting because another machine has joined the job, or has restarted")
+        self.causes.clear()
+        super()._restart_workers(worker_group)
+
+
+def _causes(folder: Path, statuses: Mapping[int, int | None]) -> list[_Failure]:
+    """The failures so far. Those that may only follow from another rank's come last."""
+    recorded = [json.loads(path.read_text()) for path in folder.glob("*.failed")]
+    recorded.sort(key=lambda failure: failure["time"])
+    heard = {failure["rank"] for failure in recorded}
+    return [
+        *(failure for failure in recorded if not failure["knock_on"]),
+        *({"rank": rank, "status": n} for rank, n in statuses.items() if n and rank not in heard),
+        *(failure for failure in recorded if failure["knock_on"]),
+    ]
+
+
+def _clear_up(folder: Path) -> None:
+    """End what an attempt's ranks left running, and forget their failures."""
+    for started in folder.glob("*.pid"):
+        _end_group(int(started.stem))
+    for path in [*folder.glob("*.pid"), *folder.glob("*.failed")]:
+        path.unlink()
 
 
 def _is_local(node_options: Mapping[str, str]) -> bool:
@@ -115,32 +182,30 @@ def _end_group(leader: int) -> None:
             os.waitid(os.P_PGID, leader, os.WEXITED)
 
 
-def _report(folder: Path, statuses: Mapping[int, int], verbose: bool) -> int:
-    """Print why the job failed, and return its exit status. A status of -N means signal N."""
-    if -signal.SIGPIPE in statuses.values():  # the reader of the output has left
+def _report(causes: Sequence[_Failure], verbose: bool) -> int:
+    """Print why the job failed, and return its exit status."""
+    if _reader_has_left(causes):
         return 128 + signal.SIGPIPE
-    recorded = [json.loads(path.read_text()) for path in folder.glob("*.failed")]
-    recorded.sort(key=lambda failure: failure["time"])
-    raised = [failure for failure in recorded if not failure["knock_on"]]
-    knock_ons = [failure for failure in recorded if failure["knock_on"]]
-    ended = [{"rank": rank, "status": status} for rank, status in sorted(statuses.items())]
-    heard = {failure["rank"] for failure in recorded}
-    silent = [failure for failure in ended if failure["rank"] not in heard]
-    # The launcher ends the other ranks with SIGTERM, so that is the cause only if nothing else is.
-    died = [failure for failure in silent if failure["status"] != -signal.SIGTERM]
-    if not died and not raised and len(silent) == 1:
-        died = silent
-    causes = [*raised, *died, *knock_ons] or ended[:1]
     for failure in causes:
-        if verbose or failure is causes[0] or failure in died:
+        # Only a rank that left a record can have failed because of another.
+        if verbose or failure is causes[0] or "knock_on" not in failure:
             print(failure.get("traceback", ""), end="", file=sys.stderr)
-            print(f"shardplug run: rank {failure['rank']} {_fate(failure)}", file=sys.stderr)
+            _say(_fate(failure, "the error above"))
     status: int = causes[0]["status"]
     return 128 - status if status < 0 else status
 
 
-def _fate(failure: Mapping[str, Any]) -> str:
-    status = failure["status"]
+def _reader_has_left(causes: Sequence[_Failure]) -> bool:
+    return any(failure["status"] == -signal.SIGPIPE for failure in causes)
+
+
+def _fate(failure: _Failure, error: str) -> str:
+    rank, status = failure["rank"], failure["status"]
     if status < 0:
-        return f"was killed by signal {name_signal(-status)}"
-    return "raised the error above" if failure.get("traceback") else f"exited with status {status}"
+        return f"rank {rank} was killed by signal {name_signal(-status)}"
+    how = f"raised {error}" if failure.get("traceback") else f"exited with status {status}"
+    return f"rank {rank} {how}"
+
+
+def _say(message: str) -> None:
+    print(f"shardplug run: {message}", file=sys.stderr)

@@ -37,6 +37,10 @@ def main() -> None:
     # The launcher prints the traceback. Hooks added after this one still hear of the error.
     sys.excepthook = lambda *_: None
     try:
+        if os.environ["TORCHELASTIC_MAX_RESTARTS"] != "0":
+            from shardplug._collectives import rendezvous  # only then, as it imports torch
+
+            rendezvous.install()
         _execute(script, is_module)
     except BaseException as error:
         if os.getpid() != pid:  # a fork of the script's own
@@ -80,12 +84,14 @@ def _status(error: BaseException) -> int:
 
 def _record(folder: Path, rank: int, status: int, error: BaseException) -> None:
     """Leave the failure in a file for the launcher, or print it if that cannot be done."""
+    lines = traceback.format_exception_only(error)  # a SyntaxError's begin with its place, indented
     failure = {
         "rank": rank,
         "time": time.monotonic(),
         "status": status,
         "knock_on": isinstance(error, CollectiveError),
         "traceback": "" if isinstance(error, SystemExit) else _traceback(error),
+        "summary": next(line for line in lines if not line.startswith(" ")).partition("\n")[0],
     }
     with contextlib.suppress(OSError):
         # Renamed into place, because this rank may be ended at any moment.

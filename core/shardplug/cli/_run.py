@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from shardplug.cli._arguments import positive_int
+from shardplug.cli._arguments import positive_int, whole_number
 
 # torchrun's options for more than one machine, handed on as they are.
 _NODE_OPTIONS = (
@@ -42,6 +42,14 @@ def add_commands(commands: Any) -> None:
         metavar="T",
         help="threads for each rank (default: OMP_NUM_THREADS, or an equal share of the cores)",
     )
+    parser.add_argument(
+        "--max-restarts",
+        "--max_restarts",
+        type=whole_number,
+        default=0,
+        metavar="R",
+        help="how many times to start all the ranks again after one fails (default: 0)",
+    )
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name")
     parser.add_argument("-v", "--verbose", action="store_true", help="show every rank's traceback")
     nodes = parser.add_argument_group("several machines", "These mean what they do to torchrun.")
@@ -67,6 +75,7 @@ def _run(options: argparse.Namespace) -> int:
         ["-m" if options.module else "--", *script],
         ranks=options.ranks,
         threads=options.threads,
+        max_restarts=options.max_restarts,
         node_options=given,
         verbose=options.verbose,
     )
