@@ -1,52 +1,140 @@
-"""Keeps `fully_shard` and `ZeroRedundancyOptimizer` off the ranks that already split a parameter.
+"""Keeps torch's own ways of dealing out parameters off those that are already split.
 
-Each of their ranks works on a chunk or a parameter of its own. Ranks that make different calls on
-one sharded tensor would silently get pieces of each other's results.
+FSDP and DTensor put a tensor of their own in a parameter's place, which would make it whole again.
+ZeRO keeps the parameter, but has each rank update different ones. That is safe only if no two of
+its ranks split one between them.
 """
 
-from collections.abc import Sequence
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatch
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardplug import _torch
+from shardplug._sharding import paths
 from shardplug._tensor.sharded import layout_of
 
+_USE_DDP = "For data parallelism, use DistributedDataParallel over one rank from each replica"
 
-def _refuse_overlap(what: str, parameters: Sequence[Tensor], ranks: Sequence[int]) -> None:
-    for layout in filter(None, map(layout_of, parameters)):
-        if len(set(layout.group.ranks) & set(ranks)) > 1:
+
+def _refuse(what: str, tensors: Iterable[Tensor], remedy: str, ranks: Any = None) -> None:
+    """Raise if one of the tensors is split between several ranks, or several of `ranks`."""
+    for layout in filter(None, map(layout_of, tensors)):
+        owners = layout.group.ranks
+        if len(set(owners).intersection(ranks or owners)) > 1:
             raise RuntimeError(
-                f"{what} over ranks {list(ranks)} cannot take a parameter that is already split "
-                f"over ranks {list(layout.group.ranks)}. Leave such parameters out, or give it "
-                "one rank from each replica"
+                f"{what} cannot take a tensor that is already split over ranks {list(owners)}. "
+                f"{remedy}"
             )
 
 
-def _wrap_fsdp(module: Any) -> None:
-    original = module.FSDPParamGroup.__init__
+def _wrap(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+    """Wrap a method or a function, also in the modules that have imported it by name."""
+    original = getattr(owner, name)
+    wrapper = functools.wraps(original)(wrap(original))
+    for each in [owner, *filter(inspect.ismodule, list(sys.modules.values()))]:
+        if each is owner or object.__getattribute__(each, "__dict__").get(name) is original:
+            setattr(each, name, wrapper)
 
-    def init(self: Any, params: Any, modules: Any, info: Any, *args: Any, **kwargs: Any) -> None:
-        _refuse_overlap("fully_shard", params, info.mesh.mesh.flatten().tolist())
-        original(self, params, modules, info, *args, **kwargs)
 
-    module.FSDPParamGroup.__init__ = init
+def _check_first(owner: Any, name: str, check: Callable[..., None]) -> None:
+    """Have `check` see each call first. It gets the arguments by name."""
+    signature = inspect.signature(getattr(owner, name))
+
+    def wrap(original: Any) -> Any:
+        def checking(*args: Any, **kwargs: Any) -> Any:
+            check(**signature.bind(*args, **kwargs).arguments)
+            return original(*args, **kwargs)
+
+        return checking
+
+    _wrap(owner, name, wrap)
 
 
-def _wrap_zero(module: Any) -> None:
-    original = module.ZeroRedundancyOptimizer._partition_parameters
+def _guard_fsdp(fsdp: Any) -> None:
+    marks = sys.modules["torch.distributed._composable.contract"]
 
-    def partition(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrap(find_modules: Any) -> Any:
+        def finding(roots: Any, ignored_params: Any = None, *args: Any, **kwargs: Any) -> Any:
+            modules = find_modules(roots, ignored_params, *args, **kwargs)
+            taken = {x for each in modules for x in each.parameters(recurse=False)}
+            taken -= set(ignored_params or ())
+            try:
+                _refuse("fully_shard", taken, f"List it in ignored_params. {_USE_DDP}")
+            except RuntimeError:
+                # torch has already marked the modules as done, and would refuse a second try.
+                for root in roots:
+                    for key in (marks.STATE_KEY, marks.REGISTRY_KEY):
+                        vars(root)[key].popitem()
+                        if not vars(root)[key]:
+                            del vars(root)[key]
+                raise
+            return modules
+
+        return finding
+
+    def wrap_first_version(note_ignored: Any) -> Any:
+        def noting(state: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            result = note_ignored(state, module, *args, **kwargs)
+            taken = set(module.parameters()) - state._ignored_params
+            _refuse("FullyShardedDataParallel", taken, f"List it in ignored_states. {_USE_DDP}")
+            return result
+
+        return noting
+
+    _wrap(sys.modules[f"{fsdp.__name__}._fully_shard._fsdp_init"], "_get_managed_modules", wrap)
+    _wrap(fsdp._init_utils, "_init_ignored_module_states", wrap_first_version)
+
+
+def _guard_zero(module: Any) -> None:
+    def check(self: Any, **_: Any) -> None:
+        what, remedy = "ZeroRedundancyOptimizer", "Give it to another optimizer, or"
         params = [x for group in self.param_groups for x in group["params"] if x.requires_grad]
         ranks = dist.get_process_group_ranks(self.process_group)
-        _refuse_overlap("ZeroRedundancyOptimizer", params, ranks)
-        return original(self, *args, **kwargs)
+        fix = f"{remedy} give this one a group with one rank from each replica"
+        _refuse(f"{what} over ranks {ranks}", params, fix, ranks)
+        for option in ("parameters_as_bucket_view", "_overlap_with_ddp"):
+            if getattr(self, option, False):  # both work on flat buckets of whole parameters
+                _refuse(f"{what} with {option.lstrip('_')}", params, f"{remedy} turn that off")
 
-    module.ZeroRedundancyOptimizer._partition_parameters = partition
+    # A parameter may also be split after the optimizer has been made.
+    for name in ("_partition_parameters", "_local_step"):
+        _check_first(module.ZeroRedundancyOptimizer, name, check)
+
+
+def _guard_dtensor(api: Any) -> None:
+    def check_tensor(tensor: Tensor, **_: Any) -> None:
+        _refuse("distribute_tensor", [tensor], "Convert it with shardplug.to_dtensor")
+
+    def check_module(module: nn.Module, **_: Any) -> None:
+        _refuse("distribute_module", paths.tensors_of(module).values(), "Leave its module out")
+
+    _check_first(api, "distribute_tensor", check_tensor)
+    _check_first(api, "distribute_module", check_module)
+
+
+def _guard_styles(api: Any) -> None:
+    # Each style would raise by itself, but only after the plan's earlier entries had been applied.
+    def check(module: nn.Module, parallelize_plan: Any = None, **_: Any) -> None:
+        plan = parallelize_plan if isinstance(parallelize_plan, dict) else {"": parallelize_plan}
+        for key, style in plan.items():
+            if isinstance(style, api.ColwiseParallel | api.RowwiseParallel | api.SequenceParallel):
+                for path, x in paths.tensors_of(module).items():
+                    parts, wanted = path.split(".")[:-1], key.split(".") if key else []
+                    if len(parts) >= len(wanted) and all(map(fnmatch, parts, wanted)):
+                        _refuse("parallelize_module", [x], f"Leave {path!r} out of one plan")
+
+    _check_first(api, "parallelize_module", check)
 
 
 def install() -> None:
     """Wrap them, if they are ever imported."""
-    _torch.when_imported("torch.distributed.fsdp._fully_shard._fsdp_param_group", _wrap_fsdp)
-    _torch.when_imported("torch.distributed.optim.zero_redundancy_optimizer", _wrap_zero)
+    _torch.when_imported("torch.distributed.fsdp", _guard_fsdp)
+    _torch.when_imported("torch.distributed.optim.zero_redundancy_optimizer", _guard_zero)
+    _torch.when_imported("torch.distributed.tensor", _guard_dtensor)
+    _torch.when_imported("torch.distributed.tensor.parallel", _guard_styles)
