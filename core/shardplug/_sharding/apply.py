@@ -3,7 +3,6 @@
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from shardplug._collectives.group import Group
@@ -12,7 +11,7 @@ from shardplug._layout.specs import ShardingSpec
 from shardplug._plan import ShardingPlan
 from shardplug._runtime import group_of, plugin_facts
 from shardplug._sharder import Sharder
-from shardplug._sharding import aliases, checks, edits, local, meta, paths
+from shardplug._sharding import aliases, checks, edits, local, meta, paths, special
 from shardplug._sharding.broadcast import broadcast_
 from shardplug._sharding.edits import Editor
 from shardplug._sharding.outputs import watch_output
@@ -71,15 +70,17 @@ def shard_module(
     editor = Editor(module, group, src_rank)
     # A call from a sharder leaves what concerns the whole module to the call around it.
     whole = editor.outer is None or editor.outer.group is not group
+    apart = {*steps.layouts, *nowhere, *unsent, *local.private_paths(module)}
+    sent = {path: x for path, x in tensors.items() if path not in apart}
+    if sends := whole and src_rank is not None:
+        special.check(sent, group)
     device = meta.device_for(steps.layouts.values(), tensors.values())
     targets = [*steps.layouts, *steps.sharders]
     generator = local.common_generator(module, targets, group, src_rank or 0, device)
     with editor.editing(), generator if whole else nullcontext():
         blanks = _shard_tensors(editor, tensors, steps.layouts, nowhere)
-        if whole and src_rank is not None:
-            # Before the sharders, so that they see the same values on every rank.
-            apart = {*steps.layouts, *nowhere, *unsent, *local.private_paths(module)}
-            _broadcast(editor, [x for path, x in tensors.items() if path not in apart])
+        if sends:  # before the sharders, so that they see the same values on every rank
+            special.broadcast(editor, list(sent.values()))
         for path, sharder in steps.sharders.items():
             _run_sharder(editor, path, sharder)
         if whole:
@@ -200,12 +201,6 @@ def _refuse_ties(editor: Editor, path: str, module: nn.Module) -> None:
             )
 
 
-def _broadcast(editor: Editor, tensors: list[Tensor]) -> None:
-    if editor.group.size > 1 and editor.src_rank is not None:
-        plain = [x for x in tensors if type(x.data) is Tensor and x.layout == torch.strided]
-        broadcast_(plain, editor.group, editor.src_rank)
-
-
 def _materialise(editor: Editor) -> list[Tensor]:
     """Give memory to what is still on the meta device. Returns what no rank has values for."""
     tensors = paths.distinct(paths.tensors_of(editor.root))
@@ -216,5 +211,7 @@ def _materialise(editor: Editor) -> list[Tensor]:
             layout = layout_of(x)
             data = meta.blank(layout.local_shape if layout else x.shape, x.dtype, device)
             tensors[path] = editor.replace(x, from_layout(data, layout) if layout else data)
-    _broadcast(editor, [x for path, x in tensors.items() if path in unsent])
+    if editor.src_rank is not None:
+        sent = [y for path, x in tensors.items() if path in unsent for y in special.memory(x)]
+        broadcast_(sent, editor.group, editor.src_rank)
     return [x for path, x in tensors.items() if path in nowhere]

@@ -13,7 +13,9 @@ from shardplug._plan import ShardingPlan, format_bytes
 from shardplug._plugins.registry import registry
 from shardplug._runtime import group_of
 from shardplug._sharder import Sharder
-from shardplug._sharding import local, paths
+from shardplug._sharding import checks, local, paths
+from shardplug._sharding.special import nbytes
+from shardplug._tensor.placing import oddity
 from shardplug._tensor.sharded import layout_of
 from shardplug.errors import PlanError
 
@@ -100,7 +102,7 @@ class _Draft:
         # Until it is planned, a tensor counts as evenly split if some sharder may split it.
         offered = {id(x) for _, module, _ in offers for x in paths.tensors_of(module).values()}
         guess = {
-            key: x.nbytes // (len(self.ranks) if key in offered else 1)
+            key: nbytes(x) // (len(self.ranks) if key in offered else 1)
             for key, x in self.undecided.items()
         }
         for path, module, sharder in offers:
@@ -123,7 +125,8 @@ class _Draft:
             if id(x) in self.undecided:
                 self._settle(x)
                 if isinstance(x, nn.Parameter):
-                    self.notes[path] = self.unclaimed
+                    odd = oddity(x)
+                    self.notes[path] = f"it is {odd}" if odd else self.unclaimed
         order = {path: index for index, path in enumerate(self.tensors)}
         notes = dict(sorted(self.notes.items(), key=lambda note: order.get(note[0], -1)))
         outputs = self.outputs or None, self.local_outputs or None
@@ -134,6 +137,9 @@ class _Draft:
         if not isinstance(proposal, ShardingPlan):
             raise TypeError(f"propose must return a ShardingPlan or None, not {proposal!r}")
         tensors, modules = paths.tensors_of(module), paths.modules_of(module)
+        # The tensors that go with one that cannot be cut, such as its bias, must stay whole too.
+        if any(oddity(tensors[path]) for path in checks.cut_by(module, proposal)):
+            return
         before = set(self.undecided)
         for key, value in proposal.plan.items():
             if isinstance(value, ShardingSpec):
@@ -178,7 +184,7 @@ class _Draft:
         self.plan[path] = sharder
         if sizes is None:
             self.notes[path] = "its sharder does not say what it takes, so it counts as whole"
-            sizes = [sum(x.nbytes for x in inside)] * len(self.ranks)
+            sizes = [sum(nbytes(x) for x in inside)] * len(self.ranks)
         if len(sizes) != len(self.ranks):
             raise ValueError(f"bytes_per_rank needs {len(self.ranks)} numbers, not {sizes!r}")
         self.held = [old + new for old, new in zip(self.held, sizes, strict=True)]
@@ -189,7 +195,8 @@ class _Draft:
         """Count a tensor as decided: cut into `shards`, or else whole on every rank."""
         del self.undecided[id(x)]
         if shards is None:
-            self.held = [held + x.nbytes for held in self.held]
+            size = nbytes(x)
+            self.held = [held + size for held in self.held]
         for shard in shards or ():
             if (rank := shard.placement.rank()) not in self.ranks:
                 raise ValueError(f"{shard} is not on one of the ranks {list(self.ranks)}")

@@ -1,15 +1,18 @@
 """Turns a plan into steps, refusing it whole if any part is wrong. Nothing here communicates."""
 
 import hashlib
+import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardplug import _torch
 from shardplug._collectives.group import Group
+from shardplug._layout.budget import Budget
 from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import TensorProperties
 from shardplug._layout.specs import ShardingSpec
@@ -17,7 +20,7 @@ from shardplug._plan import ShardingPlan, ShardingPlanner
 from shardplug._plugins.registry import registry
 from shardplug._sharder import Sharder
 from shardplug._sharding import aliases, ddp, local, paths
-from shardplug._tensor.placing import placed_device
+from shardplug._tensor.placing import CONVERT, oddity, placed_device
 from shardplug._tensor.sharded import ShardedTensor, owning_group
 
 
@@ -69,11 +72,15 @@ def tensor_facts(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     for path, x in tensors.items():
         if nn.parameter.is_lazy(x):
             raise ValueError(f"{path!r} has no shape yet: run the module once before sharding it")
+        if (odd := oddity(x)) and x.is_meta:
+            raise ValueError(f"{path!r} is {odd}, on the meta device: give it its values first")
         tie = first.setdefault(id(x), path)
         sharded = "sharded " if isinstance(x, ShardedTensor) else ""
         frozen = "" if x.requires_grad else "frozen "
         tied = "" if tie == path else f" tied to {tie!r}"
         facts[repr(path)] = f"{sharded}{frozen}{x.dtype} {list(x.shape)}{tied}"
+        if odd:
+            facts[repr(path)] += f", {odd}"
     return facts
 
 
@@ -81,6 +88,8 @@ def resolve(root: nn.Module, plan: ShardingPlan, src_rank: int | None, group: Gr
     """The steps that `plan` asks for, or an error if any of them cannot be taken."""
     _check_types(plan)
     modules, steps = paths.modules_of(root), Steps()
+    if src_rank is not None:
+        _check_no_flat_shards(modules, group)
 
     sharders = _sharders(root, plan)
     owned = [path for path, module in modules.items() if id(module) in sharders]
@@ -90,6 +99,7 @@ def resolve(root: nn.Module, plan: ShardingPlan, src_rank: int | None, group: Gr
         if isinstance(sharder, str):
             kind = registry.sharder(sharder)
             sharder = kind(process_group=group.process_group, src_rank=src_rank)
+        _foresee(path, module, sharder, group)
         steps.sharders[path] = sharder
 
     steps.layouts = _layouts(root, plan, owned, group)
@@ -148,6 +158,42 @@ def _layouts(
     return {path: found[id(x)][1] for path, x in targets.items()}
 
 
+def _check_plain(path: str, tensor: Tensor) -> None:
+    if odd := oddity(tensor):
+        raise ValueError(
+            f"cannot shard {path!r}: it is {odd}, and only dense tensors can be sharded. {CONVERT}"
+        )
+
+
+def _foresee(path: str, module: nn.Module, sharder: Sharder, group: Group) -> None:
+    """Refuse a sharder that would cut a tensor that cannot be cut, before anything has changed."""
+    tensors = paths.tensors_of(module)
+    if any(map(oddity, tensors.values())) and sharder.accepts(module):
+        budget = Budget(group.ranks, [0] * group.size, tight=True)
+        for name in cut_by(module, sharder.propose(module, budget)):
+            _check_plain(paths.join(path, name), tensors[name])
+
+
+def cut_by(module: nn.Module, plan: ShardingPlan | None) -> list[str]:
+    """The paths of the tensors to which a plan gives specs."""
+    tensors = paths.tensors_of(module)
+    keys = [key for key, x in plan.plan.items() if isinstance(x, ShardingSpec)] if plan else []
+    return [path for key in keys for path in paths.find(module, key, tensors, wants_tensor=True)]
+
+
+def _check_no_flat_shards(modules: Mapping[str, nn.Module], group: Group) -> None:
+    """The first FSDP keeps each rank's piece in a plain tensor, which a broadcast would ruin."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # it is slow to import
+    for path, module in modules.items():
+        if fsdp and isinstance(module, fsdp.FullyShardedDataParallel):
+            ranks = dist.get_process_group_ranks(module.process_group)
+            if module.sharding_strategy.name != "NO_SHARD" and len({*ranks} & {*group.ranks}) > 1:
+                raise RuntimeError(
+                    f"FullyShardedDataParallel has split the module {path!r} over ranks {ranks}, "
+                    "and shard_module would overwrite its pieces. Shard first, then wrap"
+                )
+
+
 def _check_unowned(path: str, owned: list[str]) -> None:
     if owner := next((each for each in owned if paths.is_inside(path, each)), None):
         raise RuntimeError(
@@ -161,8 +207,7 @@ def layout_for(path: str, tensor: Tensor, spec: Any, group: Group) -> Layout:
     start = f"cannot shard {path!r}"
     if owning_group(tensor) not in (None, group):
         raise ValueError(f"{start}: it is already sharded over another process group")
-    if tensor.layout is not torch.strided:
-        raise ValueError(f"{start}: it is {tensor.layout}, and only dense tensors can be sharded")
+    _check_plain(path, tensor)
     if _torch.has_hooks(tensor):
         raise ValueError(f"{start}: it would lose its gradient hooks. Register them afterwards")
     if ddp.manages(tensor):

@@ -1,14 +1,23 @@
 """The checks that all ranks make together before a tensor takes a spec."""
 
+import inspect
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardplug._collectives.group import Group
 from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import TensorProperties
 from shardplug._layout.specs import ShardingSpec
+
+# A subclass may override these methods, and still compute as a plain tensor does.
+_HARMLESS = {
+    *("__new__", "__init__", "__init_subclass__", "__repr__", "__str__", "__format__", "__hash__"),
+    *("__deepcopy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"),
+    *("to", "cpu", "cuda"),
+}
+CONVERT = "Leave it whole, or convert it first, as by dequantize(), to_dense() or from_dtensor"
 
 
 def agreed_layout(what: str, x: Tensor, spec: ShardingSpec, group: Group, **more: Any) -> Layout:
@@ -18,6 +27,8 @@ def agreed_layout(what: str, x: Tensor, spec: ShardingSpec, group: Group, **more
             raise TypeError(f"{what} needs a tensor, not {type(x).__name__}")
         if x.layout is not torch.strided or x.is_quantized or x.is_nested:
             raise ValueError(f"{what} needs a dense tensor, not a sparse, quantized or nested one")
+        if odd := oddity(x):
+            raise ValueError(f"{what} needs a plain tensor, not {odd}. {CONVERT}")
         if more.get("src_rank") is not None:
             check_rank("src_rank", more["src_rank"], group)
         layout = Layout.of(spec, x.shape, group, TensorProperties.create_from_tensor(x))
@@ -25,6 +36,22 @@ def agreed_layout(what: str, x: Tensor, spec: ShardingSpec, group: Group, **more
         facts.update(shape=list(x.shape), dtype=x.dtype, requires_grad=x.requires_grad, **more)
         facts["the spec"] = f"{type(spec).__name__} with {list(layout.shards)}"
     return layout
+
+
+def oddity(x: Tensor) -> str | None:
+    """What `x` is, if a cut of its memory would lose its values or the way that it computes."""
+    kinds = [kind for kind in type(x).__mro__ if kind not in nn.Parameter.__mro__]
+    if kinds and kinds[0].__module__.partition(".")[0] == "shardplug":
+        return None
+    for kind in kinds:
+        for name, value in vars(kind).items():
+            overrides = hasattr(Tensor, name) and value is not getattr(nn.Parameter, name)
+            method = inspect.isroutine(value) or isinstance(value, property)
+            if overrides and method and name not in _HARMLESS:
+                return f"a tensor subclass with ops of its own ({type(x).__name__})"
+    if x.is_quantized or x.is_nested:
+        return f"a {'quantized' if x.is_quantized else 'nested'} tensor"
+    return None if x.layout is torch.strided else f"a {x.layout} tensor"
 
 
 def placed_device(layout: Layout, default: torch.device) -> torch.device:

@@ -38,7 +38,8 @@ class BlockSharder(shardplug.Sharder):
             computed = any(path.endswith("weight") for path in members.keys() - found.keys())
             if computed or not units:
                 continue
-            shares = budget.deal(units, sum(x.nbytes for x in found.values()) // units)
+            size = sum(x.numel() * x.itemsize for x in found.values())  # sparse ones lack nbytes
+            shares = budget.deal(units, size // units)
             for path, x in found.items():
                 dim, parts = members[path]
                 width = x.shape[dim] // (parts * units)
