@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import secrets
+import warnings
 from datetime import timedelta
 
 import torch
@@ -10,8 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardplug import settings
 from shardplug._collectives.group import Group
+from shardplug._collectives.rendezvous import rendezvous
 from shardplug._drift.checks import SpotChecks
+from shardplug._plugins import inventory
 from shardplug._plugins.registry import registry
+from shardplug.errors import CollectiveError
 
 _groups: dict[dist.ProcessGroup, Group] = {}
 
@@ -29,11 +34,10 @@ def init() -> None:
     # Longer than our own limit, whose error says more. Starting up gets at least a minute.
     timeout = timedelta(seconds=settings.timeout() + 60)
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        dist.init_process_group(backend, timeout=timeout)
+        store, rank, size = next(rendezvous("env://", timeout=timeout))
     else:
-        dist.init_process_group(
-            backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1
-        )
+        store, rank, size = dist.HashStore(), 0, 1
+    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
     atexit.register(_leave)
 
 
@@ -57,7 +61,7 @@ def group_of(process_group: dist.ProcessGroup | DeviceMesh | Group | None = None
         raise TypeError(f"expected a torch.distributed.ProcessGroup, not {process_group!r}")
     if process_group not in _groups:
         _forget_destroyed()
-        _groups[process_group] = _connect(Group(process_group))
+        _groups[process_group] = _connect(process_group)
     return _groups[process_group]
 
 
@@ -71,14 +75,27 @@ def plugin_facts() -> dict[str, str]:
     return {f"the plugin {name!r}": digest for name, digest in registry.fingerprint().items()}
 
 
-def _connect(group: Group) -> Group:
-    with group.agreeing("the first use of a process group") as facts:
-        checks = 1 if group.checking else "unset" if settings.spot_checks() else 0
-        facts.update(plugin_facts(), SHARDPLUG_CHECK=checks)
-    if group.size > 1:
-        group.spot_checks = SpotChecks(group) if checks else None
-        offers = (offer(group) for offer in registry.transports())
-        group.transport = next((found for found in offers if found is not None), group.transport)
+def _connect(process_group: dist.ProcessGroup) -> Group:
+    # A store that the script chose may hold an earlier group's faults. So the ranks first agree on
+    # a random prefix, and use the restart count only for a fault that happens while they do.
+    store, restarts = process_group.get_group_store(), os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    group = Group(process_group, dist.PrefixStore(f"restart {restarts}", store))
+    try:
+        prefix = group.exchange(secrets.token_hex(8))[0]
+        group._let_go()
+        group = Group(process_group, dist.PrefixStore(prefix, store))
+        with group.agreeing("the first use of a process group") as facts:
+            for fault in inventory.setting_faults():
+                warnings.warn(fault, stacklevel=1)
+            checks = 1 if group.checking else "unset" if settings.spot_checks() else 0
+            facts.update(plugin_facts(), SHARDPLUG_CHECK=checks)
+        if group.size > 1:
+            group.spot_checks = SpotChecks(group) if checks else None
+            offers = (offer(group) for offer in registry.transports())
+            group.transport = next((x for x in offers if x is not None), group.transport)
+    except CollectiveError:
+        _groups[process_group] = group  # so that `_leave` does not wait for a broken group
+        raise
     return group
 
 

@@ -30,9 +30,9 @@ while len(list(pathlib.Path().glob("*.started"))) < 4:
 def start(tmp_path):
     launchers = []
     (tmp_path / "tmp").mkdir()
-    env = {name: value for name, value in os.environ.items() if "_NUM_THREADS" not in name}
 
     def start(source, *options, arguments=()):
+        env = {name: value for name, value in os.environ.items() if "_NUM_THREADS" not in name}
         script = tmp_path / f"script{len(launchers)}.py"
         script.write_text(textwrap.dedent(source))
         target = script.stem if "-m" in options else script.name
@@ -168,6 +168,7 @@ def test_two_launchers_make_one_job(start):
     ("argv", "message"),
     [
         (["-n", "0", __file__], "1 or more"),
+        (["-n", "2", "--max-restarts=-1", __file__], "0 or more"),
         ([__file__], "-n"),
         (["-n", "2"], "give the script"),
         (["-n", "2", "absent.py"], "there is no file 'absent.py'"),

@@ -1,8 +1,8 @@
 """Gives each attempt at a job a part of the launcher's store that no other attempt has used.
 
 torchrun keeps one store across restarts. Without a prefix, the new ranks would read the addresses
-that the backend posted for the old ones. `TORCHELASTIC_RESTART_COUNT` cannot be that prefix, because
-each machine counts only the restarts that its own ranks caused.
+that the backend posted for the old ones. `TORCHELASTIC_RESTART_COUNT` cannot be that prefix,
+because each machine counts only the restarts that its own ranks caused.
 """
 
 import hashlib
@@ -39,7 +39,7 @@ def fresh_store(store: dist.Store, rank: int, size: int, timeout: float) -> dist
     """
     posts = [f"shardplug/token/{each}" for each in range(size)]
     store.set(posts[rank], secrets.token_hex(8))
-    prefix, signatures, start = "", [], time.monotonic()
+    prefix, signatures, start = "", list[str](), time.monotonic()
     while True:
         # Read first, since a peer that has all the signatures may go on and post its next token.
         tokens = store.multi_get(posts) if store.check(posts) else []

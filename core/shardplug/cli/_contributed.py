@@ -8,8 +8,7 @@ from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, NoReturn
 
-from shardplug import settings
-from shardplug._plugins import commands
+from shardplug._plugins import commands, discovery
 from shardplug.cli._arguments import load_plugins, no_such
 
 
@@ -21,7 +20,7 @@ def declared() -> list[tuple[EntryPoint, str]]:
         for entry in entry_points(group="shardplug.commands")
         if entry.name not in commands.BUILT_IN
     ]
-    enabled = [item for item in found if item[1] not in settings.disabled()]
+    enabled = [item for item in found if not discovery.disabling(item[1])]
     return sorted(enabled, key=lambda item: (item[0].name, item[0].value))
 
 
