@@ -105,3 +105,17 @@ def test_arguments_that_torch_does_not_pass_to_dispatch():
 
     assert_equals_dense(loss, *torch.rand(3, 4, 4), limit=20)
     assert_equals_dense(product, *torch.rand(2, 4, 4), gradients=False, limit=12)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch lacks it")
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_linear_cross_entropy_has_the_gradients_of_its_chunked_kernel(reduction):
+    def loss(x, table, weight):
+        options = torch.nn.LinearCrossEntropyOptions()
+        target = torch.tensor([0, 1, -100, 4])
+        return F.linear_cross_entropy(
+            x, table, target, weight=weight, reduction=reduction, options=options
+        )
+
+    assert_equals_dense(loss, torch.randn(4, 3), torch.randn(5, 3), torch.rand(5), limit=8)

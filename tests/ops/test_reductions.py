@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import pytest
 import torch
@@ -172,3 +173,14 @@ def test_second_gradients_of_a_scan_whose_terms_count_for_nothing(rows):
 def test_second_gradients_of_a_batch_with_an_empty_shard(function):
     x = torch.randn(2, 3, 3, dtype=torch.float64)
     assert_equals_dense(gradient_of(function), x, specs=[[ChunkShardingSpec(0, [0])]])
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("op", [torch.var, torch.std, torch.var_mean, torch.std_mean])
+@pytest.mark.parametrize(("rows", "correction"), [(1, 1), (3, 3), (3, 5)])
+def test_a_spread_with_no_degrees_of_freedom(op, rows, correction):
+    def spread(x):
+        with warnings.catch_warnings(action="ignore"):
+            return op(x, 0, correction=correction)
+
+    assert_equals_dense(spread, torch.arange(rows * 2.0).view(rows, 2), limit=8)

@@ -1,9 +1,12 @@
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
+from tests.ops.helpers import split
 
 import shardplug
-from shardplug import ChunkShardingSpec, PartialTensor, full_tensor
+from shardplug import ChunkShardingSpec, PartialTensor, full_tensor, rules
 from shardplug.testing import assert_collectives, assert_equals_dense
 
 ROWS = ChunkShardingSpec(0, [0, 1])
@@ -114,3 +117,73 @@ def test_shards_that_torch_does_not_announce_are_whole_beside_a_sum():
         )
 
     assert_equals_dense(calls, torch.randn(3, 2, 4), torch.randn(2, 2), specs=[[ROWS, ROWS]])
+
+
+def product(dtype, left, *rows):
+    """A pending sum with one term for each row, and the dense product."""
+    x, w = torch.tensor([left], dtype=dtype), torch.tensor(rows, dtype=dtype)
+    return x @ split(w), x @ w
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize(
+    ("dtype", "rows", "use"),
+    [
+        (torch.float16, (10000, -10000), lambda p, q: p * 4),
+        (torch.float16, (10000, -10000), lambda p, q: p.div_(0.25)),
+        (torch.float16, (10000, -10000), lambda p, q: p.add(p, alpha=3)),
+        (torch.float16, (20000, -20000), lambda p, q: p + p),
+        (torch.float16, (2**-25 * 2, 2**-25 * 2), lambda p, q: p / 4),
+        (torch.float16, (1024, -1024), lambda p, q: p + q),
+        (torch.bfloat16, (128, -128), lambda p, q: q - p),
+        (torch.bfloat16, (128, -127), lambda p, q: p * 1.01),
+        (torch.float32, (2, -2), lambda p, q: p * 3e38),
+        (torch.float32, (2, -2), lambda p, q: q.add(p, alpha=3e38)),
+    ],
+)
+def test_terms_that_cancel_keep_what_their_sum_keeps(dtype, rows, use):
+    p, dense_p = product(dtype, [2, 2], rows[:1], rows[1:])
+    q, dense_q = product(dtype, [1, 1], [1], [0])
+    assert use(p, q).tolist() == use(dense_p, dense_q).tolist()
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, w: x @ w,
+        lambda x, w: (-(x @ w), (x @ w).T.clone(), (x @ w)[0]),
+        lambda x, w: x[0] @ w[:, 0],
+        lambda x, w: F.linear(x, w.T, x[0, :2]),
+        lambda x, w: F.conv1d(x[..., None], w.T[..., None]),
+        lambda x, w: shardplug.reshard(x @ w, ROWS),
+        lambda x, w: F.embedding_bag(torch.tensor([[0, 0, 1, 1]]), w, mode="sum"),
+        lambda x, w: F.embedding_bag(torch.tensor([[0, 0, 0, 0]]), w, mode="mean"),
+        lambda x, w: torch.autocast("cpu", torch.float16)(torch.mm)(x.float(), w.float()),
+    ],
+)
+def test_a_float16_term_may_overflow_where_the_sum_does_not(use):
+    def thrice(x, w):
+        return [rules.map_tensors(full_tensor, use(x, w)) for _ in range(3)]
+
+    x, w = torch.full((1, 3), 2.0), torch.tensor([[40000.0, 1], [-40000, 2], [8, 3]])
+    ranks = shardplug.group_of().ranks
+    specs = [(None, ChunkShardingSpec(0, ranks)), (None, ChunkShardingSpec(0, ranks[:2]))]
+    assert_equals_dense(thrice, x.half(), w.half(), specs=specs, gradients=False)
+
+
+@pytest.mark.ranks(3)
+def test_a_float16_sum_may_overflow_on_its_way():
+    for terms in itertools.permutations([40000.0, 40000, -40000]):
+        term = torch.full((2,), terms[torch.distributed.get_rank()], dtype=torch.float16)
+        assert PartialTensor.from_local(term).tolist() == [40000] * 2
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_sum_in_half_precision_stays_pending_through_views(dtype):
+    p, dense = product(dtype, [2, 2], [1, 2], [3, 4])
+    with assert_collectives(0):
+        flat = p.t().flatten()
+    with assert_collectives(all_reduce=1):
+        assert (flat * 2).tolist() == (p * 2).tolist()[0] == (dense * 2).tolist()[0]

@@ -18,7 +18,7 @@ from shardplug._tensor.calls import Args, Kwargs, tensors_in, written
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.out import into
 from shardplug._tensor.partial import PartialTensor, keep_pending
-from shardplug._tensor.sharded import ShardedTensor, group_in
+from shardplug._tensor.sharded import ShardedTensor, group_in, unwrapped
 from shardplug._tensor.sums import with_sums
 from shardplug._torch import as_local
 from shardplug.errors import UnsupportedOpError
@@ -116,7 +116,7 @@ def _decide(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
         raise
     if guards.watching:
         guards.note_writes(written(func, args, kwargs))
-    return result
+    return unwrapped(result, (args, kwargs))
 
 
 def _serve(func: Any, types: Args, args: Args, kwargs: Kwargs, group: Group) -> Any:

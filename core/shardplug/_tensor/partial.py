@@ -1,6 +1,5 @@
 """A sum over ranks that has not been taken yet."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,12 +21,14 @@ class _Sum:
     seen the memory, and because a term's gradient is the sum's gradient.
     """
 
-    __slots__ = ("data", "group", "pending")
+    __slots__ = ("data", "group", "pending", "wide")
 
     def __init__(self, term: Tensor, group: Group) -> None:
         self.data = _data(term)
         self.group = group
         self.pending = True
+        #: The term to add up in float32, if the ranks' terms or their running sum may overflow.
+        self.wide = self.data if may_overflow(term) else None
 
     def take(self) -> None:
         if not self.pending:
@@ -37,17 +38,25 @@ class _Sum:
                 self.take()
         elif self.data.is_inference() and not torch.is_inference_mode_enabled():
             with torch.inference_mode():
-                self.group.all_reduce(self.data)
-        else:
+                self.take()
+        elif self.wide is None:
             self.group.all_reduce(self.data)
-        self.pending = False
+        else:
+            self.data.copy_(self.group.all_reduce(self.wide.float()))
+        self.pending, self.wide = False, None
+
+
+def may_overflow(term: Tensor) -> bool:
+    """Whether a term is guarded against overflow. On an accelerator, looking would stall it."""
+    return term.dtype is torch.float16 and term.is_cpu
 
 
 class PartialTensor(Tensor):
     """A tensor whose value is the sum of one term from each rank.
 
-    It stays pending through views, sums of partials and Python scalar factors. Any other use takes
-    the sum, once, and from then on it and its views behave as plain tensors.
+    It stays pending through views and, unless it is in half precision, through sums of partials and
+    Python scalar factors. Any other use takes the sum, once, and from then on it and its views
+    behave as plain tensors.
     """
 
     _sum: _Sum
@@ -84,14 +93,23 @@ class PartialTensor(Tensor):
             return term.clone() if self._sum.pending else moves.as_term(term, self._sum.group)
 
 
-def pending(term: Tensor, group: Group) -> Tensor:
-    """A new tensor that nothing else refers to, as a term of a sum. Dispatch is off."""
-    if not term.ndim:
-        return moves.total(term, group)
+def pending(term: Tensor, group: Group, wide: Tensor | None = None, view: bool = False) -> Tensor:
+    """A new tensor that nothing else refers to, as a term of a sum. Dispatch is off.
+
+    `wide` is the term in float32, if it overflowed. With `view`, the result is a view.
+    """
     term = _unseen(term)
     if term.requires_grad or _torch.transforming():
         term = moves.pend(term, group)
-    return tag(term, _Sum(term, group))
+    state = _Sum(term, group)
+    if wide is not None:
+        state.wide = wide
+    if view and not term._is_view():
+        term = term.view(term.shape)
+    if term.ndim:
+        return tag(term, state)
+    state.take()
+    return term
 
 
 def _unseen(term: Tensor) -> Tensor:
@@ -134,7 +152,9 @@ def keep_pending(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
             return NotImplemented
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):
-            return _derived(result, x)
+            # A copy would lack the float32 form of a term that overflowed.
+            whole = x._sum.wide is None or _torch.shares_storage(result, x)
+            return _derived(result, x) if whole else NotImplemented
         return tuple(_derived(part, x) for part in result)
 
 
@@ -145,14 +165,23 @@ def _commutes(func: Any, x: PartialTensor, rest: tuple[Any, ...], kwargs: dict[s
         return not any(map(_is_more_than_a_shape, flat))
     if len(rest) != 1 or kwargs.keys() - {"alpha"}:
         return False
+    # In half precision, terms that cancel would overflow or round away what their sum keeps.
+    if (x.is_floating_point() or x.is_complex()) and x.dtype.to_real().itemsize < 4:
+        return False
     (other,) = rest
     if func in _SUMS:
         alike = type(other) is PartialTensor and other.dtype is x.dtype is not torch.bool
+        alike = alike and _is_moderate(kwargs.get("alpha", 1))
         return alike and other._sum.pending and other._sum.group is x._sum.group
-    # An infinite factor would turn a zero term into NaN, and integers round or wrap by term.
-    if type(other) in (int, float) and math.isfinite(other) and x.is_floating_point():
+    # Integers would round or wrap term by term.
+    if _is_moderate(other) and x.is_floating_point():
         return func in _PRODUCTS or (func in _QUOTIENTS and other != 0)
     return False
+
+
+def _is_moderate(factor: Any) -> bool:
+    """An extreme factor, such as a mask's, could push the terms out of range and not their sum."""
+    return type(factor) in (int, float) and (factor == 0 or 2**-24 <= abs(factor) <= 2**24)
 
 
 def _is_more_than_a_shape(item: Any) -> bool:

@@ -13,7 +13,7 @@ from shardplug._layout.metadata import Shard, ShardedTensorMetadata, TensorPrope
 from shardplug._layout.specs import ShardingSpec
 from shardplug._runtime import group_of
 from shardplug._tensor import entries, moves
-from shardplug._tensor.calls import tensors_in
+from shardplug._tensor.calls import map_tensors, tensors_in
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.placing import agreed_layout, check_rank, placed_device
 from shardplug._torch import as_local, dispatching
@@ -193,14 +193,14 @@ def layout_of(x: object) -> Layout | None:
 
 
 def full_tensor(x: Tensor) -> Tensor:
-    """The value of a sharded, partial or plain tensor, as a plain one. Differentiable."""
+    """A plain copy of a sharded or partial tensor, or a plain tensor itself. Differentiable."""
     if isinstance(x, ShardedTensor):
         with as_local():
             return moves.gather(_current(x), x._layout)
     if isinstance(x, PartialTensor):
         with as_local():
             x._sum.take()
-            return x.view(x.shape)
+            return x.clone()
     if not isinstance(x, Tensor):
         raise TypeError(f"full_tensor needs a tensor, not {type(x).__name__}")
     return x
@@ -229,7 +229,37 @@ def from_layout(local: Tensor, layout: Layout) -> ShardedTensor:
     """
     if isinstance(local, ShardedTensor | PartialTensor):
         raise TypeError(f"expected a plain, local tensor, not a {type(local).__name__}")
-    return retag(local, layout)
+    result = retag(local, layout)
+    with as_local():
+        if isinstance(local._base, ShardedTensor) and not result._is_view():
+            # Autograd must follow a later write to its base, even if neither is tracked yet.
+            result = tag(moves.arranged(local.view(local.shape), layout), result._layout)
+        if result._is_view():
+            vars(result)["_wraps_local"] = True
+    return result
+
+
+def unwrapped(result: Any, arguments: Any) -> Any:
+    """An implementation's result, without the views that `from_layout` made of new tensors.
+
+    Such a view keeps its local tensor's history in step with later writes. Nothing needs that once
+    the implementation has returned, and a view would lose its hooks at a write in place.
+    """
+
+    def unwrap(out: Tensor) -> Tensor:
+        if type(out) is not ShardedTensor or "_wraps_local" not in vars(out):
+            return out
+        with as_local():
+            if any(_torch.shares_storage(out, x) for x in tensors_in(arguments)):
+                return out
+            return tag(no_view(out), out._layout)
+
+    return map_tensors(unwrap, result)
+
+
+def no_view(x: Tensor) -> Tensor:
+    """An alias that is no view. It shares the version counter, so autograd still notices writes."""
+    return moves.Step.apply(x, Tensor.detach, lambda grad: grad)
 
 
 def retag(local: Tensor, layout: Layout) -> ShardedTensor:
@@ -259,7 +289,9 @@ def _copy_as(x: Tensor, layout: Layout) -> Tensor:
         if isinstance(x, ShardedTensor):
             return moves.exchange(_current(x), x._layout, layout)
         if isinstance(x, PartialTensor) and x.is_pending:
-            return moves.scatter_sum(x, layout)
+            if x._sum.wide is None:
+                return moves.scatter_sum(x, layout)
+            x._sum.take()
         return moves.cut(x, layout)
 
 

@@ -7,13 +7,21 @@ from torch import Tensor
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in
 from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.sharded import full_tensor, group_in, mixed_groups
+from shardplug._tensor.sharded import group_in, mixed_groups
 from shardplug._torch import as_local
 
 
 def summed(value: Any) -> Any:
-    """Nested values, with the plain sum in place of each partial tensor."""
-    return map_tensors(lambda x: full_tensor(x) if type(x) is PartialTensor else x, value)
+    """Nested values, with a plain view of the sum in place of each partial tensor."""
+    return map_tensors(_plain, value)
+
+
+def _plain(x: Tensor) -> Tensor:
+    if type(x) is not PartialTensor:
+        return x
+    with as_local():
+        x._sum.take()
+        return x.view(x.shape)
 
 
 def with_sums(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
@@ -35,7 +43,7 @@ def with_sums(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
     originals: dict[int, Tensor] = {}
 
     def plain(x: Tensor) -> Tensor:
-        value = full_tensor(x) if type(x) is PartialTensor else x
+        value = _plain(x)
         originals[id(value)] = x
         return value
 

@@ -33,6 +33,8 @@ class Dims:
     """The input whose order in memory the outputs take. With none, they are contiguous."""
     pad: bool = False
     """Whether a rank that holds nothing must run on a slice of zeros, to get the right shape."""
+    view: bool | None = None
+    """Whether the dense outputs are views of a temporary, if those of a shard may differ."""
 
     def labels_of(self, output: int) -> Labels | None:
         """The labels of one output."""

@@ -24,11 +24,12 @@ def shortened(plan: Plan, args: Args) -> Any:
     def finish(out: Any, args: Args, kwargs: Kwargs) -> Any:
         given = list(map(args.__getitem__, places) if flat else tensors_in((args, kwargs)))
         if type(out) is Tensor:
-            return plan.finish(out, 0, given, given)
-        return plan.finish_all(out, given, given)
+            return plan.finish(out, 0, given, given, (args, kwargs))
+        return plan.finish_all(out, given, given, (args, kwargs))
 
     layout = next(iter(plan.layouts.values()), None)
-    layout = None if layout and layout.order else layout  # such a result may need a copy
+    if layout and (layout.order or plan.dims.view is not None):
+        layout = None  # such a result may need a copy, or an alias
     direct = Direct(plan.op, None, layout, True, finish, None, plan)
     if not any(plan.moves):
         return direct

@@ -11,9 +11,9 @@ from torch import Tensor, is_grad_enabled
 from shardplug import _torch, settings
 from shardplug._layout.layout import Layout, dense_strides
 from shardplug._tensor import entries, moves
-from shardplug._tensor.calls import Args, Kwargs, map_tensors
-from shardplug._tensor.partial import pending
-from shardplug._tensor.sharded import full_tensor, tag
+from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in
+from shardplug._tensor.partial import may_overflow, pending
+from shardplug._tensor.sharded import full_tensor, no_view, tag
 from shardplug._torch import shares_storage
 from shardplug.rules._choice import Operand, choose
 from shardplug.rules._dims import Dims
@@ -76,14 +76,14 @@ class Plan:
             result = self.op(*args, **kwargs)
         if self.writes:
             self._write_back(given, local)
-        elif self.ties and is_grad_enabled():
-            result = map_tensors(lambda out: moves.tie(out, local), result)
-        return self.finish_all(result, given, local)
+        return self.finish_all(result, given, local, (args, kwargs))
 
-    def finish_all(self, result: Any, given: Sequence[Tensor], local: Sequence[Tensor]) -> Any:
+    def finish_all(
+        self, result: Any, given: Sequence[Tensor], local: Sequence[Tensor], call: Any
+    ) -> Any:
         """`finish` each tensor in the op's result."""
         count = itertools.count()
-        return map_tensors(lambda out: self.finish(out, next(count), given, local), result)
+        return map_tensors(lambda out: self.finish(out, next(count), given, local, call), result)
 
     @property
     def is_local(self) -> bool:
@@ -126,7 +126,8 @@ class Plan:
             labels = self.dims.labels_of(next(count))
             if labels is None or self.summed:
                 return out
-            return out.narrow(list(labels).index(self.label), 0, 0).clone()
+            empty = out.narrow(list(labels).index(self.label), 0, 0)
+            return empty if out._is_view() else empty.clone()
 
         args, kwargs = map_tensors(padded, (args, kwargs))
         return map_tensors(emptied, self.op(*args, **kwargs))
@@ -138,9 +139,17 @@ class Plan:
                 own.copy_(moves.cut(value, x.layout) if back is None else back)
 
     def finish(
-        self, out: Tensor, index: int, given: Sequence[Tensor], local: Sequence[Tensor]
+        self, out: Tensor, index: int, given: Sequence[Tensor], local: Sequence[Tensor], call: Any
     ) -> Tensor:
-        """Output `index` of the op on `local` operands, for the caller who passed `given`."""
+        """Output `index` of the op on `local` operands, for the caller who passed `given`.
+
+        `call` has the arguments that the op was run on.
+        """
+        view = out._is_view() if self.dims.view is None else self.dims.view
+        if not view and out._is_view():
+            out = no_view(out)
+        if self.ties and not self.writes and is_grad_enabled():
+            out = moves.tie(out, list(local))
         if self.writes or type(out) is not Tensor:
             for x, own, value in zip(self.operands, given, local, strict=True):
                 if out is value and (x.written or value is own) and not self.summed:
@@ -149,14 +158,30 @@ class Plan:
             return out
         if self.summed:
             shared = self.foreign or any(map(shares_storage, local, itertools.repeat(out)))
-            return pending(out.clone() if shared else out, self.group)
+            overflowed = may_overflow(out) and not out.isfinite().all()
+            wide = self._in_float32(call, index) if overflowed else None
+            return pending(out.clone() if shared else out, self.group, wide, view)
         layout = self.layouts.get((index, out.shape))
         if layout is None:
             labels = self.dims.labels_of(index)
             if labels is None:
                 return out.detach()
             layout = self.layouts[index, out.shape] = self._layout(out, list(labels))
-        return tag(moves.arranged(out, layout) if layout.order else out.contiguous(), layout)
+        out = moves.arranged(out, layout) if layout.order else out.contiguous()
+        return tag(out.view(out.shape) if view and not out._is_view() else out, layout)
+
+    def _in_float32(self, call: Any, index: int) -> Tensor | None:
+        """This rank's term again, as a dense kernel accumulates it, if the op takes float32."""
+
+        def widened(x: Tensor) -> Tensor:
+            return x.float() if x.dtype is torch.float16 else x
+
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), _torch.unwatched():
+            args, kwargs = map_tensors(widened, call)
+            try:
+                return list(tensors_in(self.op(*args, **kwargs)))[index].contiguous()
+            except RuntimeError:
+                return None
 
     def _layout(self, out: Tensor, labels: list[Any]) -> Layout:
         assert self.split

@@ -14,7 +14,9 @@ from shardplug._collectives.group import Group
 from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ShardingSpec
 from shardplug._sharding.nested import parts, replace_tensors
+from shardplug._tensor import moves
 from shardplug._tensor.calls import digest
+from shardplug._tensor.sharded import tag
 from shardplug.testing._sweep import Case, sample_cases
 
 _KINDS = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
@@ -192,10 +194,10 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def writable(x: Tensor) -> Tensor:
-    """A copy that is not a leaf, made without any op of the plugins under test."""
+    """A copy that is neither a leaf nor a view, made without any op of the plugins under test."""
     if (layout := shardplug.layout_of(x)) is None:
         return x.clone()
-    return shardplug.from_layout(shardplug.to_local(x, layout).clone(), layout)
+    return tag(moves.arranged(shardplug.to_local(x, layout).clone(), layout), layout.fresh)
 
 
 def _cut(x: Tensor) -> object:

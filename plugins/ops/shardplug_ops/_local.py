@@ -5,7 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardplug import Group, Layout, PartialTensor, ShardedTensor, Split, from_layout, full_tensor
+from shardplug import (
+    Group,
+    Layout,
+    PartialTensor,
+    ShardedTensor,
+    Split,
+    from_layout,
+    full_tensor,
+    layout_of,
+    to_local,
+)
 from shardplug_ops._shapes import split_of, split_once
 
 
@@ -21,6 +31,16 @@ def pack(local: Tensor, dim: int, split: Split, strides: Sequence[int] | None = 
     shape = [*local.shape]
     shape[dim] = split.length
     return from_layout(local, Layout(shape, dim, split, strides))
+
+
+def viewed(x: Tensor) -> Tensor:
+    """A new result as a view, where the dense op gives one. Hooks and writes depend on that."""
+    return x.view(x.shape)
+
+
+def unviewed(x: Tensor) -> Tensor:
+    """A view of a new tensor, as the last step of an op whose dense result is no view."""
+    return from_layout(to_local(x, layout), layout) if (layout := layout_of(x)) else x.clone()
 
 
 def from_owners(values: Tensor, held: Tensor, group: Group) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from shardplug import rules
 from shardplug.rules import Dims, Label
 from shardplug_ops._family import Family, Op
+from shardplug_ops._local import viewed
 from shardplug_ops._shapes import wrap_dim
 
 family = Family()
@@ -24,7 +25,10 @@ family.rule(rules.composite, "Tensor.__rmatmul__")
 
 
 def _contraction(
-    inputs: dict[Tensor, Sequence[Label]], output: Sequence[Label], term: Tensor | None = None
+    inputs: dict[Tensor, Sequence[Label]],
+    output: Sequence[Label],
+    term: Tensor | None = None,
+    view: bool | None = None,
 ) -> Dims:
     """A contraction over the labels that the output lacks, with a term broadcast onto it."""
     sizes = {k: n for x, labels in inputs.items() for k, n in zip(labels, x.shape, strict=False)}
@@ -35,13 +39,16 @@ def _contraction(
         labels = zip(output[len(output) - term.ndim :], term.shape, strict=True)
         inputs[term] = [None if size == 1 != sizes[label] else label for label, size in labels]
     # With an empty matrix, addmv gives its result the shape of a 0-dim term.
-    return Dims(inputs, output, summed=summed, added=[term], pad=getattr(term, "ndim", 1) == 0)
+    pad = getattr(term, "ndim", 1) == 0
+    return Dims(inputs, output, summed=summed, added=[term], pad=pad, view=view)
 
 
 @family.describes("F.linear")
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Dims:
     batch, out = list(range(input.ndim - 1)), ["out"] * (weight.ndim - 1)
-    return _contraction({input: [*batch, "in"], weight: [*out, "in"]}, [*batch, *out], bias)
+    # Torch folds a contiguous batch and returns a view, and a shard may be contiguous by chance.
+    view = None if bias is None or input.ndim < 3 or input.is_contiguous() else False
+    return _contraction({input: [*batch, "in"], weight: [*out, "in"]}, [*batch, *out], bias, view)
 
 
 @family.describes("F.bilinear")
@@ -56,7 +63,9 @@ def _matmul(input: Tensor, other: Tensor) -> Dims:
     batch, (left, right) = rules.broadcast(input.shape[:-2], other.shape[:-2])
     rows, columns = ["i"] * (input.ndim > 1), ["j"] * (other.ndim > 1)
     inputs: Any = {input: [*left, *rows, "k"], other: [*right, "k", *columns]}
-    return _contraction(inputs, [*batch, *rows, *columns])
+    # A matrix times a batch is a view if it has one row or column, as a shard may.
+    folds = input.ndim == 2 < other.ndim and min(len(input), other.shape[-1]) > 1
+    return _contraction(inputs, [*batch, *rows, *columns], view=False if folds else None)
 
 
 def _grouped(
@@ -134,13 +143,14 @@ def _tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Dims | None:
 @family.serves("linalg.vecdot")
 def _vecdot(op: Op, input: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     dtype = op(input.new_ones(1), y.new_ones(1)).dtype  # autocast may lower it
+    dim = 0 if input.ndim == y.ndim == 1 else dim  # torch ignores it for vectors
     return (input.to(dtype).conj() * y.to(dtype)).sum(dim, dtype=dtype)
 
 
 @family.serves("linalg.multi_dot")
 def _multi_dot(op: Op, tensors: Sequence[Tensor]) -> Tensor:
     op([torch.empty(x.shape, dtype=x.dtype, device="meta") for x in tensors])  # checks shapes
-    return functools.reduce(torch.matmul, tensors)
+    return viewed(functools.reduce(torch.matmul, tensors))
 
 
 def _einsum_as_view(equation: Any, *operands: Any) -> Any:

@@ -57,7 +57,7 @@ def _clone(op: Op, input: ShardedTensor, *, memory_format: Any = None) -> Tensor
             return local.clone(memory_format=torch.contiguous_format)
         return local.new_empty_strided(layout.local_shape, layout.local_strides).copy_(local)
 
-    # `from_layout` would give a view, which autograd allows less than it does a clone.
+    # Unlike `from_layout`, this adds nothing to the autograd graph.
     return rules.View(layout, copy)(input)
 
 

@@ -12,6 +12,7 @@ from shardplug.rules import Dims, Label
 from shardplug_ops._checks import fallible
 from shardplug_ops._family import Family, Op
 from shardplug_ops._labels import apart_from, if_channels_last, is_split_on, leading, present
+from shardplug_ops._local import unviewed
 
 family = Family()
 
@@ -72,7 +73,8 @@ def _conv(
         return _by_channel(op, input, weight, bias, **options, groups=groups)
     input, weight = input.unflatten(dim, (groups, -1)), weight.unflatten(0, (groups, -1))
     bias = bias if bias is None else bias.unflatten(0, (groups, -1))
-    return _by_group(op, input, weight, bias, **options).flatten(dim, dim + 1)
+    out = _by_group(op, input, weight, bias, **options).flatten(dim, dim + 1)
+    return unviewed(out) if dim else out  # torch removes the batch dim that it added by a view
 
 
 def _spatial(core: int, input: Tensor, *args: Any, **kwargs: Any) -> Dims:
@@ -107,10 +109,19 @@ def _interpolate(input: Tensor, *args: Any, **kwargs: Any) -> Dims:
     return _spatial(input.ndim - 2, input)
 
 
-@family.describes("channel_shuffle native_channel_shuffle F.local_response_norm")
+@family.describes("channel_shuffle native_channel_shuffle")
 def _across_channels(input: Tensor, *args: Any, **kwargs: Any) -> Dims:
     labels = apart_from(input, [1])
     return Dims({input: labels}, labels, pad=True)
+
+
+@family.describes(
+    "F.local_response_norm",
+    otherwise=lambda input, *args, **kwargs: NotImplemented if input.numel() else input,
+)
+def _response(input: Tensor, *args: Any, **kwargs: Any) -> Dims | None:
+    """Torch returns an empty input as it is."""
+    return _across_channels(input) if input.numel() or input.ndim < 3 else None
 
 
 @family.describes("F.grid_sample grid_sampler grid_sampler_2d grid_sampler_3d")

@@ -208,17 +208,26 @@ def _pool_rows(
     if mode == "max":
         term = _largest(table, rows, held, counted.cumsum(0), before_each_edge, split.group)
     else:
+        rows, scales = rows[held], None if scales is None else scales.flatten()[held]
+        if table.dtype is torch.float16:  # a rank's part of a bag may overflow where all of it fits
+            used, rows = rows.unique(return_inverse=True)
+            table = never_empty(table[used].float(), 0)
+            scales = None if scales is None else scales.float()
         term = F.embedding_bag(
-            rows[held],
+            rows,
             table,
             before_each_edge(held),
             mode="sum",
-            per_sample_weights=None if scales is None else scales.flatten()[held],
+            per_sample_weights=scales,
             include_last_offset=True,
         )
-    if mode == "mean":
-        term = term / before_each_edge(counted).diff().clamp(min=1).unsqueeze(1)
-    return PartialTensor.from_local(term, split.group)
+    counts = before_each_edge(counted).diff().clamp(min=1).unsqueeze(1) if mode == "mean" else None
+    if weight.dtype.itemsize >= 4:
+        return PartialTensor.from_local(term if counts is None else term / counts, split.group)
+    # In half precision, the sum is rounded and then divided, as in the dense kernel.
+    total = PartialTensor.from_local(term, split.group)
+    total = total if total.dtype is weight.dtype else total.to(weight.dtype)
+    return total if counts is None else total / counts
 
 
 def _largest(

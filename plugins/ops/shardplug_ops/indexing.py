@@ -97,7 +97,8 @@ def _index_select(op: Op, input: Tensor, dim: int, index: Tensor) -> Any:
 
 @family.serves("take")
 def _take(op: Op, input: Tensor, index: Tensor) -> Tensor:
-    return _read(input.reshape(-1), {0: index})
+    found = _read(input.reshape(-1), {0: index})
+    return found if index.ndim else found.clone()  # indexing by one number gives a view
 
 
 def _parse(x: Tensor, index: Any) -> tuple[Tensor, Indices] | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardplug import ShardedTensor, Split, full_tensor, layout_of, rules, to_local
 from shardplug_ops._family import Family, Op
-from shardplug_ops._local import cat_local, pack, unpack
+from shardplug_ops._local import cat_local, pack, unpack, unviewed, viewed
 from shardplug_ops._shapes import even_layout, first_layout, wrap_dim
 
 family = Family()
@@ -115,8 +115,9 @@ def _repeat_interleave(
         input, dim = input.flatten(), 0
     dim = wrap_dim(dim, input.ndim)
     local, split_dim, split = unpack(input)
+    finish = unviewed if isinstance(repeats, Tensor) else viewed
     if dim != split_dim:
-        return pack(op(local, repeats, dim, output_size=output_size), split_dim, split)
+        return finish(pack(op(local, repeats, dim, output_size=output_size), split_dim, split))
     counts = torch.as_tensor(repeats, device=local.device)
     if counts.numel() not in (1, split.length) or counts.ndim > 1 or bool((counts < 0).any()):
         raise RuntimeError(f"repeats must be one count or {split.length}, and none negative")
@@ -125,4 +126,4 @@ def _repeat_interleave(
     if output_size not in (None, sum(size for size, _ in runs)):
         raise RuntimeError(f"output_size is {output_size}, which is not the sum of the repeats")
     local = op(local, counts[split.positions(local.device)], dim)
-    return pack(local, dim, Split(runs, split.group))
+    return finish(pack(local, dim, Split(runs, split.group)))

@@ -11,6 +11,7 @@ from shardplug.rules import Dims
 from shardplug_ops._checks import failing_together, fallible
 from shardplug_ops._family import Family, Op
 from shardplug_ops._labels import leading
+from shardplug_ops._local import unviewed
 from shardplug_ops._shapes import first_layout
 
 family = Family()
@@ -133,7 +134,7 @@ def _solve(op: Op, A: Tensor, B: Tensor, *, check_errors: bool = False, **option
     result, info = found = _solve_matrices(A, B, **options)
     if check_errors:
         _check_status("linalg.solve_ex", info)
-    return type(found)((result.squeeze(-1) if vectors else result, info))
+    return type(found)((unviewed(result.squeeze(-1)) if vectors else result, info))
 
 
 def _lstsq_dims(A: Tensor, B: Tensor, *, rcond: Any, driver: str) -> Dims:
@@ -162,7 +163,7 @@ def _lstsq(op: Op, A: Tensor, B: Tensor, rcond: Any = None, *, driver: str | Non
     solution, residuals, *rest = found
     if not residuals.requires_grad:  # a placeholder
         residuals.requires_grad_(solution.requires_grad)
-    return type(found)((solution.squeeze(-1) if vectors else solution, residuals, *rest))
+    return type(found)((unviewed(solution.squeeze(-1)) if vectors else solution, residuals, *rest))
 
 
 family.rule(rules.along, "linalg.cross")

@@ -12,6 +12,7 @@ from shardplug.rules import Dims
 from shardplug_ops._checks import check_range
 from shardplug_ops._family import Family, Op
 from shardplug_ops._labels import each_element
+from shardplug_ops._local import viewed
 from shardplug_ops._shapes import first_layout
 from shardplug_ops.scattering import pick
 
@@ -171,9 +172,24 @@ def _classify(
 
 
 @family.serves("F.linear_cross_entropy", otherwise=rules.composite)
-def _linear_cross_entropy(op: Op, *args: Any, options: Any = None, **kwargs: Any) -> Any:
+def _linear_cross_entropy(
+    op: Op,
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    options: Any = None,
+    **kwargs: Any,
+) -> Any:
+    if options is None:
+        return NotImplemented
     # The options only choose a kernel that saves memory, and it needs all the classes.
-    return NotImplemented if options is None else op(*args, **kwargs)
+    chunked = target.dtype is torch.int64 and linear_weight.ndim == 2
+    chunked = chunked and not kwargs.get("label_smoothing")
+    if chunked and kwargs.get("weight") is not None:
+        kwargs["weight"] = kwargs["weight"].detach()  # that kernel gives it no gradient
+    loss = op(input, linear_weight, target, **kwargs)
+    return viewed(loss) if chunked and input.ndim == 1 else loss
 
 
 def _ctc_dims(log_probs: Tensor, *args: Any) -> Dims:

@@ -11,6 +11,7 @@ from shardplug import full_tensor, layout_of, rules
 from shardplug.rules import Dims
 from shardplug_ops._family import Family, Op
 from shardplug_ops._labels import apart_from, if_channels_last, is_split_on, leading, present
+from shardplug_ops._local import unviewed, viewed
 from shardplug_ops._reducing import widened
 
 family = Family()
@@ -150,7 +151,7 @@ def _grouped(input: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> 
     shape = batch, channels, *[1] * (x.ndim - 2)
     shift, factor = (y.expand(means.shape).reshape(shape) for y in (mean, scale))
     out = _affine((x - shift) * factor, *_per_channel(x, weight, bias))
-    return out, mean.squeeze(2), scale.squeeze(2)
+    return out, unviewed(mean.squeeze(2)), unviewed(scale.squeeze(2))
 
 
 @family.serves("group_norm")
@@ -214,7 +215,7 @@ def _by_own_statistics(
                 running.copy_(running * (1 - momentum) + value * momentum)
     scale = (var + eps).rsqrt()
     out = _affine((x - mean) * scale, weight, bias)
-    return out, mean.detach().flatten(), scale.detach().flatten()
+    return out, mean.flatten().detach(), scale.flatten().detach()
 
 
 @family.serves("batch_norm instance_norm native_batch_norm")
@@ -240,12 +241,13 @@ def _batch_norm(
         settings = (True, momentum, eps) if native else (True, momentum, eps, cudnn_enabled)
         model = op(input.new_ones(1, 1, 2), *_one_element(*vectors), *settings)
         dims = [0] * (op is not torch.instance_norm) + list(range(2, input.ndim))
-        return _typed_as(model, *_by_own_statistics(input, dims, *vectors, momentum, eps))
+        out = _typed_as(model, *_by_own_statistics(input, dims, *vectors, momentum, eps))
+        return viewed(out) if op is torch.instance_norm else out
     if training and (native or op is torch.instance_norm):
         return NotImplemented
     out = _batch_norm_locally(input, *vectors, training, momentum, eps, cudnn_enabled)
     if not native:
-        return out
+        return viewed(out) if op is torch.instance_norm else out
     # What the kernel saves when it is not training depends on the device.
     running = rules.map_tensors(full_tensor, (running_mean, running_var))
     _, *saved = op(input.new_ones(1, input.shape[1]), None, None, *running, False, momentum, eps)

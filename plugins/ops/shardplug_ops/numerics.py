@@ -84,12 +84,21 @@ def _renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Dims:
 
 
 @family.describes("cdist")
-def _cdist(x1: Tensor, x2: Tensor, *args: Any, **kwargs: Any) -> Dims | None:
+def _cdist(
+    x1: Tensor,
+    x2: Tensor,
+    p: float = 2.0,
+    compute_mode: str = "use_mm_for_euclid_dist_if_necessary",
+) -> Dims | None:
     if min(x1.ndim, x2.ndim) < 2:
         return None
     batch, (first, second) = rules.broadcast(x1.shape[:-2], x2.shape[:-2])
     inputs = {x1: [*first, "rows"], x2: [*second, "columns"]}
-    return Dims(inputs, [*batch, "rows", "columns"], pad=True)
+    # By the number of points, torch picks a kernel whose result is a view.
+    large = compute_mode.endswith("if_necessary") and max(x1.shape[-2], x2.shape[-2]) > 25
+    by_product = p == 2 and (large or compute_mode == "use_mm_for_euclid_dist")
+    view = by_product and bool(x1.numel() and x2.numel())
+    return Dims(inputs, [*batch, "rows", "columns"], pad=True, view=view)
 
 
 @family.serves("pairwise_distance")

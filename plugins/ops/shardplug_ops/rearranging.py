@@ -15,7 +15,7 @@ from shardplug import ShardedTensor, Split, rules
 from shardplug.rules import Dims
 from shardplug_ops._family import Family, Op, delivered
 from shardplug_ops._labels import apart_from
-from shardplug_ops._local import pack, unpack
+from shardplug_ops._local import pack, unpack, unviewed
 from shardplug_ops._shapes import sharded_layout, wrap_dim, wrap_dims
 
 family = Family()
@@ -49,7 +49,7 @@ def _rot90(op: Op, input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> T
     op(input.new_empty([0] * input.ndim), k, dims)  # torch checks the dims
     first, second = dims
     turned = input.flip([[], [second], [first, second], [first]][k % 4])
-    return turned.transpose(first, second) if k % 2 else turned
+    return unviewed(turned.transpose(first, second)) if k % 2 else turned
 
 
 @family.serves("roll")
@@ -143,7 +143,7 @@ def _diag_embed(op: Op, input: Tensor, offset: int = 0, dim1: int = -2, dim2: in
         square = local.diag_embed()
     above, below = max(offset, 0), max(-offset, 0)
     padded = F.pad(pack(square, dim, split), [above, below, below, above])
-    return padded.movedim((-2, -1), dims).contiguous()
+    return unviewed(padded.movedim((-2, -1), dims).contiguous())
 
 
 @family.serves("diag")

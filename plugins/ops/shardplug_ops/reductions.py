@@ -79,7 +79,12 @@ def _sum_to_size(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     shape = op(torch.empty(input.shape, device="meta"), *args, **kwargs).shape
     extra = input.ndim - len(shape)
     dims = [d for d, size in enumerate(input.shape) if d < extra or size != shape[d - extra]]
-    return finished(input.sum(dims, keepdim=True).reshape(shape), [], True) if dims else input
+    if not shape:
+        return full_tensor(input.sum())
+    if not dims:
+        return input
+    total = input.sum(dims, keepdim=True)
+    return total.view(shape) if extra else total
 
 
 @family.serves("trace")
@@ -153,16 +158,17 @@ def _spread(
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     dims = wrap_dims(dim, input.ndim)
-    if not crosses_ranks(input, dims):
-        return NotImplemented
     if correction is None:
         correction = 1 if unbiased is None else int(unbiased)
+    freedom = math.prod(input.shape[d] for d in dims) - correction
+    # With no degrees of freedom there are few elements, and the kernel has its own conventions.
+    if not crosses_ranks(input, dims) or freedom <= 0:
+        return NotImplemented
     dtype = result_dtype(torch.var, input, correction=0)
     # Two passes: the mean of squares less the square of the mean would cancel badly.
     x = widened(input)
     mean = x.mean(dims, keepdim=True)
     gap = x - mean
-    freedom = max(math.prod(x.shape[d] for d in dims) - correction, 0)
     if op in (torch.std, torch.std_mean):
         # As a norm, since the gradient of `sqrt` at zero is not finite.
         spread = torch.linalg.vector_norm(gap, dim=dims, keepdim=True) / math.sqrt(freedom)

@@ -125,15 +125,17 @@ def _split(op: Op, layout: Layout, *args: Any, dim: int = 0, **kwargs: Any) -> P
     dim = wrap_dim(dim, len(layout.shape))
     sizes = [out.shape[dim] for out in outs]
     split = layout.split
+    # The unsafe forms give aliases that autograd does not take for views.
+    cut: Op = Tensor.unsafe_split_with_sizes if "unsafe" in op.__name__ else Tensor.split_with_sizes
     if split is None or layout.dim is None:
-        return after_move(op, layout, 0, lambda x: x.split_with_sizes(sizes, dim))
+        return after_move(op, layout, 0, lambda x: cut(x, sizes, dim))
     splits = [split] * len(outs)
     if dim == layout.dim:
         edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
         splits = [Split(split.runs(*edge), layout.group) for edge in edges]
         sizes = [part.local_size for part in splits]
     layouts = [view_layout(out, layout.dim, part) for out, part in zip(outs, splits, strict=True)]
-    return View(layouts, Tensor.split_with_sizes, sizes, dim)
+    return View(layouts, cut, sizes, dim)
 
 
 @planned(family, "unbind")

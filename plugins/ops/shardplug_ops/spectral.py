@@ -1,5 +1,6 @@
 """Fourier transforms, which run along the dims that they do not transform."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from shardplug import rules
 from shardplug.rules import Dims
 from shardplug_ops._family import Family, Op
 from shardplug_ops._labels import apart_from, leading
-from shardplug_ops._shapes import wrap_dims
+from shardplug_ops._shapes import wrap_dim, wrap_dims
 
 family = Family()
 
@@ -33,7 +34,8 @@ def _fftn(input: Tensor, s: Any = None, dim: Any = None, norm: Any = None) -> Di
 def _shift(op: Op, input: Tensor, dim: Any = None) -> Any:
     if not input.ndim:
         return NotImplemented
-    dims, sign = wrap_dims(dim, input.ndim), 1 if op is torch.fft.fftshift else -1
+    given = dim if isinstance(dim, Sequence) and dim else wrap_dims(dim, input.ndim)
+    dims, sign = [wrap_dim(d, input.ndim) for d in given], 1 if op is torch.fft.fftshift else -1
     return input.roll([sign * (input.shape[d] // 2) for d in dims], dims)
 
 
