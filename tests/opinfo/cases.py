@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import itertools
 import os
 import random
 import traceback
@@ -11,8 +12,9 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from tests.opinfo import entries
+from tests.opinfo import entries, numbers
 from tests.opinfo.results import Case, Result
+from tests.ops.helpers import aliasing
 
 import shardplug
 from shardplug import rules
@@ -29,7 +31,20 @@ def run_entry(name, count, seed):
         if isinstance(samples, str):
             return Result(name, left_out=samples)
         rng = random.Random(f"{name} {seed} {dist.get_world_size()}")
-        return Result(name, [_run(s, cuts) for s in samples for cuts in _layouts(s, rng)])
+        cases = [_run(s, cuts) for s in samples for cuts in _layouts(s, rng)]
+        return Result(name, cases + _with_other_numbers(name, samples, max(count // 3, 1), rng))
+
+
+def _with_other_numbers(name, samples, count, rng):
+    """Some samples in each form of `numbers`, cut on the first dim, the last, and in any way."""
+    variants = (v for s in samples if s.variant == "op" for v in numbers.variants(name, s))
+    cases = []
+    for sample in itertools.islice(variants, count * len(numbers.FORMS)):
+        layouts = list(_layouts(sample, rng))
+        last = min(max(sample.tensors[0].ndim, 1), len(layouts)) - 1
+        chosen = sorted({0, last, rng.randrange(len(layouts))})
+        cases += [_run(sample, layouts[at]) for at in chosen]
+    return cases
 
 
 def _layouts(sample, rng):
@@ -108,6 +123,7 @@ def _assert_equal(sample, specs, case, **tolerances):
     def call(args, kwargs):
         with _watching(case, sample.tensors[0].numel()):
             result = sample.call(args, kwargs)
+        aliases = aliasing(result, (args, kwargs))
         result = rules.map_tensors(shardplug.full_tensor, result)
         # All of the result is compared. Gradients flow from the part that has one.
         tracked = [x.requires_grad for x in rules.tensors_in(result)]
@@ -115,9 +131,10 @@ def _assert_equal(sample, specs, case, **tolerances):
         # Zeros are as good as no gradient, so give one to the inputs that dense torch leaves out.
         inputs = list(rules.tensors_in((args, kwargs)))
         spare = [shardplug.full_tensor(inputs[at]).clone() for at in unused or ()]
-        return values, tracked, sample.gauge(result) if any(tracked) else None, spare
+        ends = sample.gauge(result) if any(tracked) and sample.gauge else None
+        return values, tracked, ends, spare, aliases
 
-    unused = _without_gradient(sample)
+    unused = _without_gradient(sample) if sample.gauge else None
     gradients = unused is not None
     assert_equals_dense(call, *sample.inputs, specs=[specs], gradients=gradients, **tolerances)
 

@@ -37,7 +37,7 @@ class Sample:
     inputs: tuple
     """The positional arguments, and the keyword arguments."""
     gauge: Any
-    """OpInfo's function of the result that has a defined gradient."""
+    """OpInfo's function of the result that has a defined gradient, or None to compare none."""
 
     @property
     def tensors(self):

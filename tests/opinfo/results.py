@@ -117,7 +117,11 @@ def page(results, version, ranks, samples):
         "with an empty shard, in reverse, over some of the ranks, with several shards on a rank, "
         "or as a grid. Then the other inputs are split too. Each case compares with dense torch "
         "the shapes, dtypes and values of the results and of the inputs after the call, and the "
-        "gradients for random cotangents wherever dense torch has them.",
+        "gradients for random cotangents wherever dense torch has them. It also compares whether "
+        "each result is a view, is an input, or aliases one.",
+        "Some samples run again with their numbers as 0-dim tensors, and as NumPy scalars, "
+        "wherever dense torch takes those. Each such case repeats its call, and then changes the "
+        "numbers, to show that no cached decision outlives them.",
         "Values must agree to a relative 1e-4 or an absolute 1e-5. Sums that cancel can miss that "
         "through rounding alone, so a case also passes if it agrees to 1e-2, and to 1e-9 when run "
         f"again in float64. That applied to {sum(case.rounded for case in cases)} cases.",

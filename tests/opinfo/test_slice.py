@@ -47,6 +47,7 @@ def _sweep_sin_as(function):
         (lambda x: x.view(7), "raises"),
         (lambda x: x.tan() * x.cos() + 1e-3, "wrong"),
         (lambda x: x.tan() * x.cos().detach(), "wrong"),
+        (lambda x: (x.tan() * x.cos())[...], "wrong"),
     ],
 )
 def test_the_sweep_tells_implementations_apart(pools, function, kind):
@@ -55,3 +56,24 @@ def test_the_sweep_tells_implementations_apart(pools, function, kind):
     counts = kind in ("none", "some")
     assert results.shares([result]) == (1, kind not in ("raises", "wrong"), counts)
     assert f"| `sin` | {kind} |" in results.page([result], "2", [2], 1)
+
+
+def _sweep_a_softmax_that_remembers_its_dim():
+    from tests.opinfo import cases
+
+    dims = {}
+
+    def softmax(input, dim, dtype=None):
+        return torch.special.softmax(input, dims.setdefault(input, dim), dtype=dtype)
+
+    class Plugin:
+        served = staticmethod(shardplug.sharded_op(torch.softmax)(softmax))
+
+    shardplug.register_plugin(Plugin(), "bad-softmax")
+    return cases.run_entry("softmax", 6, 0)
+
+
+def test_the_sweep_finds_a_number_that_is_not_in_a_key(pools):
+    result = pools[0].run(_sweep_a_softmax_that_remembers_its_dim)[0]
+    wrong = [case.where for case in result.cases if case.wrong]
+    assert wrong and all("changed by" in where for where in wrong)

@@ -47,6 +47,13 @@ def map_tensors(func: Callable[[Any], Any], value: Any) -> Any:
     return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
 
 
+def copied(value: Any) -> Any:
+    """Nested arguments in new lists and dicts, which the caller's later changes do not reach."""
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    return type(value)(map(copied, value)) if type(value) in (list, tuple) else value
+
+
 def written(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> list[Any]:
     """The arguments that a call declares it will write: by schema, by name or by `inplace=True`."""
     places = written_places(func) or ([(0, "input")] if kwargs.get("inplace") else [])

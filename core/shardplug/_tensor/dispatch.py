@@ -18,6 +18,7 @@ from shardplug._tensor.calls import Args, Kwargs, tensors_in, written
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.out import into
 from shardplug._tensor.partial import PartialTensor, keep_pending
+from shardplug._tensor.scalars import with_numbers
 from shardplug._tensor.sharded import ShardedTensor, group_in, unwrapped
 from shardplug._tensor.sums import with_sums
 from shardplug._torch import as_local
@@ -96,6 +97,8 @@ def _decide(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
             kwargs = dict(kwargs)
             if (out := kwargs.pop("out")) is not None:
                 return into(out, func, args, kwargs)
+    if call := with_numbers(func, args, kwargs):
+        return func(*call[0], **call[1])
     if (group := group_in((*args, *kwargs.values()), None)) is None:
         raise UnsupportedOpError(f"{op_name(func)} takes its sharded tensors in an unknown form")
     try:
@@ -146,6 +149,7 @@ def runner_for(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """The Runner that would repeat a call which has just been made, if there is one."""
     route = _route(func)
     changed = func in _torch.DROPPED or not kwargs.keys().isdisjoint({"out", *route.renames})
+    changed = changed or with_numbers(func, args, kwargs) is not None
     return route.replayer.replay(args, kwargs) if route.replayer and not changed else None
 
 

@@ -8,6 +8,7 @@ Hand-written implementations always run in full.
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Hashable
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from shardplug import _torch
 from shardplug._layout.layout import Layout
+from shardplug._layout.split import Interned
 from shardplug._tensor import guards
 from shardplug._tensor.calls import Args, Kwargs, written, written_places
 from shardplug._tensor.operands import Watcher
@@ -34,8 +36,8 @@ class Direct(NamedTuple):
     fixed: Args | None
     """What to pass after the first argument, in place of the call's other arguments."""
     layout: Layout | None
-    if_contiguous: bool
-    """Whether `layout` fits only a result that came out contiguous."""
+    verify: bool
+    """Whether the result may not be contiguous, or may have a shape that depends on data."""
     finish: Callable[[Any, Args, Kwargs], Any]
     """Takes any result that is not one new tensor which `layout` fits."""
     when_tracking: Runner | None = None
@@ -47,8 +49,11 @@ class Direct(NamedTuple):
         if self.when_tracking and _torch.tracking():
             return self.when_tracking(args, kwargs)
         out = self.op(*args, **kwargs) if self.fixed is None else self.op(args[0], *self.fixed)
-        if self.layout and type(out) is Tensor and (not self.if_contiguous or out.is_contiguous()):
-            return tag(out, self.layout)
+        layout = self.layout if type(out) is Tensor else None
+        if layout and (
+            not self.verify or (out.is_contiguous() and out.shape == layout.local_shape)
+        ):
+            return tag(out, layout)
         return self.finish(out, args, kwargs)
 
 
@@ -118,7 +123,16 @@ def _key(value: Any, numbers: bool = True) -> Any:
         items = value.items() if isinstance(value, dict) else value
         return kind, *[_key(item, numbers) for item in items]
     # With its class, since True equals 1, yet `std(x, True)` and `std(x, 1)` are different calls.
-    return kind, value if isinstance(value, Hashable) else object()
+    return kind, value if _is_constant(value) else object()
+
+
+def _is_constant(value: Any) -> bool:
+    """Whether equal keys mean equal contents. Most objects keep their hash when they change."""
+    kind: Any = type(value)
+    if kind.__hash__ is not object.__hash__:
+        return isinstance(value, Hashable)
+    has_state = hasattr(value, "__dict__") or hasattr(value, "__slots__")
+    return not has_state or inspect.isroutine(value) or isinstance(value, type | Interned)
 
 
 def _call_key(args: Args, kwargs: Kwargs, numbers: bool) -> Any:

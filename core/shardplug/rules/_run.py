@@ -9,7 +9,7 @@ from torch import Tensor
 from shardplug._layout.layout import Layout
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor import replays
-from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in, written
+from shardplug._tensor.calls import Args, Kwargs, copied, map_tensors, tensors_in, written
 from shardplug._tensor.sharded import layout_of
 from shardplug._tensor.sums import summed
 from shardplug._torch import as_local
@@ -63,7 +63,7 @@ class Rule:
 
         if any(x.layout is not torch.strided or x.is_nested for x in tensors_in((args, kwargs))):
             return None
-        args, kwargs = map_tensors(stand_in, (args, kwargs))
+        args, kwargs = map_tensors(stand_in, copied((args, kwargs)))
         dims = self.describe(*args, **kwargs)
         if dims is None:
             return None

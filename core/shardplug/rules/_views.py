@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardplug._layout.layout import Layout
 from shardplug._plugins.marker import sharded_op
-from shardplug._tensor.calls import Args, Kwargs, tensors_in
+from shardplug._tensor.calls import Args, Kwargs, copied, tensors_in
 from shardplug._tensor.guards import GuardedTensor, guard_views
 from shardplug._tensor.replays import Direct
 from shardplug._tensor.sharded import tag
@@ -53,7 +53,7 @@ def view(op: Callable[..., Any], plan: Callable[..., Any], **options: Any) -> Ca
     def replay(args: Args, kwargs: Kwargs) -> Direct | None:
         if not args or next(tensors_in((args[1:], kwargs)), None) is not None:
             return None
-        found = plan(*args, **kwargs)
+        found = plan(*copied(args), **copied(kwargs))
         return found._run if type(found) is View else None
 
     by_plan.replay = replay  # type: ignore[attr-defined]

@@ -10,10 +10,10 @@ static PyObject *dtype_of, *shape_of, *kind_of, *strides_of, *is_contiguous;
 static PyObject *dispatching, *has_modes, *tracking;
 static PyObject *dispatch_off, *dispatch_on, *learnt, *rare_key, *failed_call;
 static descrgetfunc read_attribute;
-static PyObject *s_class, *s_layout, *s_start, *s_stop, *s_step;
+static PyObject *s_class, *s_layout, *s_local_shape, *s_start, *s_stop, *s_step;
 
 /* The fields of `Direct`, and of `_Learnt`. */
-enum { OP, FIXED, LAYOUT, IF_CONTIGUOUS, FINISH, WHEN_TRACKING };
+enum { OP, FIXED, LAYOUT, VERIFY, FINISH, WHEN_TRACKING };
 enum { RUNNERS, NUMBERS };
 
 #define CALL(...) PyObject_CallFunctionObjArgs(__VA_ARGS__, NULL)
@@ -120,6 +120,18 @@ static PyObject *call_fixed(PyObject *op, PyObject *first, PyObject *fixed) {
     return out;
 }
 
+/* Whether a result is contiguous and has the layout's local shape. -1 passes on a failure. */
+static int fits(PyObject *out, PyObject *layout) {
+    int result = holds(CALL(is_contiguous, out));
+    if (result <= 0) return result;
+    PyObject *shape = read_attribute(shape_of, out, tensor);
+    PyObject *wanted = shape ? PyObject_GetAttr(layout, s_local_shape) : NULL;
+    result = wanted ? PyObject_RichCompareBool(shape, wanted, Py_EQ) : -1;
+    Py_XDECREF(shape);
+    Py_XDECREF(wanted);
+    return result;
+}
+
 static PyObject *run_direct(PyObject *direct, PyObject *args, PyObject *kwargs) {
     PyObject *other = PyTuple_GetItem(direct, WHEN_TRACKING);
     int tracked = other == Py_None ? 0 : holds(PyObject_CallNoArgs(tracking));
@@ -131,8 +143,7 @@ static PyObject *run_direct(PyObject *direct, PyObject *args, PyObject *kwargs) 
     if (!out) return NULL;
     PyObject *layout = PyTuple_GetItem(direct, LAYOUT), *result = NULL;
     int ready = layout != Py_None && (PyObject *)Py_TYPE(out) == tensor;
-    if (ready && PyTuple_GetItem(direct, IF_CONTIGUOUS) == Py_True)
-        ready = holds(CALL(is_contiguous, out));
+    if (ready && PyTuple_GetItem(direct, VERIFY) == Py_True) ready = fits(out, layout);
     if (!ready)
         result = CALL(PyTuple_GetItem(direct, FINISH), out, args, kwargs);
     else if (ready > 0 && !PyObject_SetAttr(out, s_class, sharded) &&
@@ -219,8 +230,8 @@ static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native", 
                                     .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    PyObject **names[] = {&s_class, &s_layout, &s_start, &s_stop, &s_step};
-    const char *texts[] = {"__class__", "_layout", "start", "stop", "step"};
+    PyObject **names[] = {&s_class, &s_layout, &s_local_shape, &s_start, &s_stop, &s_step};
+    const char *texts[] = {"__class__", "_layout", "local_shape", "start", "stop", "step"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)
         if (!(*names[i] = PyUnicode_InternFromString(texts[i]))) return NULL;
     return PyModule_Create(&module);
