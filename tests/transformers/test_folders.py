@@ -138,6 +138,10 @@ def test_a_bad_config_is_refused_with_the_whole_reason(tmp_path):
     for text, reason in (
         (LARGE | {"hidden_size": 100}, "hidden size (100) is not a multiple"),
         (LARGE | {"hidden_size": "big"}, "expected int, got str"),
+        (LARGE | {"hidden_size": 0}, "In the config, hidden_size is 0"),
+        (LARGE | {"num_attention_heads": 0}, "num_attention_heads is 0"),
+        (LARGE | {"dtype": "bf16"}, "self.dtype"),
+        (LARGE | {"architectures": "LlamaModel"}, "architectures must be a list"),
         (LARGE | {"hidden_act": "siluu"}, "KeyError: 'siluu'"),
         (LARGE | {"model_type": "lama"}, "pip install --upgrade transformers"),
         ({"hidden_size": 8}, f"Unrecognized model in {config}"),
@@ -148,6 +152,15 @@ def test_a_bad_config_is_refused_with_the_whole_reason(tmp_path):
         status, _, error = here("plan", config, "-n", 2)
         assert (status, error.count("\n")) == (1, 1)
         assert reason in error
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_an_empty_table_is_planned(tmp_path):
+    config = tmp_path / f"{dist.get_rank()}.json"
+    config.write_text(json.dumps(LARGE | {"vocab_size": 0, "num_hidden_layers": 1}))
+    status, out, _ = here("plan", config, "-n", 2)
+    assert status == 0
+    assert "0 x 8192" in out
 
 
 def test_a_config_from_a_windows_editor_is_read(tmp_path):

@@ -59,6 +59,7 @@ def _deal(survey: Survey, blocks: list[Block], budget: Budget, level: bool) -> t
     count, deal = len(budget.ranks), []
     own = Budget(budget.ranks, list(budget.used))
     whole = sum(x.nbytes for x in survey.parameters.values())
+    blocks = [block for block in blocks if block.units]  # an empty table has nothing to deal
     for block in sorted(blocks, key=lambda block: -_bytes(survey, block) / block.units):
         size = _bytes(survey, block)
         whole -= size

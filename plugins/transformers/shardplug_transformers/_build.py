@@ -3,6 +3,7 @@
 import json
 import re
 import tempfile
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from transformers.configuration_utils import get_configuration_file
 from transformers.models.auto import modeling_auto
 
 from shardplug_transformers._files import USE_TRANSFORMERS, ModelFiles, read_settings, reason
+
+_SIZES = ("_size", "_dim", "_heads", "_head", "_embd", "d_model")  # how such settings end
 
 
 def read_config(
@@ -59,18 +62,36 @@ def _parse(kind: Any, path: Path, changes: dict[str, Any]) -> Any:
     """A file as one kind of config."""
     # transformers takes only a file in plain UTF-8, which is not what every editor writes.
     with tempfile.NamedTemporaryFile("w", suffix=".json") as plain:
-        json.dump(read_settings(path), plain)
+        json.dump(settings := read_settings(path), plain)
         plain.flush()
         try:
             config, unknown = kind.from_pretrained(
                 plain.name, trust_remote_code=False, return_unused_kwargs=True, **changes
             )
         except Exception as error:  # a config's own validation raises what it likes
-            text = reason(error).replace(plain.name, str(path))
+            text = _explain(error, settings | changes).replace(plain.name, str(path))
             raise ValueError(f"cannot use {path}: {text}") from error
     if wrong := sorted(changes.keys() & unknown.keys()):
         raise TypeError(f"{type(config).__name__} has no setting {wrong[0]!r}")
+    if not isinstance(config.architectures or [], list | tuple):
+        raise ValueError(
+            f"cannot use {path}: architectures must be a list of class names, not "
+            f"{config.architectures!r}"
+        )
     return config
+
+
+def _explain(error: Exception, settings: dict[str, Any]) -> str:
+    """Why a config failed. Python's own errors name no setting, so the likely ones are added."""
+    text = reason(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    frames[:] = [each for each in frames if each.filename.startswith(transformers.__path__[0])]
+    if frames and isinstance(error, TypeError | AttributeError | LookupError | ArithmeticError):
+        text += f" (in {frames[-1].name}: `{frames[-1].line}`)"
+    sizes = {key: value for key, value in settings.items() if key.endswith(_SIZES)}
+    if empty := [f"{key} is {n}" for key, n in sizes.items() if type(n) is int and n <= 0]:
+        text = f"{text.rstrip('.')}. In the config, {' and '.join(empty)}"
+    return text
 
 
 def read_generation_config(files: ModelFiles) -> Any:
@@ -97,6 +118,8 @@ def named_class(config: Any) -> Any:
     with the Auto classes. Some Ministral models name Mistral's class, for one.
     """
     named = getattr(transformers, str(next(iter(config.architectures or ()), "")), None)
+    if not (isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)):
+        return None
     kind = getattr(named, "config_class", None)
     if kind is not None and not isinstance(config, kind):
         for name, auto in vars(modeling_auto).items():
@@ -132,7 +155,8 @@ def build(config: Any, model_class: Any, dtype: torch.dtype) -> Any:
             model = make(config, dtype=dtype)
     except Exception as error:
         raise ValueError(
-            f"cannot build {config.name_or_path!r} as {model_class.__name__}: {reason(error)}"
+            f"cannot build {config.name_or_path!r} as {model_class.__name__}: "
+            + _explain(error, vars(config))
         ) from error
     # Some models overflow unless certain weights stay in float32.
     for pattern, wide in model._get_dtype_plan(dtype).items():

@@ -70,7 +70,7 @@ def _plan(options: argparse.Namespace) -> int:
         from shardplug_transformers._report import as_text, report
 
         found = report(options, files)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         if options.json:
             print(json.dumps({"error": str(error)}))
         return _fail("plan", error)
