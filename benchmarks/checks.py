@@ -42,8 +42,8 @@ def decoder(model: Any) -> Callable[[], None]:
     @torch.no_grad()
     def step() -> None:
         nonlocal ids, cache
-        output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        ids, cache = shardplug.full_tensor(output.logits).argmax(-1), output.past_key_values
+        output = model(ids, cache=cache, use_cache=True, logits_to_keep=1)
+        ids, cache = shardplug.full_tensor(output.logits).argmax(-1), output.cache
 
     return step
 
