@@ -129,3 +129,17 @@ def test_the_wrong_kind_of_tensor_is_refused(tmp_path):
     for convert in (shardplug.from_dtensor, shardplug.from_torch_sharded):
         with pytest.raises(TypeError, match=r"needs torch's .*, not shardplug's ShardedTensor"):
             convert(x)
+
+
+@pytest.mark.ranks(3)
+def test_dtensors_own_constructors_take_a_sum_and_refuse_a_shard(world_size):
+    from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
+
+    mesh, dense = DeviceMesh("cpu", list(range(world_size))), torch.randn(2, 4, 3)
+    x = shardplug.shard_tensor(dense, shardplug.ChunkShardingSpec(0, range(world_size)))
+    for make in (DTensor.from_local, distribute_tensor):
+        for placement in (Shard(0), Replicate()):
+            with pytest.raises(TypeError, match="to_dtensor"):
+                make(x, mesh, [placement])
+            ours, theirs = (make(each.sum(0), mesh, [placement]) for each in (x, dense))
+            torch.testing.assert_close(ours.full_tensor(), theirs.full_tensor())

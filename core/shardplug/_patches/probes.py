@@ -128,6 +128,34 @@ def _assignment(name: str) -> Probe:
     return lambda x: _raises(Reached, setattr, _plain(), name, x.detach())
 
 
+def _part(name: str) -> Probe:
+    def probe(x: Tensor) -> bool:
+        plain = torch.ones(2, device="cpu", dtype=torch.complex64)
+        return _raises(Reached, setattr, plain, name, x.detach())
+
+    return probe
+
+
+def _aliases(x: Tensor) -> bool:
+    makers: Any = _plain().new, torch.autograd.Variable
+    return all(type(make(x)) is ShardedTensor for make in makers)
+
+
+def _copies(x: Tensor) -> bool:
+    calls = (_plain().new_tensor, x), (torch.nested.nested_tensor, [x]), (_plain().set_, x)
+    return all(_raises(Reached, *call) for call in calls)
+
+
+def _dlpack(x: Tensor) -> bool:
+    exports = vars(torch)["to_dlpack"], torch.utils.dlpack.to_dlpack
+    return all(_raises(TypeError, export, x) for export in exports)
+
+
+def _dtensor(x: Tensor) -> bool:
+    steps = "_FromTorchTensor.apply(", "Shard._make_shard_tensor(", "._make_replicate_tensor("
+    return all(_says("distributed/tensor/_api.py", step)(x) for step in steps)
+
+
 def _tensor_hook(x: Tensor) -> bool:
     (plain := _plain()).register_hook(lambda grad: x.detach())
     return _raises(Reached, plain.sum().backward)
@@ -163,6 +191,14 @@ PROBES: dict[str, Probe] = {
     "activation checkpointing": _checkpointing,
     "assignment to Tensor.data": _assignment("data"),
     "assignment to Tensor.grad": _assignment("grad"),
+    "assignment to Tensor._grad": _assignment("_grad"),
+    "assignment to Tensor.real": _part("real"),
+    "assignment to Tensor.imag": _part("imag"),
+    "Tensor.new and Variable": _aliases,
+    "Tensor.new_tensor, Tensor.set_ and nested_tensor": _copies,
+    "to_dlpack": _dlpack,
+    "jagged tensors": _says("nested/_internal/nested_tensor.py", "import jagged_torch_function"),
+    "DTensor": _dtensor,
     "Tensor.register_hook": _tensor_hook,
     "the gradients that are passed to backward": _seeds,
     "errors in backward": _engine,

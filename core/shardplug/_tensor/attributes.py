@@ -13,11 +13,14 @@ from torch import Tensor
 
 from shardplug import _torch
 from shardplug._layout.layout import Layout
-from shardplug._tensor import autograd, partial
-from shardplug._tensor.calls import map_tensors
+from shardplug._plugins.spellings import op_name
+from shardplug._tensor import autograd, memory, partial
+from shardplug._tensor.calls import map_tensors, tensors_in
 from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.sharded import ShardedTensor, full_tensor, layout_of, tag, to_local
+from shardplug._tensor.sharded import ShardedTensor, full_tensor, tag, to_local
+from shardplug._tensor.sums import summed
 from shardplug._torch import as_local
+from shardplug.errors import UnsupportedOpError
 
 Handler = Callable[..., Any]
 _T: Any = Tensor
@@ -78,7 +81,9 @@ def _globally(func: Handler) -> Handler:
     return locally(lambda *args, **kwargs: func(*map(whole, args), **map_tensors(whole, kwargs)))
 
 
-def _alias(get: Handler) -> Handler:
+def aliasing(get: Handler) -> Handler:
+    """`get`, which returns an alias of a local tensor, for a sharded or partial one."""
+
     def handler(input: Tensor) -> Tensor:
         with as_local():
             if isinstance(input, ShardedTensor):
@@ -95,26 +100,6 @@ def _detach_in_place(input: Tensor) -> Tensor:
         if type(input._base) is Tensor:
             _torch.swap_contents(input, input.detach())
         return input.detach_()
-
-
-def _set_data(x: Tensor, value: Tensor) -> None:
-    if isinstance(x, PartialTensor):
-        x._sum.take()
-        value = full_tensor(value)
-    layout = layout_of(value) or layout_of(x)
-    if isinstance(x, ShardedTensor) and layout:
-        grad = x.grad if x.is_leaf and layout.bare is not x._layout.bare else None
-        if layout_of(value) is None:
-            layout = layout.fresh
-        with torch.no_grad():
-            value = to_local(value, layout)
-        with as_local():
-            x.data, x._layout = value, layout
-        if grad is not None:
-            x.grad = grad if grad.shape == x.shape else None
-    else:
-        with as_local():
-            x.data = value
 
 
 def _base(x: Tensor) -> Tensor | None:
@@ -160,17 +145,35 @@ def _refuse_export(x: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
+def _whole_only(func: Handler, reason: str) -> Handler:
+    """Refuse `func` on a sharded tensor. The fallback would change only its gathered copy."""
+
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        tensors = list(tensors_in((args, kwargs)))
+        if any(isinstance(x, ShardedTensor) for x in tensors):
+            raise UnsupportedOpError(
+                f"cannot call {op_name(func)} on a sharded tensor, since {reason}. "
+                "Call it on full_tensor(x), and shard the result"
+            )
+        summed(tensors)
+        return locally(func)(*args, **kwargs)
+
+    return handler
+
+
 def _no_attribute(x: Tensor) -> NoReturn:
     raise AttributeError(f"a {type(x).__name__} has no array interface")
 
 
 _SPECIAL: dict[Any, Handler] = {
-    _T.detach: _alias(_T.detach),
-    torch.detach: _alias(_T.detach),
+    _T.detach: aliasing(_T.detach),
+    torch.detach: aliasing(_T.detach),
     _T.detach_: _detach_in_place,
     torch.detach_: _detach_in_place,
-    _T.data.__get__: _alias(_T.data.__get__),
-    _T.data.__set__: _set_data,
+    _T.data.__get__: aliasing(_T.data.__get__),
+    _T.data.__set__: memory.set_data,
+    _T.resize_as_: memory.resize_as,
+    torch.resize_as_: memory.resize_as,
     _T._base.__get__: _base,
     _T.__repr__: _repr,
     _T.__format__: _format,
@@ -187,3 +190,22 @@ _SPECIAL: dict[Any, Handler] = {
     torch.autograd.backward: autograd.backward,
     torch.autograd.grad: autograd.grad,
 }
+if hasattr(_T, "const_data_ptr"):
+    _SPECIAL[_T.const_data_ptr] = _refuse_export
+
+
+def _with_overloads(*packets: Any) -> list[Any]:
+    return [op for p in packets for op in (p, *(getattr(p, name) for name in p.overloads()))]
+
+
+_aten = torch.ops.aten
+_WHOLE_ONLY = {
+    "no rank has all of its memory": [
+        *(_T.as_strided_, torch.as_strided_),
+        *_with_overloads(_aten.as_strided_, _aten.set_, _aten.set_data),
+    ],
+    "it cannot be pickled or unpickled": [_T.__setstate__],
+    # Later releases of torch have no named tensors.
+    "its dims cannot have names": [_T.rename_, _T.names.__set__] if hasattr(_T, "names") else [],
+}
+_SPECIAL |= {f: _whole_only(f, reason) for reason, funcs in _WHOLE_ONLY.items() for f in funcs}

@@ -76,9 +76,15 @@ def set_grad(x: Tensor, grad: Tensor | None) -> None:
 
 
 def register_hook(x: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
-    layout = layout_of(x)
+    # A leaf's hooks outlive a change of its layout. Any other hook stays with its node's shape.
+    attributes = vars(x) if x.is_leaf else {"_layout": layout_of(x)}
+
+    def fitting(grad: Tensor) -> Any:
+        layout = attributes.get("_layout")
+        return returned(hook(lent(grad, layout)), layout)
+
     with as_local():
-        return x.register_hook(lambda grad: returned(hook(lent(grad, layout)), layout))
+        return x.register_hook(fitting)
 
 
 def tensor_backward(
