@@ -17,8 +17,16 @@ FORMS = {
     "NumPy scalars": lambda number: np.array(number)[()],
 }
 MOST_CHANGES = 3
-# These kernels trust such numbers, and may read past their memory if one is changed.
-UNCHECKED = ("as_strided", "native_", "_native_", "_batch_norm", "_upsample", "torch.ops.")
+# These kernels trust such numbers, and may return stray memory if one is changed.
+UNCHECKED = (
+    "as_strided",
+    "grid_sampler",
+    "native_",
+    "_native_",
+    "_batch_norm",
+    "_upsample",
+    "torch.ops.",
+)
 
 
 def variants(name, sample):

@@ -58,7 +58,7 @@ def write_after_no_grad(op):
             results = list(rules.tensors_in(op(x * 1)))
         for y in results:
             if not y._is_view():  # torch refuses to write such a view
-                y += x[1, 1, 1]
+                y += x.amax()
         return results
 
     return run
