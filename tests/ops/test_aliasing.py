@@ -24,6 +24,8 @@ OPS = {
     "index": lambda x: x[torch.tensor([2, 0])],
     "element": lambda x: x.take(torch.tensor(5)),
     "embedding": lambda x: F.embedding(torch.tensor([2, 0]), x[:, 0]),
+    "reshape that copies": lambda x: x.transpose(0, 1).reshape(2, 12),
+    "flatten that copies": lambda x: x.mT.flatten(),
     "diag_embed": lambda x: x.diag_embed(),
     "matrix times batch": lambda x: x[0].T[:, :1].expand(4, 2).clone() @ x,
     "several results": lambda x: torch.var_mean(x, 0),
@@ -32,6 +34,8 @@ OPS = {
     "linear": lambda x: F.linear(x, WEIGHT),
     # In dense torch these are views of a temporary.
     "linear with a bias": lambda x: F.linear(x, WEIGHT, BIAS),
+    "ravel that copies": lambda x: x.mT.ravel(),
+    "losses": lambda x: F.cross_entropy(x, torch.ones(3, 4, dtype=torch.int64), reduction="none"),
     "einsum": lambda x: torch.einsum("abi,oi->oab", x, WEIGHT),
     "repeat_interleave": lambda x: x.repeat_interleave(2, 0),
     # And these of the input.

@@ -167,7 +167,11 @@ def _classify(
     if smoothing > 0:
         losses = losses * (1 - smoothing) - over_classes(scores) * (smoothing / classes)
     losses = losses.masked_fill(ignored, 0)
-    total = losses if reduction == _NONE else losses.sum()
+    if reduction == _NONE:
+        losses = losses.to(model.dtype)
+        # The kernels take 2 dims or 4, and torch reshapes any other input around them.
+        return losses if input.ndim in (1, 2, 4) or smoothing > 0 else viewed(losses)
+    total = losses.sum()
     return (total / shares.sum() if reduction == _MEAN else total).to(model.dtype)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from shardplug import Layout, Split, op_name
 from shardplug.rules import View
 from shardplug_ops._family import Family, Op
+from shardplug_ops._local import unviewed, viewed
 from shardplug_ops._shapes import even_layout, moved_to, sharded_layout, wrap_dims
 from shardplug_ops._viewing import Plan, after_move, declined, guarded_move, planned, view_layout
 
@@ -29,16 +30,20 @@ def _reshape(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
         return lambda x: x
     if out.untyped_storage() is not meta.untyped_storage():
         # Dense torch copies here, so no later write may reach the base.
-        return lambda x: _reshaped_copy(x.clone(memory_format=torch.contiguous_format), out.shape)
+        if op is torch.ravel:
+            return lambda x: viewed(_reshaped_copy(x, out.shape))
+        return lambda x: _reshaped_copy(x, out.shape)
     if target := _refolded(layout, out.shape):
         return View(target.with_strides(out.stride()), Tensor.view, *(target.local_shape or [()]))
     return lambda x: _by_moving(x, out.shape, lambda x, to: guarded_move(x, to, op_name(op)))
 
 
 def _reshaped_copy(x: Tensor, shape: torch.Size) -> Tensor:
-    if _refolded(sharded_layout(x), shape):
-        return x.view(shape)
-    return _by_moving(x, shape, moved_to)
+    """As in torch, the result is no view of the copy."""
+    x = x.clone(memory_format=torch.contiguous_format)
+    if target := _refolded(sharded_layout(x), shape):
+        return View(target, torch.ops.aten._unsafe_view.default, target.local_shape)(x)
+    return unviewed(_by_moving(x, shape, moved_to))
 
 
 def _by_moving(x: Tensor, shape: torch.Size, move: Callable[[Tensor, Layout], Tensor]) -> Tensor:
