@@ -62,7 +62,7 @@ def test_the_example_resumes_under_torchrun_after_a_rank_is_killed(tmp_path, mon
     torch.testing.assert_close(saved, dict(dense.state_dict()), rtol=1e-4, atol=1e-5)
 
 
-def test_a_script_with_its_own_groups_restarts_until_the_limit(start, monkeypatch):  # noqa: F811
+def test_a_script_with_its_own_groups_restarts_and_gets_stuck(start, monkeypatch):  # noqa: F811
     monkeypatch.setenv("SHARDPLUG_DISABLE", "SHM")
     source = """
 assert attempt == 0 or not pathlib.Path("/proc", pathlib.Path(f"child{rank}").read_text()).exists()
@@ -73,19 +73,23 @@ for _ in range(1 + attempt):
     late(dist.init_process_group, "gloo")
     print(attempt, *work(), shardplug.group_of().transport.name)
 dist.barrier()
-if rank == 1:
+if (rank, attempt) == (1, 0):
     try:
         shardplug.group_of().give_up("a fault that stays in the store")
     finally:
-        raise KeyError(f"attempt {attempt}") from None
+        raise KeyError("the first") from None
+if (rank, attempt) == (0, 1):  # rank 1 is stuck
+    os.environ["SHARDPLUG_TIMEOUT"] = "1"
+    shardplug.group_of().all_reduce(torch.ones(1))
 time.sleep(120)
 """
     status, out, err = finish(start(JOB + source, "-n", "2", "--max-restarts", "1"))
     assert (status, out) == (1, "0 2.0 2.0 gloo\n" * 2 + "1 2.0 2.0 gloo\n" * 4), err
     first, *rest = err.splitlines()
-    assert first == "shardplug run: restarting (1 of 1) because rank 1 raised KeyError: 'attempt 0'"
-    assert rest[-2:] == ["KeyError: 'attempt 1'", "shardplug run: rank 1 raised the error above"]
-    assert "attempt 0" not in "".join(rest)
+    assert first == "shardplug run: restarting (1 of 1) because rank 1 raised KeyError: 'the first'"
+    assert "timed out after 1 s (SHARDPLUG_TIMEOUT) waiting for rank 1." in rest[-2]
+    assert rest[-1] == "shardplug run: rank 0 raised the error above"
+    assert not [line for line in rest if "the first" in line or "killed" in line]
 
 
 def test_machines_whose_restart_counts_differ_meet(start, monkeypatch):  # noqa: F811
@@ -102,22 +106,16 @@ print(attempt, *work())
     assert "restarting (1 of 1) because rank 1 exited with status 3" in second[2]
 
 
-@pytest.mark.parametrize(
-    ("ranks", "disabled", "wait"),
-    [("2", "", "time.sleep(120)"), ("3", "shm", "os.kill(os.getpid(), signal.SIGSTOP)")],
-    ids=["stuck", "stopped"],
-)
-def test_the_timeout_names_the_rank(start, monkeypatch, ranks, disabled, wait):  # noqa: F811
-    monkeypatch.setenv("SHARDPLUG_DISABLE", disabled)
-    source = f"""
-        import os, signal, time, torch, shardplug
+def test_the_timeout_names_a_stopped_rank_among_three(start):  # noqa: F811
+    source = """
+        import os, signal, torch, shardplug
         group = shardplug.group_of()
         os.environ["SHARDPLUG_TIMEOUT"] = "1"
         if group.rank == 1:
-            {wait}
+            os.kill(os.getpid(), signal.SIGSTOP)
         group.all_reduce(torch.ones(1))
     """
-    status, _, err = finish(start(source, "-n", ranks))
+    status, _, err = finish(start(source, "-n", "3"))
     *_, error, summary = err.splitlines()
     assert "timed out after 1 s (SHARDPLUG_TIMEOUT) waiting for rank 1." in error
     assert summary.endswith("raised the error above")
@@ -153,4 +151,3 @@ def test_a_group_does_not_read_the_faults_of_an_earlier_one_in_its_store():
     for _ in range(2):
         time.sleep(0.25 * dist.get_rank())
         assert shardplug.group_of(process_group).all_reduce(torch.ones(1)) == 2
-    dist.destroy_process_group(process_group)

@@ -3,6 +3,8 @@ import sys
 import pytest
 from tests.plugins.fakes import Site
 
+# If it were first imported inside a test, it would keep that test's registry.
+import shardplug._api  # noqa: F401
 from shardplug._plugins import discovery, inventory
 from shardplug._plugins.registry import Registry
 

@@ -37,4 +37,3 @@ def test_a_setting_that_will_not_work_warns_at_first_use(monkeypatch, name, valu
     with pytest.warns(UserWarning, match=message) as caught:
         shardplug.group_of(process_group)
     assert len(caught) == 1
-    dist.destroy_process_group(process_group)
