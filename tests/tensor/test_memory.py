@@ -446,3 +446,13 @@ def test_parametrizations_are_removed(kind, swap, world_size):
             model(x).square().sum().backward()
     assert swap or type(sharded.weight) is ShardedTensor
     assert_same([sharded.weight, sharded.weight.grad], [dense.weight, dense.weight.grad])
+
+
+@pytest.mark.ranks(3)
+def test_ranks_that_hold_nothing_know_which_views_are_the_same():
+    def call(x):
+        pairs = (x, x.detach()), (x[0], x[0]), (x[0], x[1]), (x, x.t()), (x, full_tensor(x) * 1)
+        return [one.is_set_to(other) for one, other in pairs]
+
+    specs = [[ChunkShardingSpec(dim, [0, 1, 2])] for dim in (0, 1)]
+    assert_equals_dense(call, torch.randn(4, 4), specs=specs)

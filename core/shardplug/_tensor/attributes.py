@@ -1,6 +1,6 @@
 """What the core answers itself: attributes, `repr`, copying and autograd's entry points.
 
-None of these communicates, except to move a value or gradient that is being assigned.
+None of these communicates, except `is_set_to` and the assignment of a value or gradient.
 """
 
 import copy
@@ -29,7 +29,7 @@ _LOCAL = {
     *(_T.element_size, _T.get_device, torch.get_device, _T.is_signed, torch.is_signed),
     *(_T.is_floating_point, torch.is_floating_point, _T.is_complex, torch.is_complex),
     *(_T.is_conj, torch.is_conj, _T.is_neg, torch.is_neg, _T.is_inference, torch.is_inference),
-    *(_T.is_pinned, _T.is_shared, _T.share_memory_, _T.record_stream, _T.is_set_to, _T.__dir__),
+    *(_T.is_pinned, _T.is_shared, _T.share_memory_, _T.record_stream, _T.__dir__),
     *(_T.untyped_storage, _T.storage, _T.storage_offset, _T.__dlpack_device__),
     *(_T.retain_grad, _T.register_post_accumulate_grad_hook),
     _T.requires_grad_,
@@ -174,6 +174,7 @@ _SPECIAL: dict[Any, Handler] = {
     _T.data.__set__: memory.set_data,
     _T.resize_as_: memory.resize_as,
     torch.resize_as_: memory.resize_as,
+    _T.is_set_to: memory.is_set_to,
     _T._base.__get__: _base,
     _T.__repr__: _repr,
     _T.__format__: _format,

@@ -82,6 +82,17 @@ def resize_as(input: Tensor, the_template: Tensor, *, memory_format: Any = None)
     return input.resize_(the_template.shape, memory_format=memory_format)
 
 
+def is_set_to(x: Tensor, tensor: Tensor) -> bool:
+    """Ranks compare their answers, since empty parts of different views can look alike."""
+    with as_local():
+        same = x.is_set_to(tensor)
+    one, other = layout_of(x), layout_of(tensor)
+    if one is None or other is None:
+        return same and one is other
+    alike = one.bare is other.bare and one.strides == other.strides
+    return alike and all(one.group.exchange(same))
+
+
 def _replace(action: str, x: ShardedTensor, value: Tensor, assign: Callable[..., Any]) -> bool:
     """Give `x` its part of `value`. Return whether the two now share memory."""
     if value.layout is not torch.strided or value.is_nested or value.is_quantized:
