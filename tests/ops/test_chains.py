@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from shardplug import EnumerableShardingSpec, ShardMetadata
+from shardplug import EnumerableShardingSpec, ShardMetadata, full_tensor
 from shardplug.testing import RankPool, assert_equals_dense
 
 
@@ -36,6 +36,74 @@ def assigned(x, y, n):
 def like(x, y):
     """The second input, with its layout scrambled into the shape of `x`."""
     return y.flatten().repeat(math.ceil(x.numel() / y.numel()))[: x.numel()].reshape(x.shape)
+
+
+def fresh(x, n):
+    """A result that is not a view in dense torch, so that it can be written. Some are partial."""
+    makers = [
+        lambda x: x * 1,
+        lambda x: x.to(torch.complex128).real.clone(),
+        lambda x: torch.cat([x, x], dim(x, n)),
+        lambda x: x.flip(dim(x, n)),
+        lambda x: x.sum(dim(x, n), keepdim=True),
+        lambda x: x.roll(1),
+        lambda x: F.pad(x, (1, 0)),
+        lambda x: x.cumsum(dim(x, n)),
+    ]
+    return makers[n](x)
+
+
+def hooked(x, hook):
+    x.register_hook(hook)
+    return x
+
+
+def with_data(x, change):
+    x.data = change(x.data)
+    return x
+
+
+def with_data_written(x):
+    x.data.mul_(-2)
+    return x
+
+
+def set_to(x, change):
+    with torch.no_grad():
+        return x.set_(change(x.detach()))
+
+
+def made_in(mode, x, n):
+    with mode():
+        return fresh(x, n)
+
+
+def first_read_in(mode, x):
+    """A pending sum is taken by its first use, whose grad mode must not matter."""
+    with mode():
+        x.abs()
+    return x
+
+
+def small_integers(x):
+    """No sum of a few of these is rounded, so half precision gives one answer in any order."""
+    return (x * 1.37 + 0.123).floor().clamp(-2, 2)
+
+
+def in_half(work, x, y, n):
+    if x.numel() > 60:
+        return x
+    dtype = torch.float16 if n % 2 else torch.bfloat16
+    weight = like(x.new_empty(3, x.shape[-1]), y)
+    x, weight = ((small_integers(v.detach()) + (v - v.detach())).to(dtype) for v in (x, weight))
+    return hooked(work(x, weight).double(), small_integers) / 8
+
+
+def cancelling(x, weight):
+    """Terms that overflow float16, in a sum that is zero."""
+    ones = x.detach().abs().clamp(1, 1)
+    large = torch.cat([ones * 8192, ones * -8192], -1)
+    return x + F.linear(large, torch.ones(1, large.shape[-1], dtype=x.dtype)) * 16
 
 
 # Each step takes the running value, the second input and a number, and keeps at least one dim.
@@ -71,6 +139,24 @@ STEPS = {
     "write a row": lambda x, y, n: written(x, lambda x: x.transpose(0, -1)[-1]),
     "write a reshape": lambda x, y, n: written(x.contiguous(), lambda x: refactored(x, n)[0]),
     "assign": assigned,
+    "hook": lambda x, y, n: hooked(x, lambda grad: grad.cumsum(dim(grad, n))),
+    "hook that moves": lambda x, y, n: hooked(x, lambda grad: grad.roll(n) - grad.mean()),
+    "hook, then write": lambda x, y, n: hooked(fresh(x, n), torch.neg).relu_(),
+    "roll data": lambda x, y, n: with_data(fresh(x, n), lambda data: data.roll(n)),
+    "other data": lambda x, y, n: with_data(fresh(x, n), lambda data: like(data, y.detach()) * 1),
+    "write data": lambda x, y, n: with_data_written(fresh(x, n)),
+    "set_": lambda x, y, n: set_to(fresh(x, n), lambda data: data.roll(n)),
+    "set_ a constant": lambda x, y, n: (
+        x * set_to(torch.empty_like(x), lambda _: full_tensor(x) * 1)
+    ),
+    "no_grad": lambda x, y, n: made_in(torch.no_grad, x, n).add_(fresh(x, n)),
+    "inference": lambda x, y, n: made_in(torch.inference_mode, x, n).clone() * fresh(x, n),
+    "read in no_grad": lambda x, y, n: first_read_in(torch.no_grad, fresh(x, n)),
+    "read in inference": lambda x, y, n: first_read_in(torch.inference_mode, fresh(x, n)),
+    "detach_": lambda x, y, n: fresh(x, n).detach_() * fresh(x, n),
+    "half linear": lambda x, y, n: in_half(lambda x, w: F.linear(x, w) * 4, x, y, n),
+    "half sum": lambda x, y, n: in_half(lambda x, w: x.sum(dim(x, n), True) / 2 + x, x, y, n),
+    "half terms that cancel": lambda x, y, n: in_half(cancelling, x, y, n),
 }
 
 
