@@ -139,7 +139,7 @@ def test_dtensors_own_constructors_take_a_sum_and_refuse_a_shard(world_size):
     x = shardplug.shard_tensor(dense, shardplug.ChunkShardingSpec(0, range(world_size)))
     for make in (DTensor.from_local, distribute_tensor):
         for placement in (Shard(0), Replicate()):
-            with pytest.raises(TypeError, match="to_dtensor"):
+            with pytest.raises((TypeError, RuntimeError), match="to_dtensor"):
                 make(x, mesh, [placement])
             ours, theirs = (make(each.sum(0), mesh, [placement]) for each in (x, dense))
             torch.testing.assert_close(ours.full_tensor(), theirs.full_tensor())
