@@ -29,6 +29,8 @@ RUNS = {
     "embedding": (ON_RANKS, "embedding.py"),
     "bfloat16": (ON_RANKS, "decode.py --dtype bfloat16 --rounds 5"),
     "smollm2": (ON_RANKS, "decode.py --model HuggingFaceTB/SmolLM2-135M-Instruct --rounds 5"),
+    "checkpoints": (ON_RANKS, "checkpoints.py"),
+    "growth": (ON_RANKS, "growth.py"),
     "memory": ([sys.executable], "memory.py"),
     "imports": ([sys.executable], "imports.py"),
     "layouts": ([sys.executable], "layouts.py"),

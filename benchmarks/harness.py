@@ -65,7 +65,11 @@ def table(results: Iterable[Result]) -> str:
     for result in results:
         for at, (name, values) in enumerate(result.samples.items()):
             low, middle, high = map(number, statistics.quantiles(values, method="inclusive"))
-            work, lead = ("", f"{result.speed_up(name):.2f}x") if at else (result.work, "")
+            compared = at and all(values)  # a count of nothing has no ratio
+            work, lead = (
+                "" if at else result.work,
+                f"{result.speed_up(name):.2f}x" if compared else "",
+            )
             rows.append(f"| {work} | {name} | {middle} {result.unit} | {low} to {high} | {lead} |")
     return "\n".join(rows)
 

@@ -4,6 +4,7 @@ import atexit
 import os
 import secrets
 import warnings
+import weakref
 from datetime import timedelta
 
 import torch
@@ -14,11 +15,13 @@ from shardplug import settings
 from shardplug._collectives.group import Group
 from shardplug._collectives.rendezvous import rendezvous
 from shardplug._drift.checks import SpotChecks
+from shardplug._layout import caches
 from shardplug._plugins import inventory
 from shardplug._plugins.registry import registry
 from shardplug.errors import CollectiveError
 
-_groups: dict[dist.ProcessGroup, Group] = {}
+_groups = weakref.WeakKeyDictionary[dist.ProcessGroup, Group]()
+_DESTROYED = "it was destroyed"
 
 
 def init() -> None:
@@ -61,7 +64,9 @@ def group_of(process_group: dist.ProcessGroup | DeviceMesh | Group | None = None
         raise TypeError(f"expected a torch.distributed.ProcessGroup, not {process_group!r}")
     if process_group not in _groups:
         _forget_destroyed()
-        _groups[process_group] = _connect(process_group)
+        group = _groups[process_group] = _connect(process_group)
+        # Exit handlers may still communicate, so it does not run with them.
+        weakref.finalize(process_group, _release, group).atexit = False
     return _groups[process_group]
 
 
@@ -82,7 +87,6 @@ def _connect(process_group: dist.ProcessGroup) -> Group:
     group = Group(process_group, dist.PrefixStore(f"restart {restarts}", store))
     try:
         prefix = group.exchange(secrets.token_hex(8))[0]
-        group._let_go()
         group = Group(process_group, dist.PrefixStore(prefix, store))
         with group.agreeing("the first use of a process group") as facts:
             for fault in inventory.setting_faults():
@@ -99,24 +103,23 @@ def _connect(process_group: dist.ProcessGroup) -> Group:
     return group
 
 
+@atexit.register  # before `_leave` is, so it runs after it
 def _forget_destroyed() -> None:
+    """Release the groups that were destroyed, even if the program still refers to them."""
     for process_group in list(_groups):
         try:
             dist.get_backend(process_group)
         except ValueError:
-            group = _groups.pop(process_group)
-            group.health.broken = "it was destroyed"
-            group.transport.close()
+            _release(_groups.pop(process_group))
 
 
-@atexit.register  # before `_leave` is, so it runs after it
-def _release_destroyed() -> None:
-    # Destroying a process group does not stop its threads. A broken one's may never stop.
-    healthy = [group for group in _groups.values() if not group.health.broken]
-    _forget_destroyed()
-    for group in healthy:
-        if group.process_group not in _groups:
-            group._let_go()
+def _release(group: Group) -> None:
+    """Free what a group holds. Its tensors may live on, but can no longer communicate."""
+    if group.health.broken != _DESTROYED:
+        group.health.broken = _DESTROYED
+        group.transport.close()
+        group.transport = group._native  # a plugin's transport may refer to the process group
+        caches.clear()
 
 
 def _leave() -> None:

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -37,12 +38,13 @@ class Group:
     def __init__(self, process_group: dist.ProcessGroup, store: dist.Store | None = None) -> None:
         for require in requirements:
             require()
-        self.process_group = process_group
+        # Layouts and caches may keep a Group, and must not keep a destroyed group's threads.
+        self._process_group = weakref.ref(process_group)
         self.rank: int = process_group.rank()
         self.size: int = process_group.size()
         self.ranks = tuple(dist.get_process_group_ranks(process_group))
         self.health = Health(store or process_group.get_group_store(), self.rank, self.size)
-        self._native = ProcessGroupTransport(process_group, self.poll)
+        self._native = ProcessGroupTransport(process_group, self.health.poll)
         self.transport: Transport = self._native
         self.checking = settings.check()
         self.spot_checks: Any = None  # a `SpotChecks`, unless they are off or there is one rank
@@ -51,9 +53,12 @@ class Group:
     def __repr__(self) -> str:
         return f"Group(ranks={list(self.ranks)}, transport={self.transport.name!r})"
 
-    def _let_go(self) -> None:
-        """Drop every reference to the process group, whose threads end only with the last one."""
-        del self.process_group, self._native._group
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        """The ranks, as `torch.distributed` knows them."""
+        if (process_group := self._process_group()) is None:
+            raise CollectiveError(f"the process group of ranks {list(self.ranks)} was destroyed")
+        return process_group
 
     def poll(self, waited: float, absent: Sequence[int] = ()) -> None:
         """For a waiting transport: raises if a peer has failed or `waited` seconds is too long."""

@@ -1,6 +1,7 @@
 """What a transport must do, and the one that any process group provides."""
 
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -22,6 +23,8 @@ _WIDER = {
     torch.uint64: torch.int64,
     torch.bool: torch.int32,
 }
+# Freeing a process group waits for its collectives, so one that was given up must keep it alive.
+_waiting: dict[dist.Work, dist.ProcessGroup] = {}
 
 
 class Transport(ABC):
@@ -63,11 +66,17 @@ class ProcessGroupTransport(Transport):
     """Collectives by gloo, NCCL or whatever else backs the process group."""
 
     def __init__(self, group: dist.ProcessGroup, poll: Callable[[float], None]) -> None:
-        self._group = group
+        self._weak_group = weakref.ref(group)
         self._poll = poll
         pairs = (item.split(":") for item in dist.get_backend_config(group).split(","))
         self._backends = {device: backend for device, backend in pairs}  # noqa: C416
         self.name = "+".join(sorted(set(self._backends.values())))
+
+    @property
+    def _group(self) -> dist.ProcessGroup:
+        group = self._weak_group()
+        assert group is not None  # a Group whose process group has gone starts no collective
+        return group
 
     def accepts(self, tensor: Tensor) -> bool:
         return True
@@ -128,12 +137,15 @@ class ProcessGroupTransport(Transport):
         while self._backends[data.device.type] == "gloo":
             try:
                 work.wait(_POLL_INTERVAL)
+                _waiting.pop(work, None)
                 return
             except RuntimeError:
                 if work.is_completed():
                     break
+            _waiting[work] = self._group
             self._poll(time.monotonic() - start)
         work.wait()
+        _waiting.pop(work, None)
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -164,7 +164,7 @@ class SpotChecks:
         roots: list[nn.Module],
         drew: bool = False,
     ) -> None:
-        if device.type == "meta" or _torch.transforming():
+        if device.type == "meta" or _torch.transforming() or self.group.health.broken:
             return
         with _torch.unobserved():
             tensors = list(filter(fingerprint.can_read, tensors))[: report.MOST_TENSORS]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardplug._layout import caches
 from shardplug._layout.boxes import Box, BoxTree
 from shardplug._layout.metadata import ShardedTensorMetadata, ShardMetadata, TensorProperties
 from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, ShardingSpec
@@ -14,6 +15,8 @@ from shardplug._layout.split import Interned, Split
 from shardplug._layout.tiling import check_tiling
 
 __all__ = ["Box", "Layout", "dense_strides"]
+
+_BOX_BYTES = 512  # of a block, with all that is cached about it
 
 
 class _Source(NamedTuple):
@@ -65,6 +68,7 @@ class Layout(Interned):
         strides = dense_strides(shape) if strides is None else tuple(strides)
         key = tuple(shape), dim, cut, group, strides, source
         if (self := cls._pool.get(key)) is None:
+            caches.charge(1024 + (_BOX_BYTES * len(source.shards) if source else 0), group)
             self = object.__new__(cls)
             vars(self).update(shape=torch.Size(shape), strides=strides, dim=dim, group=group)
             vars(self).update(split=None if dim is None else cut, spec=spec)
@@ -117,17 +121,29 @@ class Layout(Interned):
             self.shape, self.dim, self._cut, self.group, strides, self._source, self.spec
         )
 
-    @cached_property
+    # Neither of these two caches the layout itself, as that cycle would keep it from being freed.
+
+    @property
     def bare(self) -> "Layout":
         """Only who holds what. Data need not move between layouts whose `bare` is the same."""
-        return self._intern(self.shape, self.dim, self._cut, self.group)
+        return self._bare or self
 
-    @cached_property
+    @property
     def fresh(self) -> "Layout":
         """The layout of a new tensor like this one: dims in the same order, and no holes."""
+        return self._fresh or self
+
+    @cached_property
+    def _bare(self) -> "Layout | None":
+        bare = self._intern(self.shape, self.dim, self._cut, self.group)
+        return None if bare is self else bare
+
+    @cached_property
+    def _fresh(self) -> "Layout | None":
         if self.strides == dense_strides(self.shape):
-            return self
-        return self.with_strides(torch.empty_like(self.meta()).stride() if self.split else None)
+            return None
+        fresh = self.with_strides(torch.empty_like(self.meta()).stride() if self.split else None)
+        return None if fresh is self else fresh
 
     @cached_property
     def is_contiguous(self) -> bool:
@@ -155,6 +171,7 @@ class Layout(Interned):
         """Every rank's blocks, in order of their offsets."""
         if not isinstance(self._cut, Split):
             return self._cut
+        caches.charge(_BOX_BYTES * len(self._cut.owners), self.group)
         origin = (0,) * len(self.shape)
         return tuple(
             Box(_put(origin, self.dim, start), _put(self.shape, self.dim, stop - start), owner)

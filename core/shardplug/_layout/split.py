@@ -8,6 +8,8 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from shardplug._layout import caches
+
 
 class Interned:
     """A frozen value of which equal ones are the same object, so `is` compares and hashes it."""
@@ -51,6 +53,7 @@ class Split(Interned):
                 owners.append(owner)
         key = tuple(cuts), tuple(owners), group
         if (self := cls._pool.get(key)) is None:
+            caches.charge(512 + 128 * len(owners) + 8 * group.size, group)
             self = cls._pool[key] = super().__new__(cls)
             vars(self).update(cuts=key[0], owners=key[1], group=group, length=cuts[-1])
             sizes = [0] * group.size

@@ -19,10 +19,13 @@ class _Silent:
     """Stands for a Group of one rank and for its health, so that no process group is needed."""
 
     rank, size, ranks, checking = 0, 1, (0,), False
-    process_group = spot_checks = None
+    spot_checks = None
 
     def all_gather(self, *args: object) -> NoReturn:
         raise Reached
+
+    def _process_group(self) -> None:
+        return None
 
     record = all_gather
     health = property(lambda self: self)

@@ -1,12 +1,12 @@
 """The forward hook that takes a module's pending sums, and reshards its output as planned."""
 
-import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Size, Tensor, nn
 
 from shardplug._collectives.group import Group
+from shardplug._layout.caches import cached
 from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ShardingSpec
 from shardplug._sharding.nested import replace_tensors
@@ -53,7 +53,7 @@ def _finish(module: nn.Module, args: object, output: Any) -> Any:
     return replace_tensors(output, convert)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _layout_for(rule: _Rule, shape: Size) -> Layout:
     assert rule.spec is not None
     return Layout.of(rule.spec, shape, rule.group)

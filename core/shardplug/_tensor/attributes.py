@@ -4,7 +4,6 @@ None of these communicates, except `is_set_to` and the assignment of a value or 
 """
 
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardplug import _torch
+from shardplug._layout.caches import cached
 from shardplug._layout.layout import Layout
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor import autograd, memory, partial
@@ -71,7 +71,7 @@ def locally(func: Handler) -> Handler:
     return handler
 
 
-_meta = functools.lru_cache(maxsize=1024)(Layout.meta)  # making one costs more than the read
+_meta = cached(Layout.meta)  # making one costs more than the read
 
 
 def _globally(func: Handler) -> Handler:

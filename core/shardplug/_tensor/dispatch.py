@@ -46,7 +46,7 @@ class _Route:
         self.replayer: Any = first.call if first and can_replay else None
 
 
-_route = functools.cache(_Route)
+_route = functools.lru_cache(maxsize=4096)(_Route)  # a program may make new functions for ever
 
 
 def _sharded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = None) -> Any:
@@ -125,15 +125,17 @@ def _decide(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
 def _serve(func: Any, types: Args, args: Args, kwargs: Kwargs, group: Group) -> Any:
     """The first implementation that does not decline, or else the core's answer or the fallback."""
     route = _route(func)
+    # Local ops still work once the process group is destroyed. `group_of` takes either.
+    process_group = group._process_group() or group
     for implementation in route.implementations:
         if implementation.spec is None or _has_spec(implementation.spec, args, kwargs):
-            result = implementation.call(types, args, kwargs, group.process_group)
+            result = implementation.call(types, args, kwargs, process_group)
             if result is not NotImplemented:
                 return result
     if route.attribute:
         return route.attribute(*args, **kwargs)
     if fallback := registry.fallback():
-        return fallback(func, args, kwargs, group.process_group)
+        return fallback(func, args, kwargs, process_group)
     raise UnsupportedOpError(
         f"no plugin implements {op_name(func)} for these tensors, and none provides a fallback. "
         "`shardplug list-plugins` shows what is installed"

@@ -3,7 +3,6 @@
 Each move names the move that is its gradient, so gradients of any order follow.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ from torch import Tensor
 from shardplug import _torch
 from shardplug._collectives.group import Group
 from shardplug._layout import transfer
+from shardplug._layout.caches import cached
 from shardplug._layout.layout import Layout, dense_strides
 
 Move = Callable[[Tensor], Tensor]
@@ -181,7 +181,7 @@ def arranged(local: Tensor, layout: Layout) -> Tensor:
     return _new_local(local, layout).copy_(local)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _sizes(layout: Layout) -> tuple[int, ...]:
     """How many elements each rank holds."""
     return tuple(layout.shape_on(rank).numel() for rank in range(layout.group.size))

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from shardplug import _torch
+from shardplug._layout.caches import remember
 from shardplug._layout.layout import Layout
 from shardplug._layout.split import Interned
 from shardplug._tensor import guards
@@ -25,8 +26,6 @@ from shardplug._tensor.operands import Watcher
 from shardplug._tensor.sharded import ShardedTensor, group_in, tag
 
 Runner = Callable[[Args, Kwargs], Any]
-
-_MAX_KEYS = 4096
 
 
 class Direct(NamedTuple):
@@ -82,13 +81,6 @@ def learn(
     may_write = written_places(func) or kwargs.get("inplace", False) is not False
     run = _noting_writes(func, run) if run and may_write else run
     remember(runners, key, [watch, run] if run and watch else run)
-
-
-def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
-    """Add to a cache by call key, which would grow for ever where shapes keep changing."""
-    if len(cache) >= _MAX_KEYS:
-        cache.clear()
-    cache[key] = value
 
 
 def _noting_writes(func: Any, run: Runner) -> Runner:

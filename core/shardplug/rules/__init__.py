@@ -5,6 +5,7 @@ cheapest move, runs the dense op on the local tensors, and gets the gradients ri
 returns a function marked by `sharded_op`, to be bound to a name in a plugin.
 """
 
+from shardplug._layout.caches import cached
 from shardplug._tensor.calls import map_tensors, tensors_in
 from shardplug._tensor.guards import guarded_copy
 from shardplug._tensor.random import random_like
@@ -20,6 +21,7 @@ __all__ = [
     "along",
     "batched",
     "broadcast",
+    "cached",
     "composite",
     "einsum",
     "elementwise",

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardplug._layout.caches import remember
 from shardplug._layout.layout import Layout
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor import replays
@@ -46,9 +47,10 @@ class Rule:
 
     def _planned(self, args: Args, kwargs: Kwargs) -> Plan | None:
         key = replays.call_key(args, kwargs, True)
-        if key not in self._plans:
-            replays.remember(self._plans, key, self._plan(args, kwargs))
-        return self._plans[key]
+        plan: Any = self._plans.get(key, NotImplemented)
+        if plan is NotImplemented:
+            return remember(self._plans, key, self._plan(args, kwargs))
+        return plan
 
     def _plan(self, args: Args, kwargs: Kwargs) -> Plan | None:
         # Stand-ins keep data out of the decision, and tell apart two uses of one tensor.

@@ -9,6 +9,9 @@ from torch._prims_common import canonicalize_dim
 
 from shardplug import Group, Layout, Split, from_layout, layout_of, rules, to_local
 
+# Joining and folding multiply the runs of a split dim. Past this many, a move is cheaper.
+MAX_RUNS = 4096
+
 
 def wrap_dim(dim: Any, ndim: int) -> int:
     """A dim counted from 0. As in torch, a 0-dim tensor accepts 0 and -1."""

@@ -21,7 +21,7 @@ def planned(family: Family, names: str) -> Callable[[Callable[..., Plan]], Calla
     """Serve ops by a planner, which takes the op, a layout and the other arguments."""
 
     def register(planner: Callable[..., Plan]) -> Callable[..., Plan]:
-        cached = functools.lru_cache(maxsize=4096, typed=True)(planner)
+        cached = rules.cached(planner)
 
         def plan(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Plan:
             args, kwargs = _frozen(args), {name: _frozen(value) for name, value in kwargs.items()}

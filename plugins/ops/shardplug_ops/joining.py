@@ -9,7 +9,7 @@ from torch import Tensor
 from shardplug import ShardedTensor, Split, full_tensor, layout_of, rules, to_local
 from shardplug_ops._family import Family, Op
 from shardplug_ops._local import cat_local, pack, unpack, unviewed, viewed
-from shardplug_ops._shapes import even_layout, first_layout, wrap_dim
+from shardplug_ops._shapes import MAX_RUNS, even_layout, first_layout, moved_to, wrap_dim
 
 family = Family()
 
@@ -41,7 +41,12 @@ def _cat_along_split(tensors: Sequence[Tensor], dim: int = 0) -> Any:
         assert layout.split
         runs += layout.split.runs()
         parts.append(to_local(x, layout))
-    return pack(cat_local(parts, dim), dim, Split(runs, first.group))
+    split = Split(runs, first.group)
+    joined = pack(cat_local(parts, dim), dim, split)
+    # A loop that appends to a tensor would otherwise take ever longer for each turn.
+    if len(split.owners) > max(MAX_RUNS, 4 * first.group.size):
+        return moved_to(joined, even_layout(joined.shape, dim, first.group))
+    return joined
 
 
 @family.describes("cat concat concatenate", otherwise=_cat_along_split)

@@ -11,13 +11,10 @@ from shardplug import Layout, Split, op_name
 from shardplug.rules import View
 from shardplug_ops._family import Family, Op
 from shardplug_ops._local import unviewed, viewed
-from shardplug_ops._shapes import even_layout, moved_to, sharded_layout, wrap_dims
+from shardplug_ops._shapes import MAX_RUNS, even_layout, moved_to, sharded_layout, wrap_dims
 from shardplug_ops._viewing import Plan, after_move, declined, guarded_move, planned, view_layout
 
 family = Family()
-
-# Folding a split dim into an outer one repeats its runs. Past this many, a move is cheaper.
-_MAX_RUNS = 4096
 
 
 @planned(family, "view reshape flatten unflatten ravel")
@@ -91,7 +88,7 @@ def _refolded(layout: Layout, shape: Sequence[int]) -> Layout | None:
     for span, dim in spans:
         period = math.gcd(span, pattern.length)
         runs = pattern.runs(0, period)
-        if max(span, pattern.length) // period * len(runs) > _MAX_RUNS and span != pattern.length:
+        if max(span, pattern.length) // period * len(runs) > MAX_RUNS and span != pattern.length:
             continue
         if Split(runs * (pattern.length // period), group) is not pattern:
             continue

@@ -1,13 +1,12 @@
 """Views of part of a tensor: basic indexing, `narrow`, `select`, `split` and their kin."""
 
-import functools
 import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardplug import Layout, Split
+from shardplug import Layout, Split, rules
 from shardplug.rules import View
 from shardplug_ops._family import Family, Op
 from shardplug_ops._shapes import sharded_layout, wrap_dim
@@ -30,7 +29,7 @@ def as_slices(index: Index) -> Index:
     return tuple(slice(*item) if type(item) is tuple else item for item in index)
 
 
-@functools.lru_cache(maxsize=4096)
+@rules.cached
 def slice_plan(layout: Layout, index: Index) -> Plan:
     """How `sliced` serves tensors of this layout."""
     out = layout.meta()[as_slices(index)]
