@@ -4,8 +4,13 @@ The public names load on first use, so that `shardplug --help` and the pytest pl
 torch.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+# A script may call `init_process_group` before it uses a name, and that must survive restarts too.
+if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+    import_module("shardplug._collectives.rendezvous").install()
 
 if TYPE_CHECKING:
     from shardplug._api import *  # noqa: F403

@@ -92,6 +92,22 @@ time.sleep(120)
     assert not [line for line in rest if "the first" in line or "killed" in line]
 
 
+def test_a_script_that_starts_its_own_group_restarts_under_torchrun(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    source = """
+late(dist.init_process_group, "gloo")
+os.write(1, f"{attempt} {work()}".encode())
+dist.barrier()
+os._exit(attempt == 0 and rank == 1)
+"""
+    (script := tmp_path / "script.py").write_text(JOB + source)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    torchrun += [f"--master-port={free_port()}", "--nproc-per-node=2", "--max-restarts=2"]
+    result = subprocess.run([*torchrun, script], capture_output=True, text=True, timeout=180)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("1 [2.0, 2.0]") == 2
+
+
 def test_machines_whose_restart_counts_differ_meet(start, monkeypatch):  # noqa: F811
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     source = """

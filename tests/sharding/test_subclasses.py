@@ -232,3 +232,28 @@ def test_a_subclass_that_computes_as_usual_is_served(convert, key):
         assert torch.equal(values(shardplug.full_tensor(x)), values(dense.state_dict()[name]))
     if convert is Labelled or key == "1.weight":  # torch mixes no two classes that dispatch
         assert_close(model(torch.ones(4)), values(dense(torch.ones(4))))
+
+
+class Unaware(torch.Tensor):
+    """Switches dispatch off for every op, as torchao's weights do for those that they lack."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args, kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize(
+    "call", [lambda x, w: x @ w, lambda x, w: (x.T @ x) * w, lambda x, w: (x[:2] * 1).mul_(w)]
+)
+def test_a_subclass_in_the_same_call_gets_whole_tensors(call):
+    weight = torch.randn(2, 2).as_subclass(Unaware)
+    shardplug.testing.assert_equals_dense(lambda x: call(x, weight), torch.randn(5, 2))
+
+
+@pytest.mark.ranks(2)
+def test_from_local_refuses_on_every_rank_what_it_cannot_join():
+    piece = torch.ones(2, 2).to_sparse() if dist.get_rank() else torch.ones(2, 2)
+    with pytest.raises(TypeError, match=r"rank 1 passed a torch\.sparse_coo tensor"):
+        shardplug.from_local(piece, 0)

@@ -13,7 +13,7 @@ from shardplug._layout.split import Split
 from shardplug._layout.tiling import bounding_shape
 from shardplug._runtime import group_of, plugin_facts
 from shardplug._tensor import moves
-from shardplug._tensor.placing import agreed_layout, placed_device
+from shardplug._tensor.placing import agreed_layout, oddity, placed_device
 from shardplug._tensor.random import random_like, sync_generator
 from shardplug._tensor.sharded import (
     ShardedTensor,
@@ -67,14 +67,15 @@ def from_local(tensor: Tensor, dim: int, process_group: Any = None) -> ShardedTe
     """
     group = group_of(process_group)
     plain = isinstance(tensor, Tensor) and not owning_group(tensor)
+    odd = oddity(tensor) if plain else f"a {type(tensor).__name__}"
     tracked = plain and tensor.requires_grad and torch.is_grad_enabled()
-    mine = [list(tensor.shape), tensor.dtype, dim, tracked] if plain else type(tensor).__name__
+    mine = odd or [list(tensor.shape), tensor.dtype, dim, tracked]
     reports = group.exchange(mine)
     if group.spot_checks:
         group.spot_checks.has_local_data = True
     for rank, report in enumerate(reports):
         if isinstance(report, str):
-            raise TypeError(f"from_local needs a plain tensor, but rank {rank} passed a {report}")
+            raise TypeError(f"from_local needs a plain tensor, but rank {rank} passed {report}")
     # A piece with nothing in it, such as torch.tensor([]), takes its shape and dtype from the rest.
     filled = {rank: report for rank, report in enumerate(reports) if report[0] != [0]}
     shape, dtype, dim, _ = next(iter(filled.values()), reports[0])

@@ -15,6 +15,7 @@ from shardplug._plugins.registry import registry
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor import attributes, guards, operands, replays
 from shardplug._tensor.calls import Args, Kwargs, tensors_in, written
+from shardplug._tensor.foreign import with_whole_tensors
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.out import into
 from shardplug._tensor.partial import PartialTensor, keep_pending
@@ -70,7 +71,7 @@ def _partial(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = N
     if attribute := _route(func).attribute:
         return attribute(*args, **kwargs)
     if not _KNOWN.issuperset(types):
-        return NotImplemented
+        return with_whole_tensors(func, types, args, kwargs)
     result = keep_pending(func, args, kwargs)
     return with_sums(func, types, args, kwargs) if result is NotImplemented else result
 
@@ -87,7 +88,7 @@ def _decide(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
             return func(*args, **kwargs)
     if len(types) > 1:
         if not _KNOWN.issuperset(types):
-            return NotImplemented
+            return with_whole_tensors(func, types, args, kwargs)
         if PartialTensor in types:
             return with_sums(func, types, args, kwargs)
     if kwargs and route.is_torch:

@@ -37,10 +37,6 @@ def main() -> None:
     # The launcher prints the traceback. Hooks added after this one still hear of the error.
     sys.excepthook = lambda *_: None
     try:
-        if os.environ["TORCHELASTIC_MAX_RESTARTS"] != "0":
-            from shardplug._collectives import rendezvous  # only then, as it imports torch
-
-            rendezvous.install()
         _execute(script, is_module)
     except BaseException as error:
         if os.getpid() != pid:  # a fork of the script's own
