@@ -17,6 +17,7 @@ from shardplug._sharding.nested import parts, replace_tensors
 from shardplug._tensor import moves
 from shardplug._tensor.calls import digest
 from shardplug._tensor.sharded import tag
+from shardplug.errors import MismatchError
 from shardplug.testing._sweep import Case, sample_cases
 
 _KINDS = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
@@ -105,7 +106,12 @@ def assert_equals_dense(
             for (name, x), spec in zip(tensors.items(), case, strict=True)
         )
         where = f"on {group.size} ranks, with{layouts}"
-        flaw = _first_flaw(observe(case, f"This was {where}"), expected, rtol, atol)
+        try:
+            flaw = _first_flaw(observe(case, f"This was {where}"), expected, rtol, atol)
+        except MismatchError as error:  # every rank has it
+            if not _unequal_inputs(tensors, group):
+                raise
+            flaw = str(error)
         # A flaw may show on one rank alone. All raise, so that the group stays in step.
         if group.all_reduce(torch.tensor([int(bool(flaw))], device="cpu")).item():
             rank, flaw = next(pair for pair in enumerate(group.exchange(flaw)) if pair[1])
