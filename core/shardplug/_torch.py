@@ -35,9 +35,6 @@ is_lazy_zeros: Callable[[Tensor], bool] = TensorBase._is_zerotensor
 # The `ctx` of a custom Function, which is also its node in the autograd graph.
 FunctionNode: Any = function.BackwardCFunction
 
-# Attributes whose setters ask only the class of the tensor that has them.
-ASSIGNED = ("data", "grad")
-
 _CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -129,8 +126,6 @@ def exclude_from_compiler(package: str, classes: list[Any], codes: list[types.Co
     def exclude(dynamo: Any) -> None:
         dynamo.config.nontraceable_tensor_subclasses.update(classes)
         dynamo.trace_rules.add(package)
-        # It traces these attributes only if it finds torch's own descriptors.
-        dynamo.variables.tensor.all_tensor_attrs.update({n: getattr(Tensor, n) for n in ASSIGNED})
         skip = dynamo.types.FrameAction.SKIP
         for code in codes:
             dynamo.eval_frame.set_code_exec_strategy(

@@ -16,6 +16,8 @@ from shardplug.errors import PluginError
 if TYPE_CHECKING:
     from functools import partial
 
+    from torch import nn
+
     from shardplug._collectives.group import Group
     from shardplug._collectives.transport import Transport
     from shardplug._layout.specs import ShardingSpec
@@ -52,6 +54,11 @@ def shardplug_ops() -> Iterable[Callable[..., Any]] | None:
 @_hookspec
 def shardplug_sharders() -> Iterable[type[Sharder]] | None:
     """`Sharder` subclasses, each with a `name`, and `module_types` if it can be picked unasked."""
+
+
+@_hookspec
+def shardplug_module_sharded(module: nn.Module) -> None:
+    """Hear, on every rank, that `shard_module` has sharded this module, whoever wrote the plan."""
 
 
 @_hookspec

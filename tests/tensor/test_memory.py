@@ -456,3 +456,13 @@ def test_ranks_that_hold_nothing_know_which_views_are_the_same():
 
     specs = [[ChunkShardingSpec(dim, [0, 1, 2])] for dim in (0, 1)]
     assert_equals_dense(call, torch.randn(4, 4), specs=specs)
+
+
+@pytest.mark.ranks(3)
+def test_a_guarded_copy_does_not_write_to_memory_that_was_swapped_in():
+    base = split(torch.zeros(2, 8), 1)
+    older = base.view(4, 4)
+    torch.utils.swap_tensors(base, split(torch.ones(2, 8), 1))
+    with pytest.raises(AliasError):
+        older.add_(5)
+    assert base.sum() == 16

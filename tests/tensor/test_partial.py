@@ -187,3 +187,11 @@ def test_a_sum_in_half_precision_stays_pending_through_views(dtype):
         flat = p.t().flatten()
     with assert_collectives(all_reduce=1):
         assert (flat * 2).tolist() == (p * 2).tolist()[0] == (dense * 2).tolist()[0]
+
+
+@pytest.mark.ranks(2)
+def test_an_empty_pending_sum_as_out_is_resized():
+    x = shardplug.ones(shardplug.ChunkShardingSpec(0, [0, 1]), 4, 3)
+    out = x.sum(0)[:0]
+    assert torch.add(x, 1, out=out) is out
+    assert torch.equal(shardplug.full_tensor(out), torch.full((4, 3), 2.0))

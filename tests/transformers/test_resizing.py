@@ -1,10 +1,13 @@
 """`resize_token_embeddings` gives the dense model's weights, and they stay split."""
 
+import copy
+
 import pytest
 import torch
 from tests.transformers import zoo
 
 import shardplug
+from shardplug.testing import RankPool
 
 
 def resize_and_train(dense, *args, **kwargs):
@@ -42,3 +45,21 @@ def test_a_llama_grows_and_shrinks(tied, tokens, mean):
 @pytest.mark.parametrize("name", ["gptj", "bert", "bart"])
 def test_heads_with_a_bias(name):
     resize_and_train(zoo.build(name), zoo.VOCABULARY + 3, pad_to_multiple_of=8)
+
+
+def resize_and_save_with_a_hand_written_plan(folder):
+    dense = zoo.build("llama", vocab_size=53, tie_word_embeddings=False)
+    rows = shardplug.ChunkShardingSpec(0, [0, 1])
+    plan = shardplug.ShardingPlan({"model.embed_tokens.weight": rows, "lm_head.weight": rows})
+    model = shardplug.shard_module(copy.deepcopy(dense), plan)
+    for each in (model, dense):
+        torch.manual_seed(2)
+        each.resize_token_embeddings(60)
+    assert model.lm_head.weight.local_tensor().shape[0] == 30
+    model.save_pretrained(folder)
+    zoo.assert_close(type(dense).from_pretrained(folder).lm_head.weight, dense.lm_head.weight)
+
+
+def test_a_hand_written_plan_is_enough(tmp_path):
+    with RankPool(2) as pool:  # new ranks, on which the plugin has planned nothing
+        pool.run(resize_and_save_with_a_hand_written_plan, tmp_path)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from shardplug import _torch
 from shardplug._sharding import paths
 from shardplug._tensor.sharded import layout_of
+from shardplug._tensor.sums import summed
 
 _USE_DDP = "For data parallelism, use DistributedDataParallel over one rank from each replica"
 
@@ -110,6 +111,7 @@ def _guard_zero(module: Any) -> None:
 def _guard_dtensor(api: Any) -> None:
     def check_tensor(tensor: Tensor, **_: Any) -> None:
         _refuse("distribute_tensor", [tensor], "Convert it with shardplug.to_dtensor")
+        summed(tensor)  # otherwise the first rank would deal out its own term
 
     def check_module(module: nn.Module, **_: Any) -> None:
         _refuse("distribute_module", paths.tensors_of(module).values(), "Leave its module out")

@@ -169,18 +169,9 @@ def _refusing(what: str, remedy: str = "Pass it full_tensor(x)") -> Callable[[An
 
 
 def _wrap_dtensor(api: Any) -> None:
-    from torch.distributed.tensor import placement_types as kinds
-
+    """Wrap the first step of `DTensor.from_local`."""
     wrap = _refusing("DTensor", "Convert it with shardplug.to_dtensor(x), or pass full_tensor(x)")
-    # The first steps of `from_local` and `distribute_tensor`, which programs import by name.
-    for owner, name in [
-        (api._FromTorchTensor, "forward"),
-        (kinds.Shard, "_make_shard_tensor"),
-        (kinds._StridedShard, "_make_shard_tensor"),
-        (kinds.Replicate, "_make_replicate_tensor"),
-    ]:
-        method = vars(owner)[name]
-        setattr(owner, name, type(method)(wrap(method.__func__)))
+    api._FromTorchTensor.forward = staticmethod(wrap(api._FromTorchTensor.forward))
 
 
 def _wrap_jagged(ops: Any) -> None:

@@ -77,9 +77,14 @@ def _plain() -> Tensor:
     return torch.ones(2, device="cpu", requires_grad=True)
 
 
-def _says(file: str, phrase: str) -> Probe:
+def _says(file: str, *phrases: str) -> Probe:
     """The probe for code that is slow to import or to run: it still calls what we wrap."""
-    return lambda x: phrase.encode() in (Path(torch.__file__).parent / file).read_bytes()
+
+    def probe(x: Tensor) -> bool:
+        source = (Path(torch.__file__).parent / file).read_bytes()
+        return all(phrase.encode() in source for phrase in phrases)
+
+    return probe
 
 
 def _is_ours(function: Any) -> bool:
@@ -151,11 +156,6 @@ def _dlpack(x: Tensor) -> bool:
     return all(_raises(TypeError, export, x) for export in exports)
 
 
-def _dtensor(x: Tensor) -> bool:
-    steps = "_FromTorchTensor.apply(", "Shard._make_shard_tensor(", "._make_replicate_tensor("
-    return all(_says("distributed/tensor/_api.py", step)(x) for step in steps)
-
-
 def _tensor_hook(x: Tensor) -> bool:
     (plain := _plain()).register_hook(lambda grad: x.detach())
     return _raises(Reached, plain.sum().backward)
@@ -198,15 +198,23 @@ PROBES: dict[str, Probe] = {
     "Tensor.new_tensor, Tensor.set_ and nested_tensor": _copies,
     "to_dlpack": _dlpack,
     "jagged tensors": _says("nested/_internal/nested_tensor.py", "import jagged_torch_function"),
-    "DTensor": _dtensor,
+    "DTensor.from_local": _says("distributed/tensor/_api.py", "_FromTorchTensor.apply("),
+    "distribute_tensor": _says("distributed/tensor/_api.py", "def distribute_tensor("),
+    "parallelize_module": _says("distributed/tensor/parallel/api.py", "def parallelize_module("),
+    "restarts": _says("distributed/distributed_c10d.py", "= rendezvous("),
     "Tensor.register_hook": _tensor_hook,
     "the gradients that are passed to backward": _seeds,
     "errors in backward": _engine,
     "Adam's step": _adam,
     "DistributedDataParallel": _ddp,
-    "fully_shard": _says("distributed/fsdp/_fully_shard/_fsdp_param_group.py", "FSDPParamGroup"),
+    "fully_shard": _says("distributed/fsdp/_fully_shard/_fsdp_init.py", "= _get_managed_modules("),
+    "FullyShardedDataParallel": _says(
+        "distributed/fsdp/fully_sharded_data_parallel.py", "_init_ignored_module_states(self"
+    ),
     "ZeroRedundancyOptimizer": _says(
-        "distributed/optim/zero_redundancy_optimizer.py", "self._partition_parameters("
+        "distributed/optim/zero_redundancy_optimizer.py",
+        "self._partition_parameters(",
+        "self._local_step(",
     ),
     "async_save": _says("distributed/checkpoint/_state_dict_stager.py", "self._offload_tensor("),
     "torch.compile": _says("_dynamo/variables/builder.py", "nontraceable_tensor_subclasses"),

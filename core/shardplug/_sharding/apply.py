@@ -9,6 +9,7 @@ from shardplug._collectives.group import Group
 from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ShardingSpec
 from shardplug._plan import ShardingPlan
+from shardplug._plugins.registry import registry
 from shardplug._runtime import group_of, plugin_facts
 from shardplug._sharder import Sharder
 from shardplug._sharding import aliases, checks, edits, local, meta, paths, special
@@ -93,6 +94,8 @@ def shard_module(
         if editor.outer is None:
             watch_output(module)
             watch_calls(module, group, steps.sharders)
+            for hook in registry.hooks("shardplug_module_sharded").values():
+                hook(module)
     return module
 
 

@@ -26,9 +26,11 @@ def note_writes(tensors: list[Tensor]) -> None:
                 storage.shardplug_writes = getattr(storage, "shardplug_writes", 0) + 1
 
 
-def _stamp(tensor: Tensor) -> tuple[int | None, int]:
+def _stamp(tensor: Tensor) -> tuple[object, ...]:
+    """What changes when a tensor is written, or is given other memory."""
     with _torch.as_local():
-        return _torch.version(tensor), getattr(tensor.untyped_storage(), "shardplug_writes", 0)
+        storage = tensor.untyped_storage()
+        return _torch.version(tensor), storage, getattr(storage, "shardplug_writes", 0)
 
 
 class _Guard:

@@ -112,10 +112,7 @@ def _replace(action: str, x: ShardedTensor, value: Tensor, assign: Callable[...,
     if moves_grad and x.grad.shape == layout.shape:  # type: ignore[union-attr]
         grad = to_local(x.grad, layout)  # type: ignore[arg-type]
     with as_local():
-        memory = x.untyped_storage()
         assign(x, local)
-        if not (given and isinstance(value, GuardedTensor)):
-            _outdate_guards(memory, x.untyped_storage())
         tag(x, layout)
         vars(x).pop("_guard", None)
         if grad is not None:
@@ -158,12 +155,6 @@ def _guard(x: ShardedTensor, source: Tensor) -> None:
     base: Any = source.detach()
     copy = guards.guarded_copy(x.detach(), base, "the result of set_", base.copy_)  # type: ignore[arg-type]
     guards.guard_views(x, copy)  # type: ignore[arg-type]
-
-
-def _outdate_guards(old: Any, new: Any) -> None:
-    """Guarded copies of the old memory must not pass their writes on to the new."""
-    if guards.watching and new is not old:
-        new.shardplug_writes = 1 + max(getattr(m, "shardplug_writes", 0) for m in (old, new))
 
 
 def _refuse_history(action: str, x: Tensor) -> None:

@@ -48,4 +48,9 @@ def with_sums(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
         return value
 
     args, kwargs = map_tensors(plain, (args, kwargs))
-    return map_tensors(lambda out: originals.get(id(out), out), func(*args, **kwargs))
+    result = func(*args, **kwargs)
+    for view in tensors_in(kwargs.get("out")):
+        if type(out := originals[id(view)]) is PartialTensor and out.shape != view.shape:
+            with as_local():  # the op has resized only the view
+                out.set_(view)
+    return map_tensors(lambda out: originals.get(id(out), out), result)

@@ -23,6 +23,18 @@ def shardplug_sharders() -> list[type[shardplug.Sharder]]:
 
 
 @shardplug.hookimpl
+def shardplug_module_sharded(module: Any) -> None:
+    from shardplug_transformers._sharder import TransformersSharder
+
+    if any(map(TransformersSharder.accepts, module.modules())):
+        from shardplug_transformers._resizing import keep_resized_heads_split
+        from shardplug_transformers._saving import gather_when_saving
+
+        gather_when_saving()
+        keep_resized_heads_split()
+
+
+@shardplug.hookimpl
 def shardplug_commands(commands: Any) -> None:
     from shardplug_transformers._cli import add_commands
 

@@ -24,12 +24,8 @@ class TransformersSharder(shardplug.Sharder):
 
     def propose(self, module: nn.Module, budget: Budget) -> ShardingPlan:
         from shardplug_transformers._balance import plan_for
-        from shardplug_transformers._resizing import keep_resized_heads_split
-        from shardplug_transformers._saving import gather_when_saving
         from shardplug_transformers._survey import survey
 
-        gather_when_saving()
-        keep_resized_heads_split()
         with _one_cpu_thread():
             if self._last is None or self._last[0] is not module:
                 self._last = module, survey(module)
