@@ -52,5 +52,5 @@ def with_sums(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
     for view in tensors_in(kwargs.get("out")):
         if type(out := originals[id(view)]) is PartialTensor and out.shape != view.shape:
             with as_local():  # the op has resized only the view
-                out.set_(view)
+                out.set_(view)  # type: ignore[call-overload]
     return map_tensors(lambda out: originals.get(id(out), out), result)
