@@ -100,6 +100,34 @@ def test_the_output_of_a_root_is_no_view():
     assert shift.grad.tolist() == [-8] * 3
 
 
+@pytest.mark.ranks(2)
+def test_the_outputs_of_a_root_still_alias_each_other():
+    class WithFirstRow(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return y, y[0]
+
+    root, spec = WithFirstRow(2, 3), shardplug.ChunkShardingSpec(1, [0, 1])
+    y, row = shardplug.shard_module(root, ShardingPlan({"weight": spec}))(torch.ones(4, 2))
+    row.zero_()
+    assert type(y) is Tensor and y[0].tolist() == [0] * 3
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+def test_a_sharded_output_is_no_view(compiled):
+    rows = shardplug.ChunkShardingSpec(0, [0, 1])
+    root = nn.Linear(2, 3, bias=False)
+    shardplug.shard_module(root, ShardingPlan({"weight": rows}, {} if compiled else {"": rows}))
+    if compiled:
+        shardplug.compile_module(root, backend="aot_eager")
+    for _ in range(2):
+        y = root(torch.ones(4, 2))
+        y.register_hook(torch.neg)
+        assert torch.autograd.grad(y.mul_(2).sum(), root.weight)[0].tolist() == [[-8, -8]] * 3
+
+
 def by_hand(op, local):
     """Serve `op` as a third party would, by a function of the local tensor."""
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardplug._layout.layout import Layout
-from shardplug._tensor.sharded import ShardedTensor, tag
+from shardplug._tensor.sharded import ShardedTensor, no_view, tag
 from shardplug._torch import as_local
 
 
@@ -37,4 +37,6 @@ def locals_of(values: Sequence[Any]) -> list[Any]:
 
 def tagged(value: Any, layout: Layout | None) -> Any:
     """The sharded tensor that a value in a graph stands for, if it has a layout."""
-    return value if layout is None else tag(value.view(value.shape), layout)
+    if layout is None:
+        return value
+    return tag(value.view(value.shape) if value._is_view() else no_view(value), layout)

@@ -12,7 +12,8 @@ from shardplug import _torch
 from shardplug._collectives.group import Group
 from shardplug._sharding.nested import replace_tensors
 from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.sharded import ShardedTensor, full_tensor, owning_group
+from shardplug._tensor.sharded import ShardedTensor, owning_group
+from shardplug._tensor.sums import summed
 
 
 class StandIns:
@@ -26,7 +27,7 @@ class StandIns:
     def of(self, x: Any) -> Any:
         """A plain tensor with the shape and attributes of a sharded one, and no memory."""
         if not isinstance(x, ShardedTensor):
-            return full_tensor(x) if isinstance(x, PartialTensor) else x
+            return summed(x) if isinstance(x, PartialTensor) else x
         if id(x) not in self._stand_ins:
             new = _blank(x.shape, x._layout.strides, x.dtype, x.device)
             new = new.detach().requires_grad_(x.requires_grad)

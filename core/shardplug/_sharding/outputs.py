@@ -10,9 +10,9 @@ from shardplug._layout.caches import cached
 from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ShardingSpec
 from shardplug._sharding.nested import replace_tensors
-from shardplug._tensor.partial import PartialTensor
+from shardplug._tensor.partial import PartialTensor, settled
 from shardplug._tensor.placing import placed_device
-from shardplug._tensor.sharded import ShardedTensor, from_layout, full_tensor, to_local
+from shardplug._tensor.sharded import ShardedTensor, from_layout, to_local, unwrapped
 
 _ATTRIBUTE = "_shardplug_output"
 
@@ -45,9 +45,10 @@ def _finish(module: nn.Module, args: object, output: Any) -> Any:
         # Plain tensors beside others, such as a loss or a mask, are not what the spec is for.
         if rule.spec is not None and (x is output or isinstance(x, ShardedTensor | PartialTensor)):
             layout = _layout_for(rule, x.shape)
-            x = from_layout(to_local(x, layout).to(placed_device(layout, x.device)), layout)
+            local = to_local(x, layout).to(placed_device(layout, x.device))
+            x = unwrapped(from_layout(local, layout), x)
         elif isinstance(x, PartialTensor):
-            return full_tensor(x)
+            return settled(x)
         return x.local_tensor() if rule.local and isinstance(x, ShardedTensor) else x
 
     return replace_tensors(output, convert)

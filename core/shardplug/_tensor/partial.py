@@ -112,6 +112,15 @@ def pending(term: Tensor, group: Group, wide: Tensor | None = None, view: bool =
     return term
 
 
+def settled(x: PartialTensor) -> Tensor:
+    """Take the sum, and turn the object itself into a plain tensor, which keeps its aliases."""
+    with _torch.as_local():
+        x._sum.take()
+    del x._sum
+    x.__class__ = Tensor  # type: ignore[assignment]
+    return x
+
+
 def _unseen(term: Tensor) -> Tensor:
     """A new tensor, in memory that is fit to take its sum in."""
     if not _torch.watched():
