@@ -147,8 +147,9 @@ def test_torchs_collectives_see_the_whole_value():
     dist.all_reduce(x)
     dist.all_reduce(x, async_op=True).wait()
     assert x.tolist() == [4, 4, 4]
-    with pytest.raises(UnsupportedOpError, match="Use recv"):
-        dist.irecv(x, 1 - dist.get_rank())
+    if torch.__version__ >= "2.12":  # before, it bypasses dispatch, as the manual says
+        with pytest.raises(UnsupportedOpError, match="Use recv"):
+            dist.irecv(x, 1 - dist.get_rank())
 
 
 @pytest.mark.ranks(2)

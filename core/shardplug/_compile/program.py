@@ -33,11 +33,17 @@ class Program:
         self._run: Callable[[Sequence[Any]], Any] = self._first
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
-        grad_mode = torch.is_grad_enabled()
+        grad_mode, autocast = torch.is_grad_enabled(), _autocast_depth()
+        casting = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
         try:
             return self._run(inputs)
         except Exception as error:
             torch.set_grad_enabled(grad_mode)  # in a graph, `no_grad` is two calls and no block
+            while _autocast_depth() > autocast:  # and so is `autocast`, on torch 2.11
+                torch.autocast_decrement_nesting()
+                torch.clear_autocast_cache()
+            for kind, enabled in casting.items():
+                torch.set_autocast_enabled(kind, enabled)
             for group in self._groups:  # if the others did not fail, they must not wait
                 group.health.record(error)
             raise
@@ -98,6 +104,11 @@ class Program:
         if any(breaks != lowering.breaks for _, breaks in reports):
             found.append("the ranks would break its graph in different places")
         return found
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
 
 
 def _picked(inputs: Sequence[Any], places: list[int]) -> tuple[Any, ...]:

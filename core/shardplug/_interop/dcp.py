@@ -11,6 +11,7 @@ from shardplug._layout.layout import Box
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor, from_layout, full_tensor, layout_of
+from shardplug._tensor.sums import summed
 from shardplug.errors import AliasError
 
 
@@ -28,7 +29,7 @@ def _held(x: Any) -> dict[Box, Tensor]:
     whole = Box((0,) * x.ndim, tuple(x.shape), 0)
     if (layout := layout_of(x)) is None:
         # All ranks plan together, so the sum is taken now: later, only one of them reads it.
-        return {whole: full_tensor(x).detach()}
+        return {whole: summed(x).detach()}
     local = x.local_tensor().detach()
     return layout.pieces(local) if x.numel() else {whole: local.new_empty(x.shape)}
 

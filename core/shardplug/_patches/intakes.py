@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.variable import VariableMeta
+from torch.compiler import is_compiling
 from torch.utils import dlpack
 
 from shardplug import _torch
@@ -67,7 +68,10 @@ class _Descriptor(staticmethod):  # type: ignore[type-arg]
 
 class _Method(_Descriptor):
     def __get__(self, x: Any, cls: Any = None) -> Any:
-        return self._own if x is None else types.MethodType(self._wrapper, x)
+        if not isinstance(x, Tensor):  # torch 2.11's compiler passes the class
+            return self._own
+        # That compiler also knows a method only if it is torch's own.
+        return self._read(x) if is_compiling() else types.MethodType(self._wrapper, x)
 
 
 class _Unheard(_Method):
@@ -85,7 +89,7 @@ class _Unheard(_Method):
 
 class _Assigned(_Descriptor):
     def __get__(self, x: Any, cls: Any = None) -> Any:
-        return self._read(x, cls)
+        return self._read(x, cls) if isinstance(x, Tensor) else self._own
 
     def __set__(self, x: Tensor, value: Any) -> None:
         self._wrapper(self._own, x, value)

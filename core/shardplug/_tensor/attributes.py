@@ -18,7 +18,7 @@ from shardplug._tensor import autograd, memory, partial
 from shardplug._tensor.calls import map_tensors, tensors_in
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor, full_tensor, tag, to_local
-from shardplug._tensor.sums import summed
+from shardplug._tensor.sums import with_sums
 from shardplug._torch import as_local
 from shardplug.errors import UnsupportedOpError
 
@@ -149,14 +149,12 @@ def _whole_only(func: Handler, reason: str) -> Handler:
     """Refuse `func` on a sharded tensor. The fallback would change only its gathered copy."""
 
     def handler(*args: Any, **kwargs: Any) -> Any:
-        tensors = list(tensors_in((args, kwargs)))
-        if any(isinstance(x, ShardedTensor) for x in tensors):
+        if any(isinstance(x, ShardedTensor) for x in tensors_in((args, kwargs))):
             raise UnsupportedOpError(
                 f"cannot call {op_name(func)} on a sharded tensor, since {reason}. "
                 "Call it on full_tensor(x), and shard the result"
             )
-        summed(tensors)
-        return locally(func)(*args, **kwargs)
+        return with_sums(func, (PartialTensor,), args, kwargs)
 
     return handler
 
