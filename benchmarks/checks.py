@@ -3,7 +3,7 @@
     shardplug run -n 2 benchmarks/checks.py
 
 A difference of 1% would drown in the noise between long turns. So a turn is one token or one step,
-and the two contenders' weights are in the same memory.
+the two contenders' weights are in the same memory, and each goes first in half of the rounds.
 """
 
 import copy
@@ -49,7 +49,7 @@ def decoder(model: Any) -> Callable[[], None]:
 
 
 def main() -> None:
-    args = harness.options(__doc__, rounds=150).parse_args()
+    args = harness.options(__doc__, rounds=120).parse_args()
     shardplug.init()
     results = []
     for transport in ("shm", "gloo"):
@@ -62,7 +62,7 @@ def main() -> None:
                 name: lambda step=start(model): 1000 * harness.seconds(step)  # noqa: B008
                 for name, model in twins(dense).items()
             }
-            samples = harness.take_turns(turns, args.rounds)
+            samples = harness.take_turns(turns, args.rounds, swap=True)
             results.append(harness.Result(f"Spot checks in {work}, on {transport}", "ms", samples))
         if transport == "shm":
             shardplug.unregister_plugin("shm")

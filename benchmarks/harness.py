@@ -48,11 +48,13 @@ def seconds(work: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def take_turns(turns: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """What each turn returns, after one round to warm up."""
+def take_turns(
+    turns: dict[str, Callable[[], float]], rounds: int, swap: bool = False
+) -> dict[str, list[float]]:
+    """What each turn returns, after one round to warm up. `swap` reverses every second round."""
     samples: dict[str, list[float]] = {name: [] for name in turns}
-    for _ in range(1 + rounds):
-        for name, turn in turns.items():
+    for count in range(1 + rounds):
+        for name, turn in list(turns.items())[:: -1 if swap and count % 2 else 1]:
             if dist.is_initialized():
                 dist.barrier()  # gloo sleeps as it waits, which leaves the cores to a dense turn
             samples[name].append(turn())

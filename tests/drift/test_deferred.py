@@ -16,6 +16,7 @@ from shardplug.errors import MismatchError
 def late(monkeypatch):
     """A model that is past its first calls, and the list of the host's waits from now on."""
     waits = []
+    monkeypatch.setattr(checks, "_is_asynchronous", lambda device: True)
     monkeypatch.setattr(checks, "_queued", lambda device: lambda: waits.append(device))
     model = split(block())
     for _ in range(40):
@@ -53,7 +54,7 @@ def test_a_late_parameter_is_reported_before_it_is_trained(monkeypatch):
 AT_EXIT = """
 import os, torch, shardplug
 from shardplug._drift import checks
-checks._queued = lambda device: lambda: None
+checks._is_asynchronous, checks._queued = lambda device: True, lambda device: lambda: None
 x = shardplug.ones(shardplug.ChunkShardingSpec(0, [0, 1]), 4)
 x * torch.full((4,), float(os.environ["RANK"]))
 print("the end")

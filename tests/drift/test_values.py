@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import shardplug
 from shardplug import ShardingPlan, full_tensor
+from shardplug._tensor import replays
 from shardplug.errors import MismatchError
 
 
@@ -160,6 +161,33 @@ def test_a_second_input_that_differs():
         model(batch(0), batch(1))
     with pytest.raises(MismatchError, match=r"the last .*linear in Two"):
         model(batch(0), batch(rank()))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("native", [True, False])
+@torch.no_grad()
+def test_the_end_of_a_deep_model_is_checked_whatever_its_last_call_was(monkeypatch, native):
+    class Deep(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = block()
+
+        def forward(self, x, depth, late):
+            for _ in range(depth):
+                x = x + self.layer(x).tanh()
+            return self.layer(x + late)
+
+    if not native and rank():  # the two ways to replay must count alike
+        monkeypatch.setattr(replays, "replay", replays._replay)
+    model = split(Deep())
+    for depth in (40, 40, 40, 7, 90, 90):
+        model(batch(0), depth, 0)
+    with pytest.raises(MismatchError, match="drifted apart"):
+        model(batch(0), 90, rank())
+    torch.manual_seed(rank())
+    model.extra = nn.Linear(2, 2)
+    with pytest.raises(MismatchError, match=r"'extra\.weight'"):
+        model(batch(0), 3, 0)
 
 
 @pytest.mark.ranks(2)

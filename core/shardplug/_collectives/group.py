@@ -157,15 +157,14 @@ class Group:
         mine = torch.frombuffer(bytearray(digest), dtype=torch.uint8)
         return self._gather(mine, [16] * self.size).numpy().tobytes() == digest * self.size
 
-    def _share(self, report: Tensor) -> Tensor:
-        """Every rank's report of a spot check.
+    def _share(self, out: Tensor, copies: Tensor) -> None:
+        """Send each rank one of the copies of a spot check's report, and put theirs in `out`.
 
         A rank that is out of step is most often in an all-gather, and gloo aborts the process if
         that meets one of another size. Beside an all-to-all it waits, so that `poll` can explain.
         """
-        sizes, copies = [len(report)] * self.size, report.repeat(self.size)
-        self._run("all_to_all", None, out := torch.empty_like(copies), copies, sizes, sizes)
-        return out
+        sizes = [copies.numel() // self.size] * self.size
+        self._run("all_to_all", None, out, copies, sizes, sizes)
 
     def _total(self, sizes: Sequence[int]) -> int:
         if len(sizes) != self.size or min(sizes) < 0:

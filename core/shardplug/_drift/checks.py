@@ -10,6 +10,7 @@
 """
 
 import atexit
+import ctypes
 import functools
 import itertools
 import os
@@ -38,6 +39,10 @@ KNOWN = "_shardplug_parameters"
 
 _FIRST_USES = 4
 _LONGEST_GAP = 1009  # a prime, so that it falls on another op in each turn of a loop
+# In the middle of a root's call, only one op in so many is heard of, which saves Python's time.
+_STRIDE = 32
+_LAST_OPS = 3  # but all of these are, going by the length of the call before
+_IDLE_CALLS = 16  # between searches for new parameters, where nothing suggests that there are any
 # On an accelerator, the host reads a check's result only after this many later ones were sent.
 _UNREAD = 2
 
@@ -49,10 +54,31 @@ class RootCall:
     root: nn.Module
     handling: BaseException | None
     """The exception that its caller was handling, if any."""
-    generators: dict["SpotChecks", int] = field(default_factory=dict)
-    """For each group that it has used, the state of the generators when it first did."""
-    latest: dict["SpotChecks", tuple["Use", Any]] = field(default_factory=dict)
-    """For each such group, the plain operand that came last."""
+    progress: dict["SpotChecks", "_Progress"] = field(default_factory=dict)
+    """For each group that it has used."""
+
+
+@dataclass
+class _Progress:
+    """What a call of a root has done in one group."""
+
+    history: "_History"
+    generators: int
+    """Their state at its first op."""
+    ops: int = 0
+    """How many of its ops had plain operands."""
+    latest: tuple["Use", Any] | None = None
+
+
+@dataclass
+class _History:
+    """What a group knows of a root's earlier calls."""
+
+    number: int
+    calls: int = 0
+    ops: int = 0
+    generators: int | None = None
+    """Their state at the end of the last call."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +106,9 @@ class SpotChecks:
 
     def __init__(self, group: Group) -> None:
         self.group = group
+        self.skip = [0]
+        """How many of the next ops need not be heard of. Dispatch counts it down."""
+        self._checksums = report.Checksums(group)
         self.reset()
         _all.add(self)
         _listen_to_optimizers()
@@ -90,17 +119,18 @@ class SpotChecks:
         """Whether the program has joined data that differs by rank, and so may seed by rank."""
         self._uses: dict[Any, list[int]] = {}  # for each op, its uses and the next to check
         self._unread: deque[tuple[Tensor, Callable[[], None], list[nn.Module]]] = deque()
-        self._due = False
+        self._due, self.skip[0] = False, 0
         self._root_called = False  # since the last backward pass
+        self._searching = True  # whether this rank looks for new parameters in its next check
         self._steps = 0
         self._backward = -1
-        self._roots: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._roots: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
 
     def add_root(self, root: nn.Module) -> None:
         """Look out for new parameters in this module. All ranks add the same roots in one order."""
         if root not in self._roots:
-            self._roots[root] = next(self._numbers)
+            self._roots[root] = _History(next(self._numbers))
 
     def operands(self, use: Use, first: Any, arguments: Any) -> None:
         """Hear of a sharded op with plain operands. `first` is the first argument that has one."""
@@ -109,29 +139,52 @@ class SpotChecks:
         counts = self._uses.get(use.op) or self._uses.setdefault(use.op, [0, 1])
         counts[0] += 1
         is_data = type(first) is not nn.Parameter
-        calls, roots = this_thread.calls, []
+        calls, roots, is_first = this_thread.calls, [], False
         if calls:
             call = calls[-1]
-            if self not in call.generators:
-                call.generators[self] = _generators(use.device)
-                self.add_root(call.root)
-                self._due, self._root_called, roots = True, True, [call.root]
+            if is_first := self not in call.progress:
+                roots = self._start(call, use.device)
+            progress = call.progress[self]
             if is_data:
-                call.latest[self] = use, first
+                progress.latest = use, first
+            left = progress.history.ops - progress.ops - _LAST_OPS
+            self.skip[0] = 0 if self._due and not is_data else max(0, min(_STRIDE - 1, left))
+            progress.ops += 1 + self.skip[0]
         if counts[0] >= counts[1]:
             counts[1] += 1 if counts[0] < _FIRST_USES else min(counts[0] // 2, _LONGEST_GAP)
-        elif not (roots or (self._due and is_data)):
+        elif not (is_first or (self._due and is_data)):
             return
         self._due &= not is_data
-        self._check("op", op_name(use.op), use.plain_in(arguments), use.device, roots)
+        self._check("op", lambda: op_name(use.op), use.plain_in(arguments), use.device, roots)
 
-    def returned(self, call: RootCall) -> None:
+    def _start(self, call: RootCall, device: torch.device) -> list[nn.Module]:
+        """Begin to follow a call. Returns its root, to be searched for new parameters."""
+        self.add_root(call.root)
+        history, generators = self._roots[call.root], _generators(device)
+        call.progress[self] = _Progress(history, generators)
+        self._due = self._root_called = True
+        history.calls += 1
+        # A search takes 1% of a decoded token. Parameters that differ have mostly just been drawn.
+        idle = generators == history.generators and not torch.is_grad_enabled()
+        self._searching = not idle or history.calls % _IDLE_CALLS == 0
+        return [call.root]
+
+    def returned(self, call: RootCall, error: BaseException | None) -> None:
         """Check the end of a root's call, by which dropout has had its effect."""
-        if self not in call.latest:
+        progress, unused, self.skip[0] = call.progress[self], self.skip[0], 0
+        if error is not None:
+            self.group.health.record(error)  # if the others did not fail, they must not wait
             return
-        use, operand = call.latest[self]
-        drew = _generators(use.device) != call.generators[self] and not self.has_local_data
-        place = f"the last {op_name(use.op)} in {type(call.root).__name__}"
+        progress.history.ops = progress.ops - unused
+        if progress.latest is None:
+            return
+        use, operand = progress.latest
+        generators = progress.history.generators = _generators(use.device)
+        drew = generators != progress.generators and not self.has_local_data
+
+        def place() -> str:
+            return f"the last {op_name(use.op)} in {type(call.root).__name__}"
+
         self._check("return", place, use.plain_in([operand]), use.device, [], drew)
 
     def gradient(self, grad: Tensor) -> None:
@@ -140,7 +193,9 @@ class SpotChecks:
             # A wrapper such as PEFT's calls the root's `forward`, which runs none of its hooks.
             roots = [] if self._root_called else list(self._roots)
             self._backward, self._due, self._root_called = backward, True, False
-            self._check("backward", "the start of a backward pass", [grad], grad.device, roots)
+            self._searching = True
+            place = functools.partial(str, "the start of a backward pass")
+            self._check("backward", place, [grad], grad.device, roots)
 
     def stepping(self) -> None:
         """Hear of an optimizer step on the group's shards."""
@@ -158,7 +213,7 @@ class SpotChecks:
     def _check(
         self,
         stage: str,
-        place: str,
+        place: Callable[[], str],
         tensors: Sequence[Tensor],
         device: torch.device,
         roots: list[nn.Module],
@@ -166,31 +221,37 @@ class SpotChecks:
     ) -> None:
         if device.type == "meta" or _torch.transforming() or self.group.health.broken:
             return
+        new = self._searching and any(vars(root)[KNOWN].new_ones(root) for root in roots)
+        seed = torch.initial_seed() if drew else None
         with _torch.unobserved():
             tensors = list(filter(fingerprint.can_read, tensors))[: report.MOST_TENSORS]
+            brief = stage, self._steps, _plugins(), seed
+            if not _is_asynchronous(device) and self._checksums.agree(brief, tensors, sure=not new):
+                return
             facts = report.Facts(
                 stage,
-                place[-100:].encode("ascii", "replace").decode(),
+                place()[-100:].encode("ascii", "replace").decode(),
                 [f"{x.dtype} {list(x.shape)}"[:80] for x in tensors],
                 self._steps,
-                zlib.crc32(repr(registry.fingerprint()).encode()),
+                _plugins(),
                 _generators(device),
-                torch.initial_seed() if drew else None,
-                any(vars(root)[KNOWN].new_ones(root) for root in roots),
+                seed,
+                new,
             )
-            reports = self.group._share(report.packed(facts, tensors, device))
+            copies = report.packed(facts, tensors, device).repeat(self.group.size)
+            self.group._share(reports := torch.empty_like(copies), copies)
             reports = reports.to("cpu", non_blocking=True)
-            if (wait := _queued(device)) is None:
+            if not _is_asynchronous(device):
                 self._judge(reports, roots)
                 return
-            self._unread.append((reports, wait, roots))
+            self._unread.append((reports, _queued(device), roots))
             _read_at_exit()
             self.read(leave=_UNREAD)
 
     def _judge(self, reports: Tensor, roots: list[nn.Module]) -> None:
         if report.judge(reports.numpy().tobytes(), self.group):
             known: dict[nn.Module, KnownParameters] = {root: vars(root)[KNOWN] for root in roots}
-            new = {self._roots[root]: each.new_ones(root) for root, each in known.items()}
+            new = {self._roots[root].number: each.new_ones(root) for root, each in known.items()}
             parameters.compare(new, self.group)
             for root, each in known.items():
                 each.accept_all(root)
@@ -208,10 +269,12 @@ def reset_all() -> None:
         checks.reset()
 
 
-def _queued(device: torch.device) -> Callable[[], None] | None:
-    """A function that waits for the work that a device has been given so far. None for the CPU."""
-    if device.type == "cpu":
-        return None
+def _is_asynchronous(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def _queued(device: torch.device) -> Callable[[], None]:
+    """A function that waits for the work that an accelerator has been given so far."""
     return torch.accelerator.current_stream(device).record_event().synchronize
 
 
@@ -220,8 +283,12 @@ def _generators(device: torch.device) -> int:
     states = [torch.get_rng_state()]
     if device.type not in ("cpu", "meta"):
         states.append(torch.get_device_module(device).get_rng_state(device))
-    with _torch.unobserved():
-        return sum(zlib.crc32(state.numpy().data) for state in states)
+    return sum(zlib.crc32(ctypes.string_at(state.data_ptr(), state.nbytes)) for state in states)
+
+
+@functools.cache
+def _plugins() -> int:
+    return zlib.crc32(repr(registry.fingerprint()).encode())
 
 
 @functools.cache
@@ -250,4 +317,5 @@ def _read_at_exit() -> None:
     atexit.register(read_or_fail)
 
 
+registry.on_change(_plugins.cache_clear)
 _all: weakref.WeakSet[SpotChecks] = weakref.WeakSet()

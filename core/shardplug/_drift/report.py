@@ -1,5 +1,6 @@
 """What each rank sends in a spot check, and the error that the ranks' reports lead to."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -47,6 +48,29 @@ class Facts(NamedTuple):
     seed: int | None
     """The seed of the random values that a module has just drawn, if it drew any."""
     new_parameters: bool
+
+
+class Checksums:
+    """The first round of a check on the CPU. Ranks that agree bit for bit need no reports."""
+
+    _UNSURE = bytes(8)
+    _MOST_BYTES = 2**21  # of a tensor; a fingerprint reads only part of a larger one
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        # They are made once, as even the smallest torch op is slow with cold caches.
+        self._mine, self._all = bytearray(8 * group.size), bytearray(8 * group.size)
+        self._tensors = [torch.frombuffer(x, dtype=torch.uint8) for x in (self._all, self._mine)]
+
+    def agree(self, facts: object, tensors: Sequence[Tensor], sure: bool) -> bool:
+        """Whether all ranks are `sure`, and have the same facts and bits."""
+        mine = self._UNSURE
+        if sure and all(x.is_cpu and x.nbytes <= self._MOST_BYTES for x in tensors):
+            sums = [(x.dtype, x.shape, fingerprint.checksum(x)) for x in tensors]
+            mine = hashlib.blake2b(repr((facts, sums)).encode(), digest_size=8).digest()
+        self._mine[:] = mine * self._group.size
+        self._group._share(*self._tensors)
+        return mine != self._UNSURE and self._all == self._mine
 
 
 def packed(facts: Facts, tensors: Sequence[Tensor], device: torch.device) -> Tensor:

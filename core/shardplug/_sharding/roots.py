@@ -41,11 +41,8 @@ def _end(root: nn.Module, args: object, output: object) -> None:
         return
     call = calls.pop()
     error = sys.exception()
-    for checks in call.generators:
-        if error is None or error is call.handling:
-            checks.returned(call)
-        else:
-            checks.group.health.record(error)  # if the others did not fail, they must not wait
+    for checks in call.progress:
+        checks.returned(call, None if error is call.handling else error)
 
 
 def _before_saving(root: nn.Module, prefix: str, keep_vars: bool) -> None:

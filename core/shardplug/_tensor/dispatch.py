@@ -110,11 +110,15 @@ def _decide(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
             replays.learn(func, route.replayer, args, kwargs, watch)
         if watch:
             watch(args, kwargs)
+        # The ops that an implementation calls may differ by rank, so spot checks do not count them.
+        skip = group.spot_checks.skip if group.spot_checks else [0]
+        held, skip[0] = skip[0], 0
         this_thread.depth += 1
         try:
             result = _serve(func, types, args, kwargs, group)
         finally:
             this_thread.depth -= 1
+            skip[0] = held
     except Exception as error:
         group.health.record(error)
         raise

@@ -22,9 +22,10 @@ _READ_NO_VALUES = {
 
 def _read_by(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
     """The plain tensors whose values a call reads."""
-    outputs = {id(x) for x in written(func, args, kwargs)}
     tensors = () if func in _READ_NO_VALUES else tensors_in((args, kwargs))
-    return [x for x in tensors if not isinstance(x, ShardedTensor) and id(x) not in outputs]
+    plain = [x for x in tensors if not isinstance(x, ShardedTensor)]
+    outputs = {id(x) for x in written(func, args, kwargs)} if plain else ()
+    return [x for x in plain if id(x) not in outputs]
 
 
 def watcher(func: Any, args: Args, kwargs: Kwargs, group: Group) -> Watcher | None:
@@ -37,10 +38,16 @@ def watcher(func: Any, args: Args, kwargs: Kwargs, group: Group) -> Watcher | No
     device = next(x.device for x in tensors_in(values) if isinstance(x, ShardedTensor))
     use, first, hear = Use(func, device, _plain_in), places[0], group.spot_checks.operands
 
+    skip = group.spot_checks.skip
+
     def watch(args: Args, kwargs: Kwargs) -> None:
+        if skip[0]:
+            skip[0] -= 1
+            return
         values = (*args, *kwargs.values()) if kwargs else args
         hear(use, values[first], map(values.__getitem__, places))
 
+    vars(watch)["skip"] = skip  # for the replay in C, which counts it down by itself
     return watch
 
 

@@ -58,7 +58,7 @@ class Direct(NamedTuple):
 
 class _Learnt(NamedTuple):
     runners: dict[Any, Runner | list[Any] | None]
-    """A list is a Watcher, and the Runner to call after it."""
+    """A list is a Watcher, the Runner to call after it, and the Watcher's count of ops to skip."""
     numbers: bool
     """Whether the values of ints and floats are part of a key."""
 
@@ -80,7 +80,7 @@ def learn(
         return
     may_write = written_places(func) or kwargs.get("inplace", False) is not False
     run = _noting_writes(func, run) if run and may_write else run
-    remember(runners, key, [watch, run] if run and watch else run)
+    remember(runners, key, [watch, run, vars(watch)["skip"]] if run and watch else run)
 
 
 def _noting_writes(func: Any, run: Runner) -> Runner:
@@ -141,7 +141,7 @@ def _replay(func: Any, args: Args, kwargs: Kwargs) -> Any:
         with _torch.as_local():
             run = runners.get(_call_key(args, kwargs, numbers))
             if isinstance(run, list):
-                watch, run = run
+                watch, run, _ = run
                 watch(args, kwargs)
             return NotImplemented if run is None else run(args, kwargs)
     except Exception as error:

@@ -158,11 +158,13 @@ static PyObject *look_up_and_run(PyObject *known, PyObject *args, PyObject *kwar
     if (!key) return NULL;
     PyObject *run = Py_XNewRef(PyDict_GetItemWithError(PyTuple_GetItem(known, RUNNERS), key));
     Py_DECREF(key);
-    if (run && PyList_CheckExact(run)) { /* a Watcher, and the Runner */
-        PyObject *pair = run;
-        int failed = holds(CALL(PyList_GetItem(pair, 0), args, kwargs)) < 0;
-        run = failed ? NULL : Py_NewRef(PyList_GetItem(pair, 1));
-        Py_DECREF(pair);
+    if (run && PyList_CheckExact(run)) { /* a Watcher, the Runner, and a count of ops to skip */
+        PyObject *entry = run, *skip = PyList_GetItem(entry, 2);
+        long left = PyLong_AsLong(PyList_GetItem(skip, 0));
+        int failed = left > 0 ? PyList_SetItem(skip, 0, PyLong_FromLong(left - 1))
+                              : holds(CALL(PyList_GetItem(entry, 0), args, kwargs)) < 0;
+        run = failed ? NULL : Py_NewRef(PyList_GetItem(entry, 1));
+        Py_DECREF(entry);
     }
     PyObject *result;
     if (!run || run == Py_None) result = PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
