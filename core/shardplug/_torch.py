@@ -87,6 +87,14 @@ def tracking() -> bool:
     return torch.is_grad_enabled() or forward_ad._current_level >= 0 or _in_torch_func()
 
 
+def wrap_transform_entries(wrap: Callable[[Any], Any]) -> None:
+    """Wrap the functions by which `torch.func` takes an argument, without asking its class."""
+    from torch._functorch import eager_transforms, vmap
+
+    wrap_function(vmap, "_add_batch_dim", wrap)
+    wrap_function(eager_transforms, "_wrap_for_grad", wrap)
+
+
 def wrap_adam(wrap: Callable[[Any], Any]) -> None:
     """Wrap the function that makes a step of Adam or AdamW."""
     wrap_function(sys.modules["torch.optim.adam"], "adam", wrap)
@@ -164,6 +172,17 @@ def skips_dispatch(target: Any) -> bool:
 def hooks_saved_tensors() -> bool:
     """Whether something, such as activation checkpointing, takes what autograd saves."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """A context in which autograd keeps what it saves, even inside a checkpoint."""
+    autograd: Any = torch._C._autograd
+    with contextlib.ExitStack() as stack:
+        while hooks := autograd._top_saved_tensors_default_hooks(False):
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
 
 
 def without_memory(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -287,8 +287,12 @@ def test_plain_tensors_whose_values_are_not_read_may_differ():
     x, other = shardplug.ones(cut(0), 6, 4), batch(rank())
     for op in (x.to, x.type_as, x.view_as, x.reshape_as, x.expand_as, x.is_same_size):
         op(other)
-    assert torch.add(x, 1, out=other).sum() == 48
+    assert torch.add(x, 1, out=batch(rank())).sum() == 48
     assert batch(rank()).copy_(x).sum() == 24
+    assert torch.addmm(other, x, torch.ones(4, 4), beta=0).sum() == 96
+    assert other.index_copy(0, torch.arange(6), x).sum() == 24
+    with pytest.raises(MismatchError):
+        torch.addmm(other, x, torch.ones(4, 4), beta=1)
 
 
 @pytest.mark.ranks(2)

@@ -19,11 +19,9 @@ def private_names(path, package):
                 yield f"{path.relative_to(ROOT)}:{node.lineno}: {name}"
 
 
-def test_the_core_keeps_torchs_private_names_to_one_file_and_the_patches():
+def test_the_core_keeps_torchs_private_names_in_one_file():
     files = [path for path in ROOT.glob("core/**/*.py") if any(private_names(path, "torch"))]
-    assert [path for path in files if path.parent.name != "_patches"] == [
-        ROOT / "core/shardplug/_torch.py"
-    ]
+    assert files == [ROOT / "core/shardplug/_torch.py"]
 
 
 def test_plugins_use_no_private_name_of_shardplug():

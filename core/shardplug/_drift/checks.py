@@ -120,7 +120,7 @@ class SpotChecks:
         self._uses: dict[Any, list[int]] = {}  # for each op, its uses and the next to check
         self._unread: deque[tuple[Tensor, Callable[[], None], list[nn.Module]]] = deque()
         self._due, self.skip[0] = False, 0
-        self._root_called = False  # since the last backward pass
+        self._root_called = False  # with gradients, since the last backward pass
         self._searching = True  # whether this rank looks for new parameters in its next check
         self._steps = 0
         self._backward = -1
@@ -162,7 +162,7 @@ class SpotChecks:
         self.add_root(call.root)
         history, generators = self._roots[call.root], _generators(device)
         call.progress[self] = _Progress(history, generators)
-        self._due = self._root_called = True
+        self._due, self._root_called = True, torch.is_grad_enabled()
         history.calls += 1
         # A search takes 1% of a decoded token. Parameters that differ have mostly just been drawn.
         idle = generators == history.generators and not torch.is_grad_enabled()

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import eager_transforms, vmap
 from torch.utils import checkpoint
 
 from shardplug import _torch
@@ -199,9 +198,7 @@ def install() -> None:
     _Node.register_hook = _hook
     _Node.save_for_backward = _save
     _Node.saved_tensors = property(_saved)
-    # These are how `torch.func` takes an argument, without asking its class.
-    _torch.wrap_function(vmap, "_add_batch_dim", _refusing)
-    _torch.wrap_function(eager_transforms, "_wrap_for_grad", _refusing)
+    _torch.wrap_transform_entries(_refusing)
     # Checkpointing reads a shape inside an op and again outside it, and must see the same one.
     checks = checkpoint._allowed_determinism_checks_to_fns
     checks["default"] = locally(checks["default"])

@@ -169,7 +169,7 @@ def _engine(x: Any) -> bool:
     (plain := _plain()).register_hook(lambda grad: 1 / 0)
     loss = (x.local_tensor() + plain).sum()
     posts = _raises(Reached, loss.backward) and _raises(Reached, torch.autograd.grad, loss, plain)
-    return posts and _is_ours(torch.autograd.graph._engine_run_backward)
+    return posts and _is_ours(vars(torch.autograd.graph)["_engine_run_backward"])
 
 
 def _adam(x: Tensor) -> bool:

@@ -1,8 +1,7 @@
 """Refuses to run on a torch that goes around one of the wrappers, which would be silently wrong."""
 
-import contextlib
 import functools
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -34,12 +33,12 @@ class _Silent:
 @functools.cache
 def failures() -> list[str]:
     """What each failing probe is about. They run once in a process, whatever modes are on."""
-    autograd: Any = torch._C._autograd
-    with _torch.unwatched(), torch.inference_mode(False), contextlib.ExitStack() as stack:
-        stack.enter_context(torch.enable_grad())
-        while hooks := autograd._top_saved_tensors_default_hooks(False):  # a checkpoint's
-            autograd._pop_saved_tensors_default_hooks()
-            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+    with (
+        _torch.unwatched(),
+        _torch.without_saved_tensor_hooks(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
         return list(filter(None, map(_failure, PROBES, PROBES.values())))
 
 

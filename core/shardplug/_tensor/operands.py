@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardplug._collectives.group import Group
@@ -18,10 +19,19 @@ _READ_NO_VALUES = {
     getattr(Tensor, name)
     for name in ("to", "type_as", "view_as", "reshape_as", "expand_as", "resize_as_", "resize_as")
 } | {value for name, value in vars(Tensor.__base__).items() if name.startswith("new")}
+# The first operand of these is often `torch.empty`, as they may overwrite all of it.
+_OVERWRITE_FIRST = {
+    getattr(owner, name)
+    for owner in (torch, Tensor)
+    for name in ("scatter", "index_copy", "index_put", "masked_scatter", "slice_scatter", "put")
+}
 
 
 def _read_by(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
     """The plain tensors whose values a call reads."""
+    # With `beta=0`, `baddbmm` and its kin ignore their first operand, and models leave it empty.
+    if func in _OVERWRITE_FIRST or (type(beta := kwargs.get("beta")) in (int, float) and not beta):
+        args, kwargs = args[1:], {name: x for name, x in kwargs.items() if name != "input"}
     tensors = () if func in _READ_NO_VALUES else tensors_in((args, kwargs))
     plain = [x for x in tensors if not isinstance(x, ShardedTensor)]
     outputs = {id(x) for x in written(func, args, kwargs)} if plain else ()
