@@ -8,10 +8,18 @@ TORCHREC := build/torchrec
 TORCH ?= torch
 OTHER := build/other-torch
 
-.PHONY: bench test test-torch check opinfo demo demo-plan pretrained lint format setup
+.PHONY: bench test test-slow test-torch check opinfo demo demo-plan pretrained lint format setup
+
+# These start whole jobs, install packages or compile, which would take `make test` past ten minutes.
+SLOW := $(addprefix tests/,authors/test_check.py authors/test_tutorial.py checkpoint/test_interruptions.py \
+	cli/test_restarts.py cli/test_run.py drift/test_trainer.py hosts kit/test_pool.py opinfo \
+	shm/test_jobs.py tensor/test_compile_module.py transformers/test_commands.py)
 
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(addprefix --ignore=,$(SLOW)) $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/pytest $(SLOW) $(ARGS)
 
 # The tests of tensors, ops and sharding, on another torch than the pinned one.
 test-torch:
