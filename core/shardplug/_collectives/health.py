@@ -152,10 +152,11 @@ class Health:
     def _warn_of_wait(self, who: str) -> None:
         """Say what this rank waits for, long before the timeout does."""
         frame, called = users_frame(skip_installed=True)
+        name = called.f_code.co_qualname.rpartition("<locals>.")[2]
         place = frame.f_code.co_filename, frame.f_lineno
         warning = WaitWarning(
             f"rank {self._rank} is waiting for {who} to join the {self._kind} that "
-            f"{called.f_code.co_qualname} needs. If only some ranks run this line, as under "
+            f"{name} needs. If only some ranks run this line, as under "
             "`if rank == 0:`, run it on all: reading or saving a sharded tensor takes every rank. "
             f"The wait ends after {settings.timeout():g} s (SHARDPLUG_TIMEOUT)"
         )
