@@ -1,8 +1,15 @@
-"""Every released name and parameter is still there. Add lines to released.txt, and cut none."""
+"""All that was released is still there. Add lines to the two lists beside this, and cut none."""
 
 import importlib
 import inspect
+import re
 from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+import shardplug
+from shardplug.cli import main
 
 MODULES = [
     "shardplug",
@@ -55,3 +62,38 @@ def test_released_calls_still_bind():
         assert now[: len(positional)] == positional, name
         assert set(then) <= set(now), name
         assert all(each.endswith("=") for each in set(now) - set(then)), name
+
+
+@pytest.mark.parametrize(
+    "line", Path(__file__).with_name("released_commands.txt").read_text().splitlines()
+)
+def test_released_commands_keep_their_flags(line, capsys):
+    command = [word for word in line.split() if word[0] != "-"]
+    with pytest.raises(SystemExit, match="0"):
+        main([*command, "--help"])
+    listed = re.findall(r"^  (-.*?)(?:  |$)", capsys.readouterr().out, re.MULTILINE)
+    assert set(line.split()) <= {*command, *re.findall(r"(?<!\S)-[-\w]+", " ".join(listed))}
+
+
+@pytest.mark.ranks(2)
+def test_released_fields_keep_their_meaning():
+    """They are set on the instances, where the test of names cannot see them."""
+    group, rank = shardplug.group_of(), dist.get_rank()
+    assert (group.rank, group.size, group.ranks) == (rank, 2, (0, 1))
+    assert group.process_group is dist.group.WORLD
+    assert isinstance(group.transport, shardplug.Transport)
+
+    split = shardplug.Split([(1, 1), (2, 0), (3, 1)], group)
+    assert (split.length, split.cuts, split.owners) == (6, (0, 1, 3, 6), (1, 0, 1))
+    assert (split.sizes, split.local_size, split.group) == ((2, 4), (2, 4)[rank], group)
+    assert split.spans == [((1, 3),), ((0, 1), (3, 6))][rank]
+
+    layout = shardplug.Layout([5, 6], 1, split, strides=(1, 5))
+    assert (layout.shape, layout.strides, layout.dim) == ((5, 6), (1, 5), 1)
+    assert (layout.split, layout.group) == (split, group)
+    assert layout.local_shape == (5, split.local_size)
+    assert [(box.offsets, box.sizes, box.rank) for box in layout.boxes] == [
+        ((0, 0), (5, 1), 1),
+        ((0, 1), (5, 2), 0),
+        ((0, 3), (5, 3), 1),
+    ]
