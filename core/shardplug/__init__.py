@@ -12,8 +12,21 @@ from typing import TYPE_CHECKING
 if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
     import_module("shardplug._collectives.rendezvous").install()
 
+# The names that the bundled tools implement. The tools use only the public API, as plugins do.
+_TOOLS = {
+    **dict.fromkeys(("auto_plan", "shard_module", "shard_parameter"), "shardplug_modules"),
+    **dict.fromkeys(("picture", "trace"), "shardplug_debug"),
+    **dict.fromkeys(("from_dtensor", "from_torch_sharded"), "shardplug_interop"),
+    **dict.fromkeys(("to_dtensor", "to_torch_sharded"), "shardplug_interop"),
+    "compile_module": "shardplug_compile",
+}
+
 if TYPE_CHECKING:
     from shardplug._api import *  # noqa: F403
+    from shardplug_compile import *  # noqa: F403
+    from shardplug_debug import *  # noqa: F403
+    from shardplug_interop import *  # noqa: F403
+    from shardplug_modules import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:
@@ -24,7 +37,11 @@ else:
             return getattr(import_module("shardplug.hookspecs"), name)
         if name == "__all__" or not name.startswith("_"):
             api = import_module("shardplug._api")
-            globals().update({key: getattr(api, key) for key in api.__all__}, __all__=api.__all__)
+            core = {key: getattr(api, key) for key in api.__all__}
+            globals().update(core, __all__=sorted([*core, *_TOOLS]))
+            if name in _TOOLS:
+                globals()[name] = getattr(import_module(_TOOLS[name]), name)
+                api.keep_eager(_TOOLS[name], [globals()[name]])
         if name not in globals():
             raise AttributeError(f"module 'shardplug' has no attribute {name!r}")
         return globals()[name]

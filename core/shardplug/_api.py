@@ -1,12 +1,10 @@
-"""The public names, which `shardplug` hands out."""
+"""The core's public names, which `shardplug` hands out."""
 
 from shardplug import _patches
 from shardplug._checkpoint import load, save
 from shardplug._collectives.counting import CollectiveCount, count_collectives
 from shardplug._collectives.group import Group
 from shardplug._collectives.transport import Transport
-from shardplug._compile import compile_module
-from shardplug._interop import from_dtensor, from_torch_sharded, to_dtensor, to_torch_sharded
 from shardplug._layout.budget import Budget
 from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import Shard, ShardedTensorMetadata, ShardMetadata, TensorProperties
@@ -19,8 +17,6 @@ from shardplug._plugins.registry import register_plugin, unregister_plugin
 from shardplug._plugins.spellings import op_name
 from shardplug._runtime import group_of, init
 from shardplug._sharder import Sharder
-from shardplug._sharding.apply import shard_module, shard_parameter
-from shardplug._sharding.auto import auto_plan
 from shardplug._tensor import dispatch, shortcuts
 from shardplug._tensor.create import (
     empty,
@@ -34,7 +30,6 @@ from shardplug._tensor.create import (
     zeros,
 )
 from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.picture import picture
 from shardplug._tensor.sharded import (
     ShardedTensor,
     from_layout,
@@ -44,7 +39,6 @@ from shardplug._tensor.sharded import (
     reshard,
     to_local,
 )
-from shardplug._tensor.tracing import trace
 from shardplug.hookspecs import hookimpl, require_api
 
 __all__ = [
@@ -66,14 +60,10 @@ __all__ = [
     "Split",
     "TensorProperties",
     "Transport",
-    "auto_plan",
-    "compile_module",
     "count_collectives",
     "empty",
-    "from_dtensor",
     "from_layout",
     "from_local",
-    "from_torch_sharded",
     "full",
     "full_tensor",
     "group_of",
@@ -84,7 +74,6 @@ __all__ = [
     "load",
     "ones",
     "op_name",
-    "picture",
     "rand",
     "randn",
     "register_plugin",
@@ -92,14 +81,9 @@ __all__ = [
     "require_api",
     "reshard",
     "save",
-    "shard_module",
-    "shard_parameter",
     "shard_tensor",
     "sharded_op",
-    "to_dtensor",
     "to_local",
-    "to_torch_sharded",
-    "trace",
     "unregister_plugin",
     "zeros",
 ]
@@ -107,4 +91,4 @@ __all__ = [
 dispatch.install()
 shortcuts.install()
 _patches.install()
-keep_eager([globals()[name] for name in __all__])
+keep_eager("shardplug", [globals()[name] for name in __all__])

@@ -16,8 +16,8 @@ from shardplug._collectives.group import Group
 from shardplug._collectives.rendezvous import rendezvous
 from shardplug._drift.checks import SpotChecks
 from shardplug._layout import caches
-from shardplug._plugins import inventory
 from shardplug._plugins.registry import registry
+from shardplug._plugins.settings_check import setting_faults
 from shardplug.errors import CollectiveError
 
 _groups = weakref.WeakKeyDictionary[dist.ProcessGroup, Group]()
@@ -89,7 +89,7 @@ def _connect(process_group: dist.ProcessGroup) -> Group:
         prefix = group.exchange(secrets.token_hex(8))[0]
         group = Group(process_group, dist.PrefixStore(prefix, store))
         with group.agreeing("the first use of a process group") as facts:
-            for fault in inventory.setting_faults():
+            for fault in setting_faults():
                 warnings.warn(fault, stacklevel=1)
             checks = 1 if group.checking else "unset" if settings.spot_checks() else 0
             facts.update(plugin_facts(), SHARDPLUG_CHECK=checks)

@@ -14,7 +14,7 @@ from tests.plugins.fakes import Site
 from shardplug import ChunkShardingSpec, Layout
 from shardplug.errors import FallbackWarning
 from shardplug.testing import RankError, RankPool, assert_equals_dense
-from shardplug.testing._check import cases
+from shardplug_testing._check import cases
 
 # One process serves all the commands, as torch's samples take seconds to import.
 DRIVER = """

@@ -10,9 +10,9 @@ from tests.plugins.conftest import site  # noqa: F401
 from tests.plugins.fakes import Site
 
 from shardplug import hookspecs
-from shardplug._plugins import inventory
 from shardplug.cli import main
 from shardplug.errors import PluginWarning
+from shardplug_cli import _inventory as inventory
 
 GREET = """
 import shardplug

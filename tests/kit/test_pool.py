@@ -162,7 +162,7 @@ def test_pytest_reports_failures_and_leaves_nothing_behind_when_killed(pytester)
         import pytest
 
         def test_no_torch():
-            assert "shardplug.testing._plugin" in sys.modules and "torch" not in sys.modules
+            assert "shardplug_testing._plugin" in sys.modules and "torch" not in sys.modules
 
         @pytest.mark.ranks(2)
         def test_wrong():

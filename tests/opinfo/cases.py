@@ -20,8 +20,8 @@ import shardplug
 from shardplug import rules
 from shardplug.errors import CollectiveError, UnsupportedOpError
 from shardplug.testing import assert_equals_dense, sample_specs
-from shardplug.testing._asserts import Difference
-from shardplug.testing._check.samples import doubled
+from shardplug_testing._asserts import Difference
+from shardplug_testing._check.samples import doubled
 
 
 def run_entry(name, count, seed):

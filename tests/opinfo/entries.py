@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from shardplug import rules
-from shardplug.testing._check import samples as shared
+from shardplug_testing._check import samples as shared
 
 RANDOM = "The result is random"
 NO_INPUT = "No input is a dense tensor with a dim to split"

@@ -5,8 +5,9 @@ from tests.plugins.fakes import Site
 
 # If it were first imported inside a test, it would keep that test's registry.
 import shardplug._api  # noqa: F401
-from shardplug._plugins import discovery, inventory
+from shardplug._plugins import discovery
 from shardplug._plugins.registry import Registry
+from shardplug_cli import _inventory as inventory
 
 
 @pytest.fixture
@@ -37,4 +38,5 @@ def _fresh_registry(monkeypatch):
     registry = Registry()
     monkeypatch.setattr("shardplug._plugins.registry.registry", registry)
     monkeypatch.setattr(inventory, "registry", registry)
+    monkeypatch.setattr("shardplug._plugins.settings_check.registry", registry)
     return registry

@@ -9,9 +9,10 @@ import pytest
 import torch
 from tests.plugins.fakes import call, op_source
 
-from shardplug._plugins import discovery, inventory
+from shardplug._plugins import discovery
 from shardplug._plugins.registry import Registry
 from shardplug.errors import PluginWarning
+from shardplug_cli import _inventory as inventory
 
 
 def served(registry, op):

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from tests.plugins.fakes import op_source
 
 import shardplug
-from shardplug._plugins import inventory
+from shardplug_cli import _inventory as inventory
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from tests.plugins.fakes import answering, call
 from torch import nn
 
 from shardplug import ChunkShardingSpec, Sharder, ShardingSpec, hookimpl, sharded_op
-from shardplug._plugins import inventory
 from shardplug._plugins.registry import Registry
 from shardplug.errors import PluginConflictError, PluginError
+from shardplug_cli import _inventory as inventory
 
 
 class Narrow(ChunkShardingSpec):

@@ -18,8 +18,8 @@ from torch import nn
 
 import shardplug
 from shardplug import ShardedTensor, ShardingPlan, full_tensor, shard_module, shard_parameter
-from shardplug._sharding import broadcast
 from shardplug.errors import MismatchError
+from shardplug_modules import broadcast
 
 
 class Tied(nn.Module):

@@ -14,12 +14,12 @@ from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor
 
 
-def keep_eager(api: Sequence[Any]) -> None:
+def keep_eager(package: str, api: Sequence[Any]) -> None:
     """Never trace our tensors, or anything that these functions and classes' methods call."""
     tensors = [ShardedTensor, GuardedTensor, PartialTensor]
     classes = [*tensors, *filter(inspect.isclass, api)]
     members = [*api, *(member for cls in classes for member in vars(cls).values())]
     functions = filter(inspect.isfunction, (getattr(m, "__func__", m) for m in members))
     # A decorated function may run another library's code, which is not ours to mark.
-    codes = [f.__code__ for f in functions if f.__globals__["__name__"].startswith("shardplug.")]
-    _torch.exclude_from_compiler("shardplug", tensors, codes)
+    codes = [f.__code__ for f in functions if f.__globals__["__name__"].startswith(package)]
+    _torch.exclude_from_compiler(package, tensors, codes)

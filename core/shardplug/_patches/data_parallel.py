@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardplug import _torch
-from shardplug._sharding import paths
 from shardplug._tensor.sharded import layout_of
 from shardplug._tensor.sums import summed
+from shardplug_modules import paths
 
 _USE_DDP = "For data parallelism, use DistributedDataParallel over one rank from each replica"
 

@@ -80,6 +80,14 @@ class PartialTensor(Tensor):
         """Whether the sum has yet to be taken."""
         return self._sum.pending
 
+    def reduce(self) -> Tensor:
+        """Take the sum if it is pending, turn this object into a plain tensor, and return it."""
+        with _torch.as_local():
+            self._sum.take()
+        del self._sum
+        self.__class__ = Tensor  # type: ignore[assignment]
+        return self
+
     def as_subclass(self, cls: Any) -> Any:
         with _torch.as_local():
             self._sum.take()  # no other class would
@@ -110,15 +118,6 @@ def pending(term: Tensor, group: Group, wide: Tensor | None = None, view: bool =
         return tag(term, state)
     state.take()
     return term
-
-
-def settled(x: PartialTensor) -> Tensor:
-    """Take the sum, and turn the object itself into a plain tensor, which keeps its aliases."""
-    with _torch.as_local():
-        x._sum.take()
-    del x._sum
-    x.__class__ = Tensor  # type: ignore[assignment]
-    return x
 
 
 def _unseen(term: Tensor) -> Tensor:

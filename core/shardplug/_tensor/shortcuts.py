@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from shardplug import _torch
-from shardplug._tensor import autograd, replays, tracing
+from shardplug._tensor import autograd, replays
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor
 
@@ -37,7 +37,11 @@ def _residual(method: Any, reflected: bool) -> Any:
         if type(other) is not Tensor:
             return method(x, other)
         first, second = (other, x) if reflected else (x, other)
-        if tracing.traces or _torch.has_modes() or not _torch.dispatching():
+        if (
+            vars(PartialTensor)["__torch_function__"].__func__.__name__ == "record"
+            or _torch.has_modes()
+            or not _torch.dispatching()
+        ):
             return Tensor.__add__(first, second)
         with _torch.as_local():
             x._sum.take()

@@ -1,0 +1,104 @@
+"""Keeps DistributedDataParallel, which copies and averages whole parameters, off the shards."""
+
+import functools
+import gc
+from typing import Any
+from weakref import WeakSet
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from shardplug._runtime import group_of
+from shardplug._tensor.sharded import layout_of
+from shardplug_modules import paths
+from shardplug_modules.local import rank_local_paths
+
+_wrappers: WeakSet[DistributedDataParallel] = WeakSet()
+# `import shardplug` does not import this file, so a wrapper may be older than the code below.
+_may_have_missed_some = dist.is_initialized()
+
+
+def manages(tensor: Tensor) -> bool:
+    """Whether a live wrapper synchronises this tensor."""
+    global _may_have_missed_some
+    if _may_have_missed_some:
+        _may_have_missed_some = False
+        _wrappers.update(_instances(DistributedDataParallel))
+    return any(
+        x is tensor and path not in wrapper.parameters_to_ignore
+        for wrapper in _wrappers
+        if hasattr(wrapper, "reducer")
+        for path, x in paths.tensors_of(wrapper.module).items()
+    )
+
+
+def _instances(base: type) -> list[Any]:
+    """The live objects of a class or of its subclasses. Each refers to its class."""
+    classes = [base]
+    for each in classes:
+        classes += each.__subclasses__()
+    return [x for x in gc.get_referrers(*classes) if type(x) in classes]
+
+
+def _guard(wrapper: DistributedDataParallel, module: nn.Module) -> None:
+    """Runs as the wrapper stores its module: it knows its group by then, and has sent nothing."""
+    _wrappers.add(wrapper)
+    ranks = set(dist.get_process_group_ranks(wrapper.process_group))
+    local = rank_local_paths(module)
+    for prefix, each in paths.modules_of(module).items():
+        averages = getattr(each, "averages_gradients", None) if prefix in local else None
+        if averages and averages(ranks):
+            for path in paths.tensors_of(each):
+                _skip(wrapper, paths.join(prefix, path))
+    sharded = {
+        path: layout
+        for path, x in paths.tensors_of(module).items()
+        if (layout := layout_of(x)) and path not in wrapper.parameters_to_ignore
+    }
+    if not sharded:
+        return
+    with group_of(wrapper.process_group).agreeing("DistributedDataParallel") as facts:
+        for path, layout in sharded.items():
+            owners = set(layout.group.ranks)
+            if owners == ranks and path in local:
+                _skip(wrapper, path)
+            elif len(owners & ranks) > 1:
+                raise RuntimeError(
+                    f"DistributedDataParallel over ranks {sorted(ranks)} would overwrite the "
+                    f"shards of {path!r}, which is split over ranks {sorted(owners)}. Give it a "
+                    "group with one rank from each replica, or wrap only modules without shards"
+                )
+            else:
+                held = layout.boxes_by_rank[layout.group.rank]
+                facts[f"the part of {path!r} that they hold"] = [box[:2] for box in held]
+
+
+def _skip(wrapper: DistributedDataParallel, path: str) -> None:
+    # Torch looks up the root's own tensors with a dot in front.
+    wrapper.parameters_to_ignore.update((path, f".{path}"))
+
+
+def _noting_copies(set_state: Any) -> Any:
+    """A copied or unpickled wrapper gets its module from `__setstate__`, which runs no hook."""
+
+    @functools.wraps(set_state)
+    def noting(wrapper: DistributedDataParallel, state: Any) -> None:
+        set_state(wrapper, state)
+        _wrappers.add(wrapper)
+
+    return noting
+
+
+def _set_attribute(wrapper: DistributedDataParallel, name: str, value: Any) -> None:
+    # Not torch's hook for all modules, which would break the graphs of compiled plain models.
+    if name == "module" and isinstance(value, nn.Module):
+        _guard(wrapper, value)
+    super(DistributedDataParallel, wrapper).__setattr__(name, value)
+
+
+def install() -> None:
+    """Wrap the two ways in which a wrapper gets its module."""
+    kind: Any = DistributedDataParallel
+    kind.__setattr__ = _set_attribute
+    kind.__setstate__ = _noting_copies(kind.__setstate__)

@@ -1,1 +1,0 @@
-"""Plans, and applying them to modules."""

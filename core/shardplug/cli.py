@@ -1,0 +1,5 @@
+"""The `shardplug` command, which the bundled package `shardplug_cli` implements."""
+
+from shardplug_cli import main
+
+__all__ = ["main"]

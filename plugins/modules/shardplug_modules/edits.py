@@ -1,0 +1,94 @@
+"""Changes to a module tree that keep its ties, and that can be taken back."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardplug import _torch
+from shardplug._collectives.group import Group
+from shardplug_modules import paths
+
+current: ContextVar["Editor | None"] = ContextVar("shardplug_editor", default=None)
+
+
+class Editor:
+    """One call of `shard_module` or `shard_parameter`. `outer` is the call around it, if any."""
+
+    def __init__(self, root: nn.Module, group: Group, src_rank: int | None) -> None:
+        self.root, self.group, self.src_rank = root, group, src_rank
+        self.outer = current.get()
+        #: The module of each call, the outermost first.
+        self.roots: list[nn.Module] = [*(self.outer.roots if self.outer else ()), root]
+        #: What this call and the calls around it have sharded, by id.
+        self.sharded: dict[int, Tensor] = dict(self.outer.sharded) if self.outer else {}
+        self._undo = ExitStack()
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """Take back every change if the block raises."""
+        token = current.set(self)
+        try:
+            yield
+        except BaseException as error:
+            self.group.health.record(error)  # if the others did not fail, they must not wait
+            self._undo.close()
+            raise
+        finally:
+            current.reset(token)
+        if self.outer:
+            self.outer.sharded.update(self.sharded)
+            self.outer._undo.callback(self._undo.close)
+
+    def places(self, part: Tensor | nn.Module) -> dict[tuple[nn.Module, str], str]:
+        """Each owner and name under which a tensor or module hangs, with its path."""
+        found: dict[tuple[nn.Module, str], str] = {}
+        for root in self.roots:
+            every = paths.tensors_of(root) if isinstance(part, Tensor) else paths.modules_of(root)
+            for path in [path for path, each in every.items() if path and each is part]:
+                found.setdefault(paths.owner_of(root, path), path)
+        return found
+
+    def rebind(self, old: Tensor | nn.Module, new: Tensor | nn.Module) -> None:
+        """Put `new` wherever `old` hangs."""
+        for owner, name in self.places(old):
+            setattr(owner, name, new)
+            self._undo.callback(setattr, owner, name, old)
+
+    def replace(self, old: Tensor, data: Tensor) -> Tensor:
+        """Make `data` the value of a parameter or buffer, and return what is now in its place."""
+        if not isinstance(old, nn.Parameter):
+            self.rebind(old, data.requires_grad_(old.requires_grad))
+            return data
+        new = nn.Parameter(data, old.requires_grad)
+        vars(new).update({**vars(old), **vars(new)})
+        # As the same object, it stays tied to modules and optimizers that this call cannot see.
+        try:
+            _torch.swap_tensors(old, new)
+        except RuntimeError:  # a graph, a view or a weak reference holds the old data
+            self.rebind(old, new)
+            return new
+        self._undo.callback(self._swap_back, old, new)
+        return old
+
+    def protect(self, module: nn.Module) -> None:
+        """Save a subtree's attributes, children and hooks, to undo what a sharder does to them."""
+        for each in module.modules():
+            for state in (
+                vars(each),
+                *(x for x in vars(each).values() if isinstance(x, dict | set)),
+            ):
+                self._undo.callback(_restore, state, state.copy())
+
+    def _swap_back(self, parameter: Tensor, original: Tensor) -> None:
+        try:
+            _torch.swap_tensors(parameter, original)
+        except RuntimeError:
+            self.rebind(parameter, original)
+
+
+def _restore(state: Any, saved: Any) -> None:
+    state.clear()
+    state.update(saved)

@@ -1,0 +1,114 @@
+"""Chooses, from the sweep and from a plugin's own specs, the cases for one sample."""
+
+import contextlib
+import inspect
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardplug._layout.layout import Layout
+from shardplug._layout.specs import ChunkShardingSpec, ShardingSpec
+from shardplug_testing._sweep import (
+    Case,
+    count_sharded,
+    distinct,
+    keyed_specs,
+    one_sharded,
+    sample_cases,
+)
+
+SpecHook = Callable[..., Iterable[ShardingSpec] | None]
+
+_AWKWARD, _USUAL = ("unequal", "empty", "several"), ("even", "reversed", "subset")
+
+
+@dataclass(frozen=True)
+class _Ranks:
+    """Enough of a Group to work out layouts, in a process that is not a rank."""
+
+    size: int
+    rank: int = 0
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return tuple(range(self.size))
+
+
+def general(shapes: Sequence[tuple[int, ...]], size: int, depth: int, turn: int = 0) -> list[Case]:
+    """Each dim of each operand cut in `depth` ways, and some combinations. The simplest are first.
+
+    The kinds of cut take turns, so that even at depth 1 every dim is cut unequally, with an empty
+    shard and in several shards a rank, on one or other of 2, 3 and 4 ranks.
+    """
+    group: Any = _Ranks(size)
+    cases = []
+    for at, shape in enumerate(shapes):
+        table = keyed_specs(shape, group.ranks)
+        keys = [("on one rank", 0)]
+        for dim in range(-len(shape), 0):
+            shift = (size + at + dim + turn) % 3
+            kinds = [k for three in (_AWKWARD, _USUAL) for k in three[shift:] + three[:shift]]
+            keys += [(kind, dim) for kind in (kinds[:depth] if size > 1 else ["even"])]
+        cases += [one_sharded(table[key], at, len(shapes)) for key in keys if key in table]
+    cases += sample_cases(shapes, group, 2 * depth, seed=size + 10 * turn)
+    return list(distinct(sorted(cases, key=_complexity), shapes, group))
+
+
+def narrowed(
+    shapes: Sequence[tuple[int, ...]],
+    size: int,
+    depth: int,
+    kind: type[ShardingSpec],
+    hook: SpecHook | None,
+) -> list[Case]:
+    """Cases in which some operand has a spec of this class. The simplest are first."""
+    group: Any = _Ranks(size)
+    rng = random.Random(0)
+    own = [list(_instances(kind, shape, group, hook)) for shape in shapes]
+    usual = [list(keyed_specs(shape, group.ranks).values()) for shape in shapes]
+    cases = []
+    for at, specs in enumerate(own):
+        for spec in rng.sample(specs, min(len(specs), 3 * depth)):
+            cases.append(one_sharded(spec, at, len(shapes)))
+            others = [
+                rng.choice([*rng.choice(pair), None]) for pair in zip(own, usual, strict=True)
+            ]
+            cases.append((*others[:at], spec, *others[at + 1 :]))
+    return list(distinct(sorted(cases, key=_complexity), shapes, group, by_class=True))
+
+
+def _instances(
+    kind: type[ShardingSpec], shape: tuple[int, ...], group: Any, hook: SpecHook | None
+) -> Iterator[ShardingSpec]:
+    """The specs of this class that fit: the plugin's, the sweep's and those that can be guessed."""
+    given = list(hook(shape, group.ranks) or ()) if hook else []
+    if wrong := [spec for spec in given if not isinstance(spec, ShardingSpec)]:
+        raise TypeError(f"shardplug_sample_specs gives ShardingSpecs, not {wrong[0]!r}")
+    for spec in given:
+        Layout.of(spec, shape, group)  # raises if it does not fit
+    found = [spec for spec in given if isinstance(spec, kind)]
+    yield from found
+    yield from (spec for spec in keyed_specs(shape, group.ranks).values() if isinstance(spec, kind))
+    if not found:
+        yield from _guesses(kind, shape, group)
+
+
+def _guesses(
+    kind: type[ShardingSpec], shape: tuple[int, ...], group: Any
+) -> Iterator[ShardingSpec]:
+    """Instances of a class whose constructor has parameters with the usual names."""
+    ranks = list(group.ranks)
+    for dim in range(len(shape)):
+        for owners in (ranks, ranks[::-1], ranks[1:], ranks * 2):
+            known = {"dim": dim, "placements": owners, "ranks": owners}
+            with contextlib.suppress(Exception):  # a wrong guess, or a shape that it cannot cut
+                names = known.keys() & inspect.signature(kind).parameters
+                spec = kind(**{name: known[name] for name in names})
+                Layout.of(spec, shape, group)
+                yield spec
+
+
+def _complexity(case: Case) -> tuple[int, int]:
+    unusual = sum(spec is not None and type(spec) is not ChunkShardingSpec for spec in case)
+    return count_sharded(case), unusual

@@ -1,0 +1,273 @@
+"""Checks a plugin's ops one by one. This process finds the samples, and the ranks run them."""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from shardplug._plugins.plugin import Op, Plugin
+from shardplug._plugins.registry import registry
+from shardplug._plugins.spellings import op_name
+from shardplug_testing._check import cases, samples, snippet, trial
+from shardplug_testing._check.samples import Sample
+from shardplug_testing._pool import RankPool
+from shardplug_testing._report import RankError
+from shardplug_testing._sweep import Case
+
+_CALLS = 3  # of a case that is repeated, to reach what dispatch and rules cache
+_SHRINK_DEPTH = 6
+# How many tries shrinking gets. After an error the ranks have to restart, and a hang is waited out.
+_SHRINK_TRIES = {"differs": 80, "raises": 8, "hangs": 0}
+
+
+@dataclass
+class Result:
+    """What was found of one implementation."""
+
+    op: str
+    spec: str | None
+    source: str
+    status: Literal["passed", "failed", "unchecked"] = "unchecked"
+    cases: int = 0
+    """The calls that it served, and got right."""
+    gradients: bool = False
+    """Whether gradients were compared as well as values."""
+    notes: list[str] = field(default_factory=list)
+    error: str | None = None
+    code: str | None = None
+    """The failing case, as a file for pytest."""
+
+
+@dataclass
+class _Failure:
+    kind: Literal["differs", "raises", "hangs"]
+    message: str
+    sample: Sample
+    size: int
+    case: Case
+    calls: int = 1
+    """How many calls of the case it took to fail."""
+
+    @property
+    def symptom(self) -> tuple[object, ...]:
+        """What a smaller case must share, lest it show another fault, such as an empty shard's."""
+        text = self.message if self.kind == "differs" else ""
+        return self.kind, "gradient" in text, "nan" in text
+
+
+class BadSampleError(ValueError):
+    """One of the plugin's hooks for samples is at fault."""
+
+
+class Checker:
+    """Checks the ops of one plugin, on pools of ranks that it keeps until it is closed."""
+
+    def __init__(self, plugin: Plugin, sizes: Sequence[int], depth: int, timeout: float) -> None:
+        self._plugin, self._depth = plugin, depth
+        # The group's own limit comes first, because its error says who waits for whom.
+        env = {"SHARDPLUG_FALLBACK": "warn", "SHARDPLUG_TIMEOUT": str(timeout / 2)}
+        self._pools = {size: RankPool(size, env=env, timeout=timeout) for size in sorted(sizes)}
+        # Some dense kernels corrupt memory on arguments that do not fit, as shrinking may give.
+        self._scratch = RankPool(1, timeout=timeout)
+        self._specs = registry.hooks("shardplug_sample_specs").get(plugin.name)
+        self._calls = self._given_calls()
+
+    def close(self) -> None:
+        for pool in (*self._pools.values(), self._scratch):
+            pool.close()
+
+    def _given_calls(self) -> list[functools.partial[object]]:
+        """The plugin's `shardplug_samples`, validated."""
+        hook = registry.hooks("shardplug_samples").get(self._plugin.name)
+        torch.manual_seed(0)
+        try:
+            calls = list(hook() or ()) if hook else []
+        except Exception as error:
+            raise BadSampleError(f"shardplug_samples raised {error!r}") from error
+        known = {spelling for op in self._plugin.ops for spelling in op.spellings}
+        for call in calls:
+            if not isinstance(call, functools.partial):
+                form = "functools.partial(op, *args, **kwargs)"
+                raise BadSampleError(f"shardplug_samples gives calls as {form}, not {call!r}")
+            if call.func not in known:
+                name = op_name(call.func)
+                raise BadSampleError(f"shardplug_samples has {name}, which is not one of its ops")
+        return calls
+
+    def check(self, op: Op) -> Result:
+        spec = op.mark.spec
+        result = Result(op.name, spec.__name__ if spec else None, op.mark.where)
+        torch.manual_seed(0)
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                if failure := self._explore(op, result):
+                    failure = self._shrunk(op, failure)
+                    result.status, result.error = "failed", failure.message
+                    result.code = snippet.write(
+                        op, failure.sample, failure.size, failure.case, failure.calls
+                    )
+            except BadSampleError as error:
+                result.status, result.error = "failed", str(error)
+        entries = registry.table().entries_for(op.spellings[0])
+        rivals = {e.plugin.name for e in entries if e.op.mark.priority >= op.mark.priority}
+        for rival in sorted(rivals - {self._plugin.name}):
+            result.notes.append(f"in use, the plugin {rival!r} may come before it")
+        return result
+
+    def _explore(self, op: Op, result: Result) -> _Failure | None:
+        """Try all of the plugin's samples, and OpInfo's until enough of them have been served."""
+        try:
+            own = list(samples.from_plugin(op, self._calls))
+        except Exception as error:
+            raise BadSampleError(f"dense torch rejects the plugin's sample: {error!r}") from error
+        large, small = samples.from_opinfo(op)
+        tried = planned = refused = 0
+        sizes = set[int]()  # the numbers of ranks on which it has served a case
+        unlike_dense = False
+        for source, wanted in (
+            (iter(own), len(own)),
+            (large, 2 * self._depth),
+            (small, self._depth),
+        ):
+            useful = 0  # the samples that it has served
+            for sample in itertools.islice(source, 20 * wanted):
+                before, tried = result.cases, tried + 1
+                for size in self._pools:
+                    layouts = self._cases(op, sample, size, self._depth, useful)
+                    verdict = self._run(op, sample, layouts, size)
+                    if isinstance(verdict, _Failure):
+                        return verdict
+                    planned, refused = planned + len(layouts), refused + verdict.refused
+                    result.cases += verdict.passed
+                    unlike_dense |= verdict.unlike_dense
+                    if verdict.passed:
+                        sizes.add(size)
+                if result.cases > before:
+                    result.gradients |= any(x.requires_grad for x in sample.tensors)
+                    if (useful := useful + 1) == wanted:
+                        break
+        result.gradients &= not unlike_dense
+        # One rank holds the whole tensor, so being right there alone proves nothing.
+        if sizes - {1} or sizes == set(self._pools):
+            result.status = "passed"
+        elif not tried:
+            result.notes.append("it has no samples: give some with the hook shardplug_samples")
+        elif op.mark.spec and not planned:
+            result.notes.append(f"no {result.spec} was made: give some with shardplug_sample_specs")
+        else:
+            result.notes.append(
+                f"it served none of {planned} cases{' on several ranks' * bool(sizes)}: give it a "
+                "call that it takes with the hook shardplug_samples"
+            )
+        if refused:
+            result.notes.append(f"it refused {refused} cases with NotImplementedError")
+        if unlike_dense:
+            result.notes.append("random, and the same for any layout, but not dense's values")
+        return None
+
+    def _cases(self, op: Op, sample: Sample, size: int, depth: int, turn: int) -> list[Case]:
+        shapes = [tuple(x.shape) for x in sample.tensors]
+        if op.mark.spec is None:
+            found = cases.general(shapes, size, depth, turn)
+        else:
+            try:
+                found = cases.narrowed(shapes, size, depth, op.mark.spec, self._specs)
+            except Exception as error:
+                raise BadSampleError(f"shardplug_sample_specs, for {shapes}: {error!r}") from error
+        found = [case for case in found if not any(case[at] for at in sample.scalars)]
+        # What was cached from a layout's first call must be right at its later ones.
+        return found + found[turn % 2 :: 6] * (_CALLS - 1)
+
+    def _run(
+        self, op: Op, sample: Sample, layouts: list[Case], size: int
+    ) -> trial.Verdict | _Failure:
+        if not layouts:
+            return trial.Verdict()
+        address = self._plugin.name, self._plugin.ops.index(op)
+        try:
+            verdict, *others = self._pools[size].run(trial.run, *address, sample, layouts)
+        except RankError as error:
+            # The report does not say which case it was. Try each alone: once, and then repeated.
+            if len(set(map(id, layouts))) > 1:
+                for calls, case in itertools.product((1, _CALLS), layouts):
+                    if isinstance(alone := self._run(op, sample, [case] * calls, size), _Failure):
+                        return alone
+            hangs = "did not finish in" in str(error) or "SHARDPLUG_TIMEOUT" in str(error)
+            calls = sum(case is layouts[0] for case in layouts)
+            return _Failure(
+                "hangs" if hangs else "raises", str(error), sample, size, layouts[0], calls
+            )
+        if verdict.failed is not None:
+            case = layouts[verdict.failed]
+            calls = sum(earlier is case for earlier in layouts[: verdict.failed + 1])
+            return _Failure("differs", verdict.flaw, sample, size, case, calls)
+        if any(other.passed != verdict.passed for other in others):
+            message = "some ranks served a call that others declined"
+            return _Failure("differs", message, sample, size, layouts[0])
+        return verdict
+
+    def _shrunk(self, op: Op, failure: _Failure) -> _Failure:
+        """Take any fewer ranks or smaller sample that fails in the same way, until none does."""
+        tries = _SHRINK_TRIES[failure.kind]
+        while tries:
+            fewer = ((failure.sample, size) for size in self._pools if size < failure.size)
+            smaller = ((sample, failure.size) for sample in self._smaller(op, failure.sample))
+            for sample, size in itertools.islice(itertools.chain(fewer, smaller), tries):
+                tries -= 1
+                try:
+                    layouts = self._cases(op, sample, size, _SHRINK_DEPTH, 0)
+                except BadSampleError:
+                    continue
+                found = self._run(op, sample, layouts, size)
+                if isinstance(found, _Failure) and found.symptom == failure.symptom:
+                    failure = found
+                    break
+            else:
+                break
+        return failure
+
+    def _smaller(self, op: Op, sample: Sample) -> Iterator[Sample]:
+        """Simpler forms of a sample that dense torch still accepts."""
+        address = self._plugin.name, self._plugin.ops.index(op), sample.spelling
+        for tensors in _simpler([x.detach() for x in sample.tensors]):
+            pairs = zip(tensors, sample.tensors, strict=True)
+            inputs = sample.holding(x.detach().requires_grad_(y.requires_grad) for x, y in pairs)
+            try:
+                (found,) = self._scratch.run(trial.prepare, *address, inputs)
+            except RankError:
+                continue
+            if found:
+                yield found
+
+
+def _simpler(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """The tensors with fewer dims, shorter dims or rounder values."""
+    most = max(x.ndim for x in tensors)
+    for dim in range(most if most > 1 else 0):
+        if all(x.shape[dim] for x in tensors if x.ndim == most):
+            yield [x.select(dim, 0) if x.ndim == most else x for x in tensors]
+    # Dims of one length may have to agree, so they are cut together first.
+    dims = [(at, dim) for at, x in enumerate(tensors) for dim in range(x.ndim)]
+    for length in sorted({n for x in tensors for n in x.shape if n > 1}, reverse=True):
+        alike = [(at, dim) for at, dim in dims if tensors[at].shape[dim] == length]
+        for chosen in [alike, *([pair] for pair in alike if len(alike) > 1)]:
+            for new in dict.fromkeys([1, (length + 1) // 2, length - 1]):
+                cut = list(tensors)
+                for at, dim in chosen:
+                    cut[at] = cut[at].narrow(dim, 0, new)
+                yield cut
+                if any(x.dtype is torch.int64 and (x >= new).any() for x in cut):  # indices
+                    yield [x % new if x.dtype is torch.int64 else x for x in cut]
+    for digits in (0, 2):
+        rounded = [x.round(decimals=digits) + 0 if x.is_floating_point() else x for x in tensors]
+        if not all(map(_same, rounded, tensors)):
+            yield rounded
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return bool(torch.isclose(one, other, rtol=0, atol=0, equal_nan=True).all())

@@ -1,0 +1,109 @@
+"""Writes a failing case as a test."""
+
+import cmath
+import itertools
+import math
+import re
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec
+from shardplug._plugins.plugin import Op
+from shardplug._plugins.spellings import op_name
+from shardplug_testing._check.samples import Sample
+from shardplug_testing._pickling import dumps
+from shardplug_testing._sweep import Case
+
+
+def write(op: Op, sample: Sample, size: int, case: Case, calls: int) -> str:
+    """A whole file for pytest, which runs `case` on `size` ranks, `calls` times over."""
+    imports = {"import pytest", "import torch", "from shardplug.testing import assert_equals_dense"}
+    function = _function(op, sample.spelling, imports)
+    letters = itertools.chain(string.ascii_lowercase, map("x{}".format, itertools.count()))
+    names = [_Name(letter) for letter in itertools.islice(letters, len(sample.tensors))]
+    args, kwargs = sample.holding(names)
+    arguments = [_literal(value, imports, names) for value in args]
+    arguments += [f"{key}={_literal(value, imports, names)}" for key, value in kwargs.items()]
+    options = "specs=[specs]" if calls == 1 else f"specs=[specs] * {calls}"
+    if not any(x.requires_grad for x in sample.tensors):
+        options += ", gradients=False"
+    inputs, call = ", ".join(names), f"{function}({', '.join(arguments)})"
+    body = [
+        *(f"{name} = {_tensor(x)}" for name, x in zip(names, sample.tensors, strict=True)),
+        f"specs = [{', '.join(_spec(spec, imports) for spec in case)}]",
+        f"assert_equals_dense(lambda {inputs}: {call}, {inputs}, {options})",
+    ]
+    if special := sorted(set(re.findall(r"\b(inf|nan)\b", "".join(body)))):
+        imports.add(f"from math import {', '.join(special)}")
+    head = sorted(imports, key=lambda line: (line.startswith("from"), line))
+    test = f"def test_{op.name.rpartition('.')[2].strip('_')}():"
+    return "\n".join(
+        [*head, "", "", f"@pytest.mark.ranks({size})", test, *(f"    {line}" for line in body)]
+    )
+
+
+def _function(op: Op, spelling: int, imports: set[str]) -> str:
+    function = op.spellings[spelling]
+    name = op_name(function)
+    if name.startswith("torch.ops."):  # it exists only once something has defined it
+        imports.add(f"import {op.mark.module}")
+    elif not name.startswith("torch."):
+        imports.add(f"import {function.__module__}")
+    is_property = getattr(function, "__name__", "") == "__get__"
+    return f"{name}.__get__" if is_property else name
+
+
+class _Name(str):
+    """A variable in place of a tensor. Its repr has no quotes."""
+
+    __repr__ = str.__str__
+
+
+def _tensor(x: Tensor) -> str:
+    def numbers(value: Any) -> str:
+        if isinstance(value, list):
+            return f"[{', '.join(map(numbers, value))}]"
+        if isinstance(value, complex) and not cmath.isfinite(value):  # its repr may have "nanj"
+            return f"complex({value.real}, {value.imag})"
+        # The shortest digits that give the same float32.
+        return str(numpy.float32(value)) if x.dtype is torch.float32 else repr(value)
+
+    usual = x.dtype is torch.float32 or (x.numel() and x.dtype in (torch.int64, torch.bool))
+    options = ("" if usual else f", dtype={x.dtype}") + ", requires_grad=True" * x.requires_grad
+    if not x.numel():
+        return f"torch.zeros({list(x.shape)}{options})"
+    return f"torch.tensor({numbers(x.tolist())}{options})"
+
+
+def _spec(spec: Any, imports: set[str]) -> str:
+    if type(spec) is ChunkShardingSpec:
+        imports.add("from shardplug import ChunkShardingSpec")
+        return f"ChunkShardingSpec({spec.dim}, {[place.rank() for place in spec.placements]})"
+    if type(spec) is EnumerableShardingSpec:
+        imports.add("from shardplug import EnumerableShardingSpec, ShardMetadata")
+        shards = (
+            f"ShardMetadata({list(s.shard_offsets)}, {list(s.shard_sizes)}, {s.placement.rank()})"
+            for s in spec.shards
+        )
+        return f"EnumerableShardingSpec([{', '.join(shards)}])"
+    return _literal(spec, imports)
+
+
+def _literal(value: Any, imports: set[str], variables: Sequence[str] = ()) -> str:
+    """`repr(value)` if that runs, and otherwise the value pickled."""
+    text, kind = repr(value), type(value)
+    scope = {"torch": torch, "inf": math.inf, "nan": math.nan, **dict.fromkeys(variables)}
+    needs_import = text.startswith(f"{kind.__name__}(") and kind.__module__ != "builtins"
+    try:
+        eval(text, {**scope, kind.__name__: kind} if needs_import else scope)
+    except Exception:
+        imports.add("import pickle")
+        return f"pickle.loads({dumps(value)!r})"
+    if needs_import:
+        imports.add(f"from {kind.__module__} import {kind.__name__}")
+    return text

@@ -1,0 +1,241 @@
+"""Runs one sample on the ranks, and sees to it that the implementation under test serves it."""
+
+import contextlib
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import shardplug
+from shardplug._plugins.plugin import Op
+from shardplug._plugins.registry import registry
+from shardplug._plugins.spellings import in_function_form
+from shardplug._plugins.table import Entry, Implementation
+from shardplug._tensor.calls import digest, map_tensors, tensors_in
+from shardplug.errors import CollectiveError
+from shardplug_testing._asserts import Difference, assert_equals_dense, writable
+from shardplug_testing._check.samples import UNINITIALISED, Inputs, Sample, doubled, prepared
+from shardplug_testing._sweep import Case
+
+_DRAWS = 200
+# Two runs of _DRAWS from one distribution differ by more than this about once in a million.
+_KOLMOGOROV_LIMIT = 0.27
+# Flaws in the values that a call gives or writes, and not in shapes or gradients.
+_OF_VALUES = re.compile(r"(result|inputs)[^.]* differs from dense")
+_GENERATORS = "it leaves the ranks' generators in different states"
+_CHANGED = "it changed something before it returned NotImplemented"
+_MOVES = "its random values depend on the layout. With another layout's in place of dense's"
+
+
+@dataclass
+class Verdict:
+    """What became of a sample's cases, up to the first that failed."""
+
+    passed: int = 0
+    refused: int = 0
+    """The implementation raised NotImplementedError, which is never silently wrong."""
+    unlike_dense: bool = False
+    """Its random values are not those of dense torch, but meet the other demands."""
+    failed: int | None = None
+    flaw: str = ""
+
+
+def run(plugin: str, number: int, sample: Sample, cases: Sequence[Case]) -> Verdict:
+    """Try `cases` with the plugin's op of this number. Any error but a difference escapes."""
+    trial = _Trial(_entry(plugin, number), sample)
+    with warnings.catch_warnings(action="ignore"), registry.intercepting(trial.intercept):
+        return trial.judge(cases)
+
+
+def prepare(plugin: str, number: int, spelling: int, inputs: Inputs) -> Sample | None:
+    """A sample from made-up arguments, if dense torch takes them."""
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+        return prepared(_entry(plugin, number).op, spelling, inputs)
+    return None
+
+
+def _entry(plugin: str, number: int) -> Entry:
+    owner = next((found for found in registry.table().plugins if found.name == plugin), None)
+    if owner is None:
+        reasons = [found.error for found in registry.candidates() if found.name == plugin]
+        raise RuntimeError(f"the plugin {plugin!r} did not load on the ranks: {reasons}")
+    return Entry(owner, owner.ops[number])
+
+
+class _Trial:
+    """Compares calls with dense torch, and notes which of them the implementation served."""
+
+    def __init__(self, entry: Entry, sample: Sample) -> None:
+        self.entry, self.sample = entry, sample
+        self.op: Op = entry.op
+        #: For each call so far, the dense one first: whether the implementation took it.
+        self.served: list[bool] = []
+        #: While this is set, the implementation declines every call.
+        self.absent = False
+        #: For a random op, the case whose values the others must have, in place of dense's.
+        self.reference: Case | None = None
+
+    def intercept(self, func: Any, found: tuple[Implementation, ...]) -> tuple[Implementation, ...]:
+        """Put the plugin before any that would override it or conflict with it."""
+        if func not in self.op.spellings:
+            return found
+        name, watched = self.entry.plugin.name, self._watching(self.op.call)
+        own = [
+            Implementation(
+                entry.op.mark.spec,
+                name,
+                entry.op.mark.priority,
+                in_function_form(func, watched if entry.op is self.op else entry.op.call),
+            )
+            for entry in registry.table().entries_for(func)
+            if entry.plugin is self.entry.plugin
+        ]
+        return (*own, *(other for other in found if name not in other.plugin.split(", ")))
+
+    def _watching(self, call: Any) -> Any:
+        def watched(*arguments: Any) -> Any:
+            if self.absent:
+                return NotImplemented
+            before, self.served[-1] = self.served[-1], True  # first, as raising counts as serving
+            result = call(*arguments)
+            self.served[-1] = before or result is not NotImplemented
+            return result
+
+        # From a call's second time on, dispatch may run a rule's replay of it instead.
+        def replay(*arguments: Any) -> Any:
+            runner = call.replay(*arguments)
+            return self._watching(runner) if callable(runner) else runner
+
+        if getattr(call, "replay", None):
+            vars(watched).update(vars(call), replay=replay)
+        return watched
+
+    def judge(self, cases: Sequence[Case]) -> Verdict:
+        """Compare all the cases in one go, and go on after each error that proves harmless."""
+        verdict, start = Verdict(), 0
+        while start < len(cases):
+            error = self._error_in(self.sample, cases[start:])
+            if error is None:
+                verdict.passed += sum(self.served[1:])
+                break
+            if len(self.served) < 2 and self.reference is None:
+                break  # dense torch has no answer
+            *earlier, served = self.served[1:] or self.served
+            verdict.passed += sum(earlier)
+            at, flaw = start + len(earlier), ""
+            start = at + 1
+            if not isinstance(error, Difference):
+                if served and not isinstance(error, NotImplementedError):
+                    raise error
+                verdict.refused += served
+            elif not served:
+                if self.reference is None and self._right_without_it(cases[at]):
+                    flaw = f"{_CHANGED}: {error.flaw}"
+            elif self._is_rounding(cases[at]):
+                verdict.passed += 1
+            elif self.reference is not None:
+                flaw = error.flaw if error.flaw == _GENERATORS else f"{_MOVES}: {error.flaw}"
+            elif self.sample.draws and _OF_VALUES.match(error.flaw):
+                # Other random values than dense's are allowed. Start again, to match this case's.
+                self.reference, start, verdict = cases[at], 0, Verdict(unlike_dense=True)
+                flaw = self._distribution_flaw(cases[at])
+            else:
+                flaw = error.flaw
+            if flaw:
+                return replace(verdict, failed=at, flaw=flaw)
+        return verdict
+
+    def _error_in(
+        self, sample: Sample, cases: Sequence[Case], **tolerances: Any
+    ) -> Exception | None:
+        """What `assert_equals_dense` raises on these cases, if it leaves the group usable."""
+
+        def call(*tensors: Tensor) -> Any:
+            self.served.append(False)
+            if self.reference is not None:
+                is_first = len(self.served) == 1  # the call that would be the dense one
+                tensors = _resharded(tensors, self.reference) if is_first else _copies(tensors)
+            result = self._call(sample, tensors)
+            if sample.draws and self.served[-1] and len(self.served) > 1:
+                states = shardplug.group_of().exchange(digest(torch.get_rng_state()))
+                if len(set(states)) > 1:
+                    raise Difference(_GENERATORS)
+            return result if self.reference is None else (result, tensors)
+
+        self.served = []
+        tracked = any(x.requires_grad for x in sample.tensors)
+        try:
+            assert_equals_dense(call, *sample.tensors, specs=cases, gradients=tracked, **tolerances)
+        except CollectiveError:
+            raise
+        except Exception as error:
+            return error
+        return None
+
+    def _call(self, sample: Sample, tensors: Sequence[Tensor]) -> Any:
+        args, kwargs = sample.holding(tensors)
+        result = self.op.spellings[sample.spelling](*args, **kwargs)
+        if self.op.name.rpartition(".")[2] in UNINITIALISED:
+            return map_tensors(lambda x: torch.zeros(x.shape, dtype=x.dtype), result)
+        return result
+
+    def _is_rounding(self, case: Case) -> bool:
+        """Shards are summed in another order, which shows where terms cancel, in float32 only."""
+        if not any(x.dtype in (torch.float32, torch.complex64) for x in self.sample.tensors):
+            return False
+        wider = replace(self.sample, inputs=map_tensors(doubled, self.sample.inputs))
+        return (
+            self._error_in(self.sample, [case], rtol=1e-2, atol=1e-2) is None
+            and self._error_in(wider, [case]) is None
+            and self.served[-1]
+        )
+
+    def _right_without_it(self, case: Case) -> bool:
+        """Whether a case that the implementation declined passes if it is never called."""
+        self.absent = True
+        try:
+            return self._error_in(self.sample, [case]) is None
+        finally:
+            self.absent = False
+
+    def _distribution_flaw(self, case: Case) -> str:
+        """A two-sample Kolmogorov-Smirnov test of all the values that the op gives or writes."""
+        plain = [x.detach() for x in self.sample.tensors]
+        sharded = _resharded(plain, case)
+
+        def values(sources: Sequence[Tensor]) -> Tensor:
+            torch.manual_seed(0)  # the ranks' generators may have parted
+            found = []
+            for _ in range(_DRAWS):
+                result = self._call(self.sample, tensors := _copies(sources))
+                first = shardplug.full_tensor(next(tensors_in((result, tensors))))
+                found.append(first.detach().real.double().flatten().nan_to_num())
+            return torch.cat(found).sort().values
+
+        ours, dense = values(sharded), values(plain)
+        if not len(dense) or len(ours) != len(dense):
+            return ""  # the comparison that follows sees to shapes
+        points, slack = torch.cat([ours, dense]), 1e-4
+        below = [
+            torch.searchsorted(x, points + slack * points.abs(), right=True) for x in (ours, dense)
+        ]
+        gap = (below[0] - below[1]).abs().max() / len(dense)
+        if not any(shardplug.group_of().exchange(bool(gap > _KOLMOGOROV_LIMIT))):
+            return ""
+        moments = [f"mean {x.mean():.3g} and deviation {x.std():.3g}" for x in (ours, dense)]
+        return f"its random values have {moments[0]}, but dense's have {moments[1]}"
+
+
+def _copies(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Differentiable copies, laid out as the tensors are."""
+    return tuple(map(writable, tensors))
+
+
+def _resharded(tensors: Sequence[Tensor], case: Case) -> tuple[Tensor, ...]:
+    """Differentiable copies of plain tensors, cut as in `case`."""
+    pairs = zip(tensors, case, strict=True)
+    return tuple(shardplug.reshard(x, spec) if spec else x.clone() for x, spec in pairs)

@@ -1,0 +1,134 @@
+"""The pytest plugin: the `ranks` marker. It imports no torch, as it loads in every pytest run."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import pytest
+
+from shardplug_testing._pickling import dumps
+from shardplug_testing._pool import RankPool
+from shardplug_testing._remote import load_test, run_test
+from shardplug_testing._report import RankError
+
+_MOST_POOLS = 6
+_pools = pytest.StashKey[dict[object, RankPool]]()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "ranks(*world_sizes, env=None, timeout=120): run the test's body on every rank of a "
+        "process group, once for each world size",
+    )
+    config.stash[_pools] = {}
+
+
+def pytest_unconfigure(config: pytest.Config) -> None:
+    for pool in config.stash.get(_pools, {}).values():
+        pool.close()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if marker := metafunc.definition.get_closest_marker("ranks"):
+        sizes = marker.args
+        if (
+            not sizes
+            or not all(type(size) is int and size > 0 for size in sizes)
+            or marker.kwargs.keys() - {"env", "timeout"}
+        ):
+            pytest.fail(
+                f"{metafunc.definition.nodeid}: the ranks marker takes positive world sizes, then "
+                f"env= and timeout=, as in ranks(2, timeout=30). It got {sizes}, {marker.kwargs}",
+                pytrace=False,
+            )
+        if "world_size" not in metafunc.fixturenames:
+            metafunc.fixturenames.append("world_size")
+        metafunc.parametrize("world_size", sizes, ids=[f"ranks{size}" for size in sizes])
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    # pytest does not parametrize a unittest method, and would run it here, with no ranks at all.
+    if isinstance(item, pytest.Function) and item.get_closest_marker("ranks"):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "world_size" not in parameters:
+            pytest.fail(
+                "the ranks marker goes on a test function, or on its class or module. It cannot "
+                "run a unittest.TestCase, or be given to pytest.param",
+                pytrace=False,
+            )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    item, marker = pyfuncitem, pyfuncitem.get_closest_marker("ranks")
+    if marker is None:
+        return None
+    pool = _pool_for(item, marker.kwargs.get("env") or {})
+    pool.timeout = marker.kwargs.get("timeout", 120)
+    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+    arguments = {name: _pickled(item, name) for name in item._fixtureinfo.argnames}
+    test = _Test(_files(item), item.module.__name__, [*classes, item.originalname])
+    try:
+        results = pool.run(run_test, test, arguments)
+    except RankError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    if request := next(filter(None, results), None):
+        if None in results:  # only some ranks left the test early, so they may be out of step
+            pool.close()
+        outcome, reason = request
+        if outcome == "xfail":
+            pytest.xfail(reason)
+        raise pytest.skip.Exception(reason, _use_item_location=True)
+    return True
+
+
+class _Test:
+    """Unpickles as the test. So its module loads first, and what that registers is kept."""
+
+    def __init__(self, *address: Any) -> None:
+        self.address = address
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_test, self.address
+
+
+def _pool_for(item: pytest.Function, env: Mapping[str, str]) -> RankPool:
+    """A pool of the test's size and environment. The least recently used ones are closed."""
+    size = item.callspec.params["world_size"]
+    assert isinstance(size, int)
+    # These two are read once, when plugins load and when a group is first used.
+    fixed = {name: os.environ.get(name) for name in ("SHARDPLUG_DISABLE", "SHARDPLUG_CHECK")}
+    key = (size, frozenset({**fixed, **env}.items()))
+    pools = item.config.stash[_pools]
+    pools[key] = pools.pop(key) if key in pools else RankPool(size, env=env)
+    if len(pools) > _MOST_POOLS:
+        pools.pop(next(iter(pools))).close()
+    return pools[key]
+
+
+def _pickled(item: pytest.Function, name: str) -> bytes:
+    value = item.funcargs[name]
+    try:
+        return dumps(pytest.MonkeyPatch() if name == "monkeypatch" else value)
+    except Exception as error:
+        message = (
+            f"cannot send the argument {name!r} to the ranks: {error}. Build the value inside the "
+            "test, or pass a lambda that builds it"
+        )
+        raise pytest.fail.Exception(message, pytrace=False) from None
+
+
+def _files(item: pytest.Function) -> dict[str, str | list[str]]:
+    """Where the test's module, the conftests and their packages are. sys.path may not tell."""
+    plugins = item.config.pluginmanager.get_plugins()
+    conftests = [p for p in plugins if str(getattr(p, "__file__", "")).endswith("conftest.py")]
+    files: dict[str, str | list[str]] = {}
+    for module in (*conftests, item.module):
+        name = module.__name__
+        while loaded := sys.modules.get(name):
+            files[name] = getattr(loaded, "__file__", None) or list(getattr(loaded, "__path__", []))
+            name = name.rpartition(".")[0]
+    return files

@@ -1,0 +1,125 @@
+"""The main loop of a `RankPool`'s rank."""
+
+import contextlib
+import faulthandler
+import os
+import pickle
+import random
+import signal
+import sys
+import time
+import traceback
+import warnings
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy
+import torch
+import torch.distributed as dist
+
+from shardplug._drift import checks as spot_checks
+from shardplug._plugins.registry import registry
+from shardplug._runtime import existing_group
+from shardplug.errors import CollectiveError, FallbackWarning
+from shardplug_testing._pickling import dumps
+from shardplug_testing._report import Outcome
+
+
+def serve(connection: Connection) -> None:
+    """Join the group, then answer calls until the connection closes."""
+    rank, size, folder, env, sys.path[:] = connection.recv()
+    _write_to(folder, rank)
+    loopback = {"GLOO_SOCKET_IFNAME": os.environ["GLOO_SOCKET_IFNAME"]}
+    _set_environment({**env, **loopback})
+    store = dist.FileStore(str(folder / "store"), size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    world = dist.group.WORLD
+    assert world is not None
+    registry.table()  # now, so that importing plugins does not count against a call's time limit
+    connection.send(Outcome(time.monotonic()))
+    with contextlib.suppress(EOFError):
+        while True:
+            env, directory, sys.path[:], filters, call = connection.recv()
+            _set_environment({**env, **loopback})
+            os.chdir(directory)
+            connection.send(_answer(call, filters, world))
+
+
+def _write_to(folder: Path, rank: int) -> None:
+    """Send output, and the stack at a crash or on SIGUSR1, to files that the pool reads."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    output = os.open(folder / f"{rank}.out", flags)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    sys.stdout = sys.stderr  # line-buffered, so that a rank that hangs has shown what it printed
+    stack = os.open(folder / f"{rank}.stack", flags)
+    faulthandler.enable(stack, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
+
+
+def _answer(call: bytes, filters: list[bytes], world: dist.ProcessGroup) -> Outcome:
+    """Make a pickled call under the caller's warning filters, and undo what it registered."""
+    try:
+        _reset()  # what a module draws as it loads is the same on every rank
+        function, args, kwargs = pickle.loads(call)
+        _reset()
+        plugins, transports = _plugins(), registry.transports()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.resetwarnings()
+            for entry in filters:
+                with contextlib.suppress(ImportError, AttributeError):  # a class that is not here
+                    warnings.filters.append(pickle.loads(entry))  # type: ignore[attr-defined]
+            value = dumps(function(*args, **kwargs))
+        shown = [(str(w.message), dumps(w.category), w.filename, w.lineno) for w in caught]
+        # A group keeps its transport, so unregistering that is not enough.
+        reusable = transports == registry.transports()
+        for name in _plugins().keys() - plugins.keys():
+            registry.unregister(name)
+        position = _position(world) if reusable and _plugins() == plugins else None
+        return Outcome(time.monotonic(), value, position=position, warnings=shown)
+    except BaseException as error:
+        knock_on = isinstance(error, CollectiveError)
+        return Outcome(time.monotonic(), failure=_describe(error), knock_on=knock_on)
+    finally:
+        sys.stderr.flush()
+
+
+def _reset() -> None:
+    """Give a call the same process-wide state, whatever ran before it."""
+    torch.set_num_threads(1)
+    torch.set_default_dtype(torch.float32)
+    torch.set_default_device(None)
+    torch.set_grad_enabled(True)
+    torch.set_anomaly_enabled(False)
+    FallbackWarning.issued.clear()
+    spot_checks.reset_all()
+    random.seed(0)
+    numpy.random.seed(0)
+    torch.manual_seed(0)
+
+
+def _plugins() -> dict[str, object]:
+    return {plugin.name: plugin for plugin in registry.table().plugins}
+
+
+def _position(world: dist.ProcessGroup) -> object:
+    """How far this rank has got with the default group, or None if that is beyond use."""
+    if dist.group.WORLD is not world:
+        return None
+    group = existing_group(world)
+    return () if group is None else group.health.position
+
+
+def _set_environment(env: dict[str, str]) -> None:
+    for name in os.environ.keys() - env.keys():
+        del os.environ[name]
+    os.environ.update(env)
+
+
+def _describe(error: BaseException) -> str:
+    """A summary line, then the traceback without the frames that only carried the call here."""
+    trace, kit = traceback.TracebackException.from_exception(error), Path(__file__).parent
+    while len(trace.stack) > 1 and kit in Path(trace.stack[0].filename).parents:
+        del trace.stack[0]
+    summary = f"{type(error).__name__}: {error}".splitlines()[0]
+    return f"{summary}\n\n{''.join(trace.format())}"
