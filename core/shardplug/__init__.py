@@ -35,6 +35,8 @@ else:
             return import_module(f"shardplug.{name}")
         if name in ("hookimpl", "require_api"):  # so that a plugin's command needs no torch
             return getattr(import_module("shardplug.hookspecs"), name)
+        if name in ("format_bytes", "format_table"):
+            return getattr(import_module("shardplug._text"), name)
         if name == "__all__" or not name.startswith("_"):
             api = import_module("shardplug._api")
             core = {key: getattr(api, key) for key in api.__all__}

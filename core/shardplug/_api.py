@@ -5,6 +5,7 @@ from shardplug._checkpoint import load, save
 from shardplug._collectives.counting import CollectiveCount, count_collectives
 from shardplug._collectives.group import Group
 from shardplug._collectives.transport import Transport
+from shardplug._drift.checksum import checksum
 from shardplug._layout.budget import Budget
 from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import Shard, ShardedTensorMetadata, ShardMetadata, TensorProperties
@@ -39,6 +40,7 @@ from shardplug._tensor.sharded import (
     reshard,
     to_local,
 )
+from shardplug._text import format_bytes, format_table
 from shardplug.hookspecs import hookimpl, require_api
 
 __all__ = [
@@ -60,8 +62,11 @@ __all__ = [
     "Split",
     "TensorProperties",
     "Transport",
+    "checksum",
     "count_collectives",
     "empty",
+    "format_bytes",
+    "format_table",
     "from_layout",
     "from_local",
     "full",

@@ -11,6 +11,7 @@ from torch import nn
 
 from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, ShardingSpec
 from shardplug._layout.tiling import bounding_shape
+from shardplug._text import format_bytes, format_table
 
 if TYPE_CHECKING:
     from shardplug._sharder import Sharder
@@ -43,9 +44,8 @@ class ShardingPlan:
         ]
         if self.bytes_per_rank is not None:
             rows.append(("(each rank)", ", ".join(map(format_bytes, self.bytes_per_rank))))
-        rows = [(key or "(root)", text) for key, text in rows]
-        width = max((len(key) for key, _ in rows), default=0)
-        return "\n".join(f"{key:{width}}  {text}" for key, text in rows) or "(nothing is sharded)"
+        table = format_table([(key or "(root)", text) for key, text in rows])
+        return table or "(nothing is sharded)"
 
 
 class ShardingPlanner(ABC):
@@ -54,13 +54,6 @@ class ShardingPlanner(ABC):
     @abstractmethod
     def build_plan(self, module: nn.Module) -> ShardingPlan:
         """The plan. Every rank must give the same one, and `module` must not change."""
-
-
-def format_bytes(count: int) -> str:
-    for power, unit in ((4, "TB"), (3, "GB"), (2, "MB"), (1, "kB")):
-        if count >= 1000**power:
-            return f"{count / 1000**power:.4g} {unit}"
-    return f"{count} bytes"
 
 
 def _describe(value: object) -> str:

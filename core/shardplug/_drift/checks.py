@@ -10,7 +10,6 @@
 """
 
 import atexit
-import ctypes
 import functools
 import itertools
 import os
@@ -30,6 +29,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from shardplug import _torch
 from shardplug._collectives.group import Group
 from shardplug._drift import fingerprint, parameters, report
+from shardplug._drift.checksum import checksum
 from shardplug._drift.parameters import KnownParameters
 from shardplug._plugins.registry import registry
 from shardplug._plugins.spellings import op_name
@@ -283,7 +283,7 @@ def _generators(device: torch.device) -> int:
     states = [torch.get_rng_state()]
     if device.type not in ("cpu", "meta"):
         states.append(torch.get_device_module(device).get_rng_state(device))
-    return sum(zlib.crc32(ctypes.string_at(state.data_ptr(), state.nbytes)) for state in states)
+    return zlib.crc32(" ".join(map(checksum, states)).encode())
 
 
 @functools.cache

@@ -4,17 +4,13 @@ They are random projections: sums of the elements, weighted by position. Two fin
 as far apart as their tensors, so a reordered batch shows, and a last-bit difference does not.
 """
 
-import ctypes
 import functools
 import math
-import zlib
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-
-from shardplug import _torch
 
 _PROJECTIONS = 8
 _SIDE = 1024  # the elements are weighted as a matrix with this many columns, and at most such rows
@@ -30,13 +26,6 @@ def can_read(x: Tensor) -> bool:
     if not ordinary or wrapper or "_layout" in vars(x):
         return False
     return x.layout is torch.strided and not (x.is_meta or x.is_nested or x.is_quantized)
-
-
-def checksum(x: Tensor) -> int:
-    """A number that depends on every bit of a CPU tensor. It is quicker than a fingerprint."""
-    if not x.is_contiguous() or x.is_conj() or x.is_neg() or _torch.is_lazy_zeros(x):
-        x = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())
-    return zlib.crc32(ctypes.string_at(x.data_ptr(), x.nbytes)) if x.numel() else 0
 
 
 def fingerprint(x: Tensor) -> Tensor:

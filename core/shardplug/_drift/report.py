@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardplug._collectives.group import Group
 from shardplug._drift import fingerprint
+from shardplug._drift.checksum import checksum
 from shardplug.errors import MismatchError
 
 # Every report has one size, so that ranks which are in different checks can still exchange theirs.
@@ -66,7 +67,7 @@ class Checksums:
         """Whether all ranks are `sure`, and have the same facts and bits."""
         mine = self._UNSURE
         if sure and all(x.is_cpu and x.nbytes <= self._MOST_BYTES for x in tensors):
-            sums = [(x.dtype, x.shape, fingerprint.checksum(x)) for x in tensors]
+            sums = [checksum(x) for x in tensors]
             mine = hashlib.blake2b(repr((facts, sums)).encode(), digest_size=8).digest()
         self._mine[:] = mine * self._group.size
         self._group._share(*self._tensors)

@@ -1,11 +1,9 @@
 """Finding the tensors in a call's arguments."""
 
 import functools
-import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from shardplug import _torch
@@ -70,10 +68,3 @@ def written_places(func: Callable[..., Any]) -> list[tuple[int, str]]:
     name = getattr(func, "__name__", "")
     in_place = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
     return [(0, "input")] if in_place else []
-
-
-def digest(x: Tensor) -> str:
-    """A short text that differs between plain tensors with different shapes or values."""
-    flat = x.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
-    return f"{x.dtype} {list(x.shape)} with checksum {hashlib.sha1(data.data).hexdigest()[:12]}"

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from shardplug._collectives.group import Group
 from shardplug._drift.checks import Use
+from shardplug._drift.checksum import checksum
 from shardplug._plugins.spellings import op_name
-from shardplug._tensor.calls import Args, Kwargs, digest, tensors_in, written
+from shardplug._tensor.calls import Args, Kwargs, tensors_in, written
 from shardplug._tensor.sharded import ShardedTensor
 
 Watcher = Callable[[Args, Kwargs], None]
@@ -69,7 +70,7 @@ def compare_exactly(func: Any, args: Args, kwargs: Kwargs, group: Group) -> None
     """Raise on every rank unless all have the same bits in each plain operand."""
     plain = {id(x) for x in _read_by(func, args, kwargs) if not x.is_meta}
     tensors = enumerate(tensors_in((args, kwargs)))
-    if digests := {f"plain operand {index}": digest(x) for index, x in tensors if id(x) in plain}:
+    if sums := {f"plain operand {index}": checksum(x) for index, x in tensors if id(x) in plain}:
         hint = "plain tensors must be the same on every rank; for data that differs, use from_local"
         with group.agreeing(f"{op_name(func)} ({hint})") as facts:
-            facts.update(digests)
+            facts.update(sums)

@@ -4,14 +4,14 @@ import select
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from shardplug import format_table
+
 
 def print_table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
     """Print these keys of each row in aligned columns, under the keys in capitals."""
     lines = [[column.upper() for column in columns]]
     lines += [[_cell(row[column]) for column in columns] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    print(format_table(lines))
 
 
 def _cell(value: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from shardplug import format_table
 from shardplug._callers import users_frame
 from shardplug._collectives import counting
 from shardplug._plugins.registry import registry
@@ -48,10 +49,8 @@ class Trace:
     def table(self, depth: int = 1) -> str:
         """A row for each step, and down to `depth` for the ops that implementations called."""
         rows = [["OP", "PLUGIN", "IN", "OUT", "COLLECTIVES", "LINE"], *_rows(self.steps, depth, "")]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         total = _summary([each for step in self.steps for each in step.collectives])
-        return "\n".join([*lines, f"in all: {total or 'no collectives'}"])
+        return "\n".join([format_table(rows), f"in all: {total or 'no collectives'}"])
 
     def __repr__(self) -> str:
         return self.table()

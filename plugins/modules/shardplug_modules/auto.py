@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardplug import format_bytes
 from shardplug._layout.budget import Budget
 from shardplug._layout.metadata import ShardMetadata, TensorProperties
 from shardplug._layout.specs import ShardingSpec
-from shardplug._plan import ShardingPlan, format_bytes
+from shardplug._plan import ShardingPlan
 from shardplug._plugins.registry import registry
 from shardplug._runtime import group_of
 from shardplug._sharder import Sharder

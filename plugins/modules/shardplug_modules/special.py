@@ -3,7 +3,6 @@
 Most cannot be sharded, but those that stay whole must still end up equal on all ranks.
 """
 
-import hashlib
 import io
 from collections.abc import Iterator, Mapping
 from enum import Enum
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from shardplug import _torch
 from shardplug._collectives.group import Group
-from shardplug._collectives.transport import as_bytes
+from shardplug._drift.checksum import checksum
 from shardplug._tensor import nested
 from shardplug._tensor.placing import oddity
 from shardplug._tensor.sharded import owning_group
@@ -144,10 +143,5 @@ def _saved(x: Tensor) -> Tensor:
 
 
 def _digest(x: Tensor) -> str:
-    digest = hashlib.blake2b(digest_size=8)
-    for part in [_saved(x)] if _is_packed(x) else _contents(x, {}):
-        if isinstance(part, Tensor):
-            digest.update(as_bytes(part.detach().cpu().contiguous()).numpy().data)
-        else:
-            digest.update(part.encode())
-    return digest.hexdigest()
+    parts = [_saved(x)] if _is_packed(x) else _contents(x, {})
+    return ", ".join(checksum(part) if isinstance(part, Tensor) else part for part in parts)

@@ -3,7 +3,6 @@
 A kernel raises only on the rank that holds the bad value, and that would break the group.
 """
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.linalg import LinAlgError
 
-from shardplug import Group, ShardedTensor, group_of, op_name, sharded_op
+from shardplug import Group, ShardedTensor, checksum, group_of, op_name, sharded_op
 from shardplug.errors import CollectiveError
 from shardplug_ops._family import Op
 
@@ -45,12 +44,6 @@ def check_index(
         raise error(f"Expected dtype int32 or int64 for index, but got {index.dtype}")
     message = f"index {{}} is out of bounds for dimension {dim} with size {size}"
     check_range("indexing", index, -size if negative else 0, size - 1, group, error, message)
-
-
-def checksum(index: Tensor) -> str:
-    """A short text that differs between different integer tensors."""
-    digest = hashlib.sha1(index.cpu().numpy().tobytes()).hexdigest()[:12]
-    return f"the shape {list(index.shape)} with checksum {digest}"
 
 
 @contextmanager

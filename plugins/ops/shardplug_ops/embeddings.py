@@ -15,12 +15,13 @@ from shardplug import (
     Layout,
     PartialTensor,
     Split,
+    checksum,
     full_tensor,
     layout_of,
     replicated,
     rules,
 )
-from shardplug_ops._checks import check_range, checksum
+from shardplug_ops._checks import check_range
 from shardplug_ops._family import Family, Op
 from shardplug_ops._local import never_empty, pack, unpack
 from shardplug_ops._shapes import even_layout, first_layout, moved_to, split_of, split_once

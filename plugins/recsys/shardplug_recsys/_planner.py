@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from shardplug import format_table
+
 KINDS = ("table_wise", "row_wise", "column_wise", "replicated")
 
 #: One of `KINDS`, the rank that gets the whole table, or the number of rows for each rank.
@@ -89,11 +91,7 @@ class TablePlan:
             held = (f"{n:,}" if n else "-" for n in cut.nbytes)
             lines.append([name, "{:,} x {}".format(*cut.shape), cut.kind, *held])
         lines.append(["(bytes)", "", "", *(f"{n:,}" for n in totals)])
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join(
-            "  ".join(f"{x:{'<' if i < 3 else '>'}{widths[i]}}" for i, x in enumerate(line))
-            for line in lines
-        )
+        return format_table(lines, align_right=range(3, len(lines[0])))
 
 
 def plan_tables(tables: Mapping[str, Needs], used: Sequence[int], limit: int | None) -> TablePlan:

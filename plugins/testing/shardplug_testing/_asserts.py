@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 import shardplug
+from shardplug import checksum
 from shardplug._collectives.counting import CollectiveCount, count_collectives
 from shardplug._collectives.group import Group
 from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ShardingSpec
 from shardplug._tensor import moves
-from shardplug._tensor.calls import digest
 from shardplug._tensor.nested import parts, replace_tensors
 from shardplug._tensor.sharded import tag
 from shardplug.errors import MismatchError
@@ -122,7 +122,7 @@ def assert_equals_dense(
 def _unequal_inputs(tensors: Mapping[str, Tensor], group: Group) -> str:
     """A line about the likeliest cause, if the test itself gave the ranks different values."""
     dense = {k: x for k, x in tensors.items() if x.layout is torch.strided and not x.is_meta}
-    reports = group.exchange({name: digest(x) for name, x in dense.items()})
+    reports = group.exchange({name: checksum(x) for name, x in dense.items()})
     names = [name for name in dense if any(r[name] != reports[0][name] for r in reports)]
     return f"\nBut the ranks were given different values for {', '.join(names)}." if names else ""
 

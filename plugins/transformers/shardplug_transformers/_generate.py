@@ -14,7 +14,6 @@ import transformers
 import shardplug
 from shardplug_transformers import _build, _cli, _files
 from shardplug_transformers._load import from_pretrained
-from shardplug_transformers._report import size_text
 
 
 def main(job: Path) -> None:
@@ -68,7 +67,7 @@ def main(job: Path) -> None:
     if group.rank == 0:
         if streamer is None:
             print(tokenizer.decode(new, skip_special_tokens=True), flush=True)
-        held = " + ".join(map(size_text, sizes))
+        held = " + ".join(map(shardplug.format_bytes, sizes))
         print(f"{len(new)} tokens, {len(new) / seconds:.1f} a second; {held}", file=sys.stderr)
 
 

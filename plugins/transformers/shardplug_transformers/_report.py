@@ -55,12 +55,11 @@ def as_text(found: dict[str, Any]) -> str:
     rows = [("PARAMETER", "SHAPE", "SPLIT")]
     for entry in found["parameters"]:
         rows.append((entry["name"], " x ".join(map(str, entry["shape"])), _split_text(entry)))
-    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
-    lines = [f"{name:{first}}  {shape:{second}}  {split}" for name, shape, split in rows]
     total = found["bytes"]
-    lines += ["", f"{found['class']} in {found['dtype']}: {size_text(total)}"]
+    lines = [shardplug.format_table(rows), ""]
+    lines += [f"{found['class']} in {found['dtype']}: {shardplug.format_bytes(total)}"]
     lines += [
-        f"rank {rank}: {size_text(size)} ({size / total:.1%})"
+        f"rank {rank}: {shardplug.format_bytes(size)} ({size / total:.1%})"
         for rank, size in enumerate(found["bytes_per_rank"])
     ]
     return "\n".join(lines)
@@ -74,9 +73,3 @@ def _split_text(entry: dict[str, Any]) -> str:
     if runs > sum(map(bool, sizes)):
         text += f", in {runs} runs"
     return f"dim {entry['dim']}: {text}"
-
-
-def size_text(size: int) -> str:
-    """Bytes in the largest unit that fits, from kB to TB."""
-    power = min(max((len(str(size)) - 1) // 3, 1), 4)
-    return f"{size / 1000**power:.4g} {' kMGT'[power]}B"

@@ -15,7 +15,7 @@ from shardplug._plugins.plugin import Op
 from shardplug._plugins.registry import registry
 from shardplug._plugins.spellings import in_function_form
 from shardplug._plugins.table import Entry, Implementation
-from shardplug._tensor.calls import digest, map_tensors, tensors_in
+from shardplug._tensor.calls import map_tensors, tensors_in
 from shardplug.errors import CollectiveError
 from shardplug_testing._asserts import Difference, assert_equals_dense, writable
 from shardplug_testing._check.samples import UNINITIALISED, Inputs, Sample, doubled, prepared
@@ -161,7 +161,7 @@ class _Trial:
                 tensors = _resharded(tensors, self.reference) if is_first else _copies(tensors)
             result = self._call(sample, tensors)
             if sample.draws and self.served[-1] and len(self.served) > 1:
-                states = shardplug.group_of().exchange(digest(torch.get_rng_state()))
+                states = shardplug.group_of().exchange(shardplug.checksum(torch.get_rng_state()))
                 if len(set(states)) > 1:
                     raise Difference(_GENERATORS)
             return result if self.reference is None else (result, tensors)

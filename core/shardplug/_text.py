@@ -1,0 +1,18 @@
+"""Formats sizes and tables for people to read. Commands use it, so it does not import torch."""
+
+from collections.abc import Container, Sequence
+
+
+def format_bytes(count: int) -> str:
+    """Write a size in the largest decimal unit that fits, such as "134.6 MB" or "48 bytes"."""
+    for power, unit in ((4, "TB"), (3, "GB"), (2, "MB"), (1, "kB")):
+        if count >= 1000**power:
+            return f"{count / 1000**power:.4g} {unit}"
+    return f"{count} bytes"
+
+
+def format_table(rows: Sequence[Sequence[str]], align_right: Container[int] = ()) -> str:
+    """Line up rows of equal length in columns. `align_right` holds the numbers of columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    formats = [f"{'>' if i in align_right else '<'}{width}" for i, width in enumerate(widths)]
+    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)
