@@ -12,12 +12,11 @@ from shardplug._layout.metadata import Shard, ShardedTensorMetadata, ShardMetada
 from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, ShardingSpec
 from shardplug._layout.split import Split
 from shardplug._patches.compiling import keep_eager
-from shardplug._plan import ShardingPlan, ShardingPlanner
+from shardplug._plan import Sharder, ShardingPlan, ShardingPlanner
 from shardplug._plugins.marker import sharded_op
 from shardplug._plugins.registry import register_plugin, unregister_plugin
 from shardplug._plugins.spellings import op_name
 from shardplug._runtime import group_of, init
-from shardplug._sharder import Sharder
 from shardplug._tensor import dispatch, shortcuts
 from shardplug._tensor.create import (
     empty,

@@ -323,22 +323,6 @@ def torch_sharded_group(tensor: Any) -> Any:
     return tensor._process_group
 
 
-def wrap_staging(stage: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor | None]) -> None:
-    """Let `stage(x, copy)` make `async_save`'s copy of a tensor, or decline with None."""
-
-    def wrap(module: Any) -> None:
-        original = module.StateDictStager._offload_tensor
-
-        def offload(self: Any, x: Tensor, memo: Any, non_blocking: bool = False) -> Tensor:
-            copy = self.deepcopy_with_tensor_offload
-            staged = stage(x, functools.partial(copy, memo=memo, non_blocking=non_blocking))
-            return original(self, x, memo, non_blocking) if staged is None else staged
-
-        module.StateDictStager._offload_tensor = offload
-
-    when_imported("torch.distributed.checkpoint._state_dict_stager", wrap)
-
-
 def when_imported(name: str, action: Callable[[Any], object]) -> None:
     """Apply `action` to a module that is too slow to import just in case."""
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from shardplug._collectives.group import Group
     from shardplug._collectives.transport import Transport
     from shardplug._layout.specs import ShardingSpec
-    from shardplug._sharder import Sharder
+    from shardplug._plan import Sharder
 
 hookimpl = pluggy.HookimplMarker("shardplug")
 _hookspec = pluggy.HookspecMarker("shardplug")

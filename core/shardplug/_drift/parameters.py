@@ -3,7 +3,7 @@
 They may meet no sharded op: a LoRA layer adds only its result to one, and that starts as zeros.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shardplug import _torch
 from shardplug._collectives.group import Group
 from shardplug._drift import fingerprint
+from shardplug._modules import rank_local_modules
 from shardplug.errors import MismatchError
 
 
@@ -33,21 +34,16 @@ class KnownParameters:
         """The plain parameters, by path, that have come since `accept_all`."""
         if self._ids.issuperset(_torch.parameter_ids(root)):
             return {}
+        rank_local = rank_local_modules(root).values()
+        exempt = self._ids | {id(x) for module in rank_local for x in module.parameters()}
         new = {
             path: x
-            for path, x in _shared_parameters(root)
-            if id(x) not in self._ids and path not in self.private and fingerprint.can_read(x)
+            for path, x in root.named_parameters()
+            if id(x) not in exempt and path not in self.private and fingerprint.can_read(x)
         }
         if not new:
             self.accept_all(root)
         return new
-
-
-def _shared_parameters(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The parameters outside rank-local modules."""
-    local = [each for each in root.modules() if getattr(each, "rank_local", None) is True]
-    apart = {id(x) for module in local for x in module.parameters()}
-    return ((path, x) for path, x in root.named_parameters() if id(x) not in apart)
 
 
 def compare(roots: Mapping[int, Mapping[str, Tensor]], group: Group) -> None:

@@ -8,7 +8,6 @@ from torch import nn
 from shardplug._collectives.group import Group
 from shardplug._drift.checks import KNOWN, RootCall, read_all, this_thread
 from shardplug._drift.parameters import KnownParameters
-from shardplug_modules import paths
 
 
 def watch_calls(root: nn.Module, group: Group, with_sharders: Iterable[str]) -> None:
@@ -28,7 +27,7 @@ def watch_calls(root: nn.Module, group: Group, with_sharders: Iterable[str]) -> 
 
 
 def _parameters_in(root: nn.Module, top: str) -> Iterable[str]:
-    return (paths.join(top, path) for path, _ in root.get_submodule(top).named_parameters())
+    return dict(root.get_submodule(top).named_parameters(top))
 
 
 def _start(root: nn.Module, args: object) -> None:

@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardplug import _torch
+from shardplug._modules import named_tensors
 from shardplug._tensor.sharded import layout_of
 from shardplug._tensor.sums import summed
-from shardplug_modules import paths
 
 _USE_DDP = "For data parallelism, use DistributedDataParallel over one rank from each replica"
 
@@ -114,7 +114,7 @@ def _guard_dtensor(api: Any) -> None:
         summed(tensor)  # otherwise the first rank would deal out its own term
 
     def check_module(module: nn.Module, **_: Any) -> None:
-        _refuse("distribute_module", paths.tensors_of(module).values(), "Leave its module out")
+        _refuse("distribute_module", named_tensors(module).values(), "Leave its module out")
 
     _check_first(api, "distribute_tensor", check_tensor)
     _check_first(api, "distribute_module", check_module)
@@ -126,7 +126,7 @@ def _guard_styles(api: Any) -> None:
         plan = parallelize_plan if isinstance(parallelize_plan, dict) else {"": parallelize_plan}
         for key, style in plan.items():
             if isinstance(style, api.ColwiseParallel | api.RowwiseParallel | api.SequenceParallel):
-                for path, x in paths.tensors_of(module).items():
+                for path, x in named_tensors(module).items():
                     parts, wanted = path.split(".")[:-1], key.split(".") if key else []
                     if len(parts) >= len(wanted) and all(map(fnmatch, parts, wanted)):
                         _refuse("parallelize_module", [x], f"Leave {path!r} out of one plan")

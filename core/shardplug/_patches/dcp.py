@@ -1,6 +1,6 @@
 """Lets `torch.distributed.checkpoint` save and load sharded and partial tensors."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ def install() -> None:
         kind.__create_write_items__ = _write_items  # type: ignore[union-attr]
         kind.__create_chunk_list__ = _chunks_to_load  # type: ignore[union-attr]
         kind.__get_tensor_shard__ = _shard  # type: ignore[union-attr]
-    _torch.wrap_staging(_staged)
+    _torch.when_imported("torch.distributed.checkpoint._state_dict_stager", _wrap_stager)
 
 
 def _held(x: Any) -> dict[Box, Tensor]:
@@ -64,8 +64,17 @@ def _shard(x: Tensor, index: Any) -> Tensor:
     return {box.offsets: view for box, view in _held(x).items()}[tuple(index.offset)]
 
 
-def _staged(x: Any, copy: Callable[[Tensor], Tensor]) -> Tensor | None:
-    # Torch would lay the global shape over a copy of the local storage, and save what it found.
-    if (layout := layout_of(x)) is not None:
-        return from_layout(copy(x.local_tensor().detach()), layout)
-    return copy(full_tensor(x).detach()) if isinstance(x, PartialTensor) else None
+def _wrap_stager(module: Any) -> None:
+    """Have `async_save` copy our tensors correctly before it writes them in the background."""
+    original = module.StateDictStager._offload_tensor
+
+    def offload(self: Any, x: Tensor, memo: Any, non_blocking: bool = False) -> Tensor:
+        copy = partial(self.deepcopy_with_tensor_offload, memo=memo, non_blocking=non_blocking)
+        # Torch would give a copy of the local storage the global shape, and save the wrong values.
+        if isinstance(x, ShardedTensor):
+            return from_layout(copy(x.local_tensor().detach()), x._layout)
+        if isinstance(x, PartialTensor):
+            return copy(full_tensor(x).detach())
+        return original(self, x, memo, non_blocking)
+
+    module.StateDictStager._offload_tensor = offload

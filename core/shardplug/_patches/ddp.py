@@ -9,10 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from shardplug._modules import named_tensors, rank_local_modules
 from shardplug._runtime import group_of
 from shardplug._tensor.sharded import layout_of
-from shardplug_modules import paths
-from shardplug_modules.local import rank_local_paths
 
 _wrappers: WeakSet[DistributedDataParallel] = WeakSet()
 # `import shardplug` does not import this file, so a wrapper may be older than the code below.
@@ -29,7 +28,7 @@ def manages(tensor: Tensor) -> bool:
         x is tensor and path not in wrapper.parameters_to_ignore
         for wrapper in _wrappers
         if hasattr(wrapper, "reducer")
-        for path, x in paths.tensors_of(wrapper.module).items()
+        for path, x in named_tensors(wrapper.module).items()
     )
 
 
@@ -45,15 +44,14 @@ def _guard(wrapper: DistributedDataParallel, module: nn.Module) -> None:
     """Runs as the wrapper stores its module: it knows its group by then, and has sent nothing."""
     _wrappers.add(wrapper)
     ranks = set(dist.get_process_group_ranks(wrapper.process_group))
-    local = rank_local_paths(module)
-    for prefix, each in paths.modules_of(module).items():
-        averages = getattr(each, "averages_gradients", None) if prefix in local else None
-        if averages and averages(ranks):
-            for path in paths.tensors_of(each):
-                _skip(wrapper, paths.join(prefix, path))
+    rank_local = rank_local_modules(module)
+    for prefix, each in rank_local.items():
+        if (averages := getattr(each, "averages_gradients", None)) and averages(ranks):
+            for path in named_tensors(each, prefix):
+                _skip(wrapper, path)
     sharded = {
         path: layout
-        for path, x in paths.tensors_of(module).items()
+        for path, x in named_tensors(module).items()
         if (layout := layout_of(x)) and path not in wrapper.parameters_to_ignore
     }
     if not sharded:
@@ -61,7 +59,7 @@ def _guard(wrapper: DistributedDataParallel, module: nn.Module) -> None:
     with group_of(wrapper.process_group).agreeing("DistributedDataParallel") as facts:
         for path, layout in sharded.items():
             owners = set(layout.group.ranks)
-            if owners == ranks and path in local:
+            if owners == ranks and path.rpartition(".")[0] in rank_local:
                 _skip(wrapper, path)
             elif len(owners & ranks) > 1:
                 raise RuntimeError(

@@ -12,11 +12,11 @@ from torch import nn
 
 from shardplug import hookspecs
 from shardplug._layout.specs import ShardingSpec
+from shardplug._plan import Sharder
 from shardplug._plugins import commands, signatures
 from shardplug._plugins.marker import Mark, marks_of
 from shardplug._plugins.signatures import Problem
 from shardplug._plugins.spellings import Call, is_property, op_name, qualified_name, spellings
-from shardplug._sharder import Sharder
 from shardplug.errors import PluginError
 
 _HOOKS = {

@@ -13,12 +13,12 @@ from torch import nn
 
 from shardplug._collectives.group import Group
 from shardplug._collectives.transport import Transport
+from shardplug._plan import Sharder
 from shardplug._plugins import discovery
 from shardplug._plugins.discovery import Candidate
 from shardplug._plugins.manager import Manager
 from shardplug._plugins.marker import marks_of
 from shardplug._plugins.table import Implementation, Table
-from shardplug._sharder import Sharder
 from shardplug.errors import PluginError, PluginWarning
 
 Interceptor = Callable[[Any, tuple[Implementation, ...]], tuple[Implementation, ...]]

@@ -11,9 +11,9 @@ from itertools import groupby
 from typing import Any, NamedTuple, NoReturn
 
 from shardplug._layout.specs import ShardingSpec
+from shardplug._plan import Sharder
 from shardplug._plugins.plugin import Op, Plugin
 from shardplug._plugins.spellings import Call, in_function_form, op_name, qualified_name
-from shardplug._sharder import Sharder
 from shardplug.errors import PluginConflictError
 
 

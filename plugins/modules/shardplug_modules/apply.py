@@ -9,10 +9,9 @@ from shardplug._collectives.group import Group
 from shardplug._drift.roots import watch_calls
 from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ShardingSpec
-from shardplug._plan import ShardingPlan
+from shardplug._plan import Sharder, ShardingPlan
 from shardplug._plugins.registry import registry
 from shardplug._runtime import group_of, plugin_facts
-from shardplug._sharder import Sharder
 from shardplug._tensor.create import shard_tensor
 from shardplug._tensor.sharded import from_layout, layout_of
 from shardplug_modules import aliases, checks, edits, local, meta, paths, special

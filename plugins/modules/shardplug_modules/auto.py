@@ -10,10 +10,9 @@ from shardplug import format_bytes
 from shardplug._layout.budget import Budget
 from shardplug._layout.metadata import ShardMetadata, TensorProperties
 from shardplug._layout.specs import ShardingSpec
-from shardplug._plan import ShardingPlan
+from shardplug._plan import Sharder, ShardingPlan
 from shardplug._plugins.registry import registry
 from shardplug._runtime import group_of
-from shardplug._sharder import Sharder
 from shardplug._tensor.placing import oddity
 from shardplug._tensor.sharded import layout_of
 from shardplug.errors import PlanError

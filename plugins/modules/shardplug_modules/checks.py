@@ -17,9 +17,8 @@ from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import TensorProperties
 from shardplug._layout.specs import ShardingSpec
 from shardplug._patches import ddp
-from shardplug._plan import ShardingPlan, ShardingPlanner
+from shardplug._plan import Sharder, ShardingPlan, ShardingPlanner
 from shardplug._plugins.registry import registry
-from shardplug._sharder import Sharder
 from shardplug._tensor.placing import CONVERT, oddity, placed_device
 from shardplug._tensor.sharded import ShardedTensor, owning_group
 from shardplug_modules import aliases, local, paths
