@@ -14,8 +14,9 @@ from shardplug._layout.split import Split
 from shardplug._patches.compiling import keep_eager
 from shardplug._plan import Sharder, ShardingPlan, ShardingPlanner
 from shardplug._plugins.marker import sharded_op
-from shardplug._plugins.registry import register_plugin, unregister_plugin
+from shardplug._plugins.registry import op_table, register_plugin, unregister_plugin
 from shardplug._plugins.spellings import op_name
+from shardplug._plugins.table import Implementation, OpTable, Plugin
 from shardplug._runtime import group_of, init
 from shardplug._tensor import dispatch, shortcuts
 from shardplug._tensor.create import (
@@ -48,8 +49,11 @@ __all__ = [
     "CollectiveCount",
     "EnumerableShardingSpec",
     "Group",
+    "Implementation",
     "Layout",
+    "OpTable",
     "PartialTensor",
+    "Plugin",
     "Shard",
     "ShardMetadata",
     "ShardedTensor",
@@ -78,6 +82,7 @@ __all__ = [
     "load",
     "ones",
     "op_name",
+    "op_table",
     "rand",
     "randn",
     "register_plugin",

@@ -4,7 +4,7 @@ import os
 from typing import Any, TypeVar
 
 from shardplug._drift.checks import read_all
-from shardplug._plugins.registry import registry
+from shardplug._plugins.registry import op_table
 from shardplug.errors import CheckpointError
 
 _State = TypeVar("_State")
@@ -33,7 +33,7 @@ def _serve(verb: str, state: Any, path: str | os.PathLike[str], process_group: A
         raise TypeError(f"{verb}(state, path) needs a path second, not a {type(path).__name__}")
     if not (text := os.path.expanduser(os.fsdecode(path))):
         raise ValueError(f"{verb} needs a path, not an empty string")
-    hooks = registry.hooks(f"shardplug_{verb}").values()
+    hooks = op_table().hooks(f"shardplug_{verb}").values()
     if not any(hook(state, text, process_group) for hook in hooks):
         raise CheckpointError(
             f"no plugin can {verb} {text!r}. The bundled `checkpoint` plugin takes folders but "

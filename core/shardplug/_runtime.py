@@ -16,7 +16,7 @@ from shardplug._collectives.group import Group
 from shardplug._collectives.rendezvous import rendezvous
 from shardplug._drift.checks import SpotChecks
 from shardplug._layout import caches
-from shardplug._plugins.registry import registry
+from shardplug._plugins.registry import op_table
 from shardplug._plugins.settings_check import setting_faults
 from shardplug.errors import CollectiveError
 
@@ -77,7 +77,7 @@ def existing_group(process_group: dist.ProcessGroup) -> Group | None:
 
 def plugin_facts() -> dict[str, str]:
     """What ranks compare, so that all of them serve a call with the same implementation."""
-    return {f"the plugin {name!r}": digest for name, digest in registry.fingerprint().items()}
+    return {f"the plugin {name!r}": digest for name, digest in op_table().fingerprint.items()}
 
 
 def _connect(process_group: dist.ProcessGroup) -> Group:
@@ -95,7 +95,7 @@ def _connect(process_group: dist.ProcessGroup) -> Group:
             facts.update(plugin_facts(), SHARDPLUG_CHECK=checks)
         if group.size > 1:
             group.spot_checks = SpotChecks(group) if checks else None
-            offers = (offer(group) for offer in registry.transports())
+            offers = (offer(group) for offer in op_table().hooks("shardplug_transport").values())
             group.transport = next((x for x in offers if x is not None), group.transport)
     except CollectiveError:
         _groups[process_group] = group  # so that `_leave` does not wait for a broken group

@@ -7,7 +7,6 @@ from tests.plugins.fakes import Site
 import shardplug._api  # noqa: F401
 from shardplug._plugins import discovery
 from shardplug._plugins.registry import Registry
-from shardplug_cli import _inventory as inventory
 
 
 @pytest.fixture
@@ -37,6 +36,4 @@ def site(tmp_path, monkeypatch):
 def _fresh_registry(monkeypatch):
     registry = Registry()
     monkeypatch.setattr("shardplug._plugins.registry.registry", registry)
-    monkeypatch.setattr(inventory, "registry", registry)
-    monkeypatch.setattr("shardplug._plugins.settings_check.registry", registry)
     return registry

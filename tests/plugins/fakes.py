@@ -20,6 +20,10 @@ def call(registry, func, *args, **kwargs):
     return registry.implementations(func)[0].call((), args, kwargs, None)
 
 
+def transports(registry):
+    return list(registry.table().hooks("shardplug_transport").values())
+
+
 def op_source(op, answer=None, options=""):
     return (
         f"@sharded_op({op}, {options})\n"

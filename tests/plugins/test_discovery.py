@@ -16,7 +16,7 @@ from shardplug_cli import _inventory as inventory
 
 
 def served(registry, op):
-    return [found.plugin for found in registry.implementations(op)]
+    return [found.plugin for found in registry.table().implementations(op)]
 
 
 @pytest.mark.parametrize(
@@ -62,11 +62,11 @@ def test_discovery_in_reverse_gives_the_same_table(site, monkeypatch):
     site.install("a", "from fake_b import *\n" + op_source("torch.add", options="priority=-1"))
     site.install("b", op_source("torch.mul") + op_source("torch.Tensor.add", options="priority=1"))
     site.install("c", op_source("torch.add") + op_source("torch.mul"))
-    forward, rows = site.registry.fingerprint(), inventory.ops()
+    forward, rows = site.registry.table().fingerprint, inventory.ops()
     in_order = discovery.candidates
     monkeypatch.setattr(discovery, "candidates", lambda: in_order()[::-1])
-    monkeypatch.setattr(inventory, "registry", reverse := Registry())
-    assert reverse.fingerprint() == forward
+    monkeypatch.setattr("shardplug._plugins.registry.registry", reverse := Registry())
+    assert reverse.table().fingerprint == forward
     assert inventory.ops() == rows
 
 
@@ -98,17 +98,17 @@ def test_an_installed_plugin_keeps_its_name_when_registered_by_hand(site):
     site.install("a", op_source("torch.add"))
     module = importlib.import_module("fake_a")
     assert site.registry.register(module) == "a"
-    before = site.registry.fingerprint()
+    before = site.registry.table().fingerprint
     site.registry.unregister("a")
     assert served(site.registry, torch.add) == []
     assert site.registry.register(module) == "a"
-    assert site.registry.fingerprint() == before
+    assert site.registry.table().fingerprint == before
 
 
 def test_two_distributions_with_one_entry_point_name_both_load(site):
     site.install("same", op_source("torch.add"), module="fake_one")
     site.install("same", op_source("torch.mul"), module="fake_two")
-    assert list(site.registry.fingerprint()) == ["fake-one:same", "fake-two:same"]
+    assert list(site.registry.table().fingerprint) == ["fake-one:same", "fake-two:same"]
 
 
 def test_an_entry_point_may_name_an_object(site):

@@ -15,7 +15,7 @@ def test_any_spelling_disables_a_plugin(site, monkeypatch, text):
     for name in ("my-ops", "b", "c"):
         site.install(name, op_source("torch.add"), module=f"fake_{name[0]}")
     monkeypatch.setenv("SHARDPLUG_DISABLE", text)
-    assert list(site.registry.fingerprint()) == ["c"]
+    assert list(site.registry.table().fingerprint) == ["c"]
     assert list(inventory.setting_faults()) == []
 
 

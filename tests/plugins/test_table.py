@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from tests.plugins.fakes import answering, call
+from tests.plugins.fakes import answering, call, transports
 from torch import nn
 
 from shardplug import ChunkShardingSpec, Sharder, ShardingSpec, hookimpl, sharded_op
@@ -20,6 +20,10 @@ class Narrow(ChunkShardingSpec):
 
 def offering(*sharders):
     return SimpleNamespace(shardplug_sharders=hookimpl(lambda: sharders))
+
+
+def accepting(registry, module):
+    return [kind for kind in registry.table().sharders if kind.accepts(module)]
 
 
 def sharder(**attributes):
@@ -41,8 +45,8 @@ def test_priority_then_the_narrower_spec_in_any_order_of_loading(registry):
         fresh = Registry()
         for name in order:
             fresh.register(plugins[name], name)
-        assert [found.plugin for found in fresh.implementations(torch.add)] == list(plugins)
-        fingerprints.append(fresh.fingerprint())
+        assert [found.plugin for found in fresh.table().implementations(torch.add)] == list(plugins)
+        fingerprints.append(fresh.table().fingerprint)
     assert all(fingerprint == fingerprints[0] for fingerprint in fingerprints)
 
 
@@ -81,8 +85,8 @@ def test_stacked_marks_and_a_function_found_twice(registry):
         return input
 
     registry.register(SimpleNamespace(a=both, b=both, shardplug_ops=hookimpl(lambda: [both])))
-    assert [found.priority for found in registry.implementations(torch.sin)] == [0]
-    assert [found.priority for found in registry.implementations(torch.cos)] == [3]
+    assert [found.priority for found in registry.table().implementations(torch.sin)] == [0]
+    assert [found.priority for found in registry.table().implementations(torch.cos)] == [3]
 
 
 def test_the_fingerprint_tells_every_difference():
@@ -98,7 +102,7 @@ def test_the_fingerprint_tells_every_difference():
     registry, digests = Registry(), set()
     for plugin in variants:
         registry.register(plugin, "varied")
-        digests.add(registry.fingerprint()["varied"])
+        digests.add(registry.table().fingerprint["varied"])
         registry.unregister(plugin)
     assert len(digests) == len(variants)
 
@@ -130,14 +134,14 @@ def test_a_third_partys_fallback_and_transport_come_before_the_bundled_ones():
         )
 
     registry, late, early = Registry(), plugin(), plugin()
-    bundled = registry.transports()
+    bundled = transports(registry)
     assert bundled
     registry.register(late, "zz")
-    assert registry.fallback()(torch.add, (), {}, None) == "theirs"
+    assert registry.table().fallback(torch.add, (), {}, None) == "theirs"
     registry.register(early, "zy")
-    assert registry.transports() == [early.shardplug_transport, late.shardplug_transport, *bundled]
+    assert transports(registry) == [early.shardplug_transport, late.shardplug_transport, *bundled]
     with pytest.raises(PluginConflictError, match="'zy' and 'zz' each offer a fallback"):
-        registry.fallback()(torch.add, (), {}, None)
+        registry.table().fallback(torch.add, (), {}, None)
 
 
 def test_sharders_by_name_and_by_module(registry):
@@ -148,22 +152,22 @@ def test_sharders_by_name_and_by_module(registry):
     by_name = sharder(name="rows", module_types=("Linear", "Absent"), priority=1)
     by_path = sharder(name="table", module_types=("torch.nn.modules.sparse.Embedding",))
     registry.register(offering(by_class, by_name, by_path, sharder(name="only-named")))
-    assert registry.sharders(Wide(1, 1)) == [by_name, by_class]
-    assert registry.sharders(nn.Embedding(1, 1)) == [by_path]
-    assert registry.sharders(nn.ReLU()) == []
-    assert registry.sharder("rows")(process_group=None, src_rank=1).src_rank == 1
+    assert accepting(registry, Wide(1, 1)) == [by_name, by_class]
+    assert accepting(registry, nn.Embedding(1, 1)) == [by_path]
+    assert accepting(registry, nn.ReLU()) == []
+    assert registry.table().sharder("rows")(process_group=None, src_rank=1).src_rank == 1
     with pytest.raises(ValueError, match="Did you mean 'columns'"):
-        registry.sharder("colums")
+        registry.table().sharder("colums")
 
 
 def test_sharders_with_one_name(registry):
     registry.register(offering(sharder()), "a")
     registry.register(offering(sharder()), "b")
     with pytest.raises(PluginConflictError, match="'a' and 'b'"):
-        registry.sharder("x")
+        registry.table().sharder("x")
     assert [row["conflicts"] for row in inventory.sharders()] == [["b"], ["a"]]
     registry.register(offering(best := sharder(priority=1)), "c")
-    assert registry.sharder("x") is best
+    assert registry.table().sharder("x") is best
 
 
 @pytest.mark.parametrize(
@@ -186,4 +190,4 @@ def test_sharders_with_one_name(registry):
 def test_bad_sharders_are_refused(registry, offered, message):
     with pytest.raises(PluginError, match=message):
         registry.register(offering(*offered))
-    assert registry.sharders() == []
+    assert list(registry.table().sharders) == []

@@ -9,7 +9,7 @@ import pluggy
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.plugins.fakes import answering, call
+from tests.plugins.fakes import answering, call, transports
 
 from shardplug import ChunkShardingSpec, hookimpl, sharded_op
 from shardplug.errors import PluginError
@@ -113,9 +113,9 @@ def test_every_problem_is_reported_and_nothing_is_registered(registry):
     assert f"{__file__}:{line + 3}: first, for torch.nn.functional.linear" in first
     assert "(input, weight, bias=None), but found (x, w)" in first
     assert "Did you mean 'shardplug_sharders'?" in second
-    assert registry.implementations(torch.add) == ()
-    assert registry.transports() == []
-    assert registry.fingerprint() == {}
+    assert registry.table().implementations(torch.add) == ()
+    assert transports(registry) == []
+    assert registry.table().fingerprint == {}
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
@@ -133,7 +133,7 @@ def test_every_problem_is_reported_and_nothing_is_registered(registry):
 def test_any_callable_may_have_the_general_form(registry, function):
     plugin = marked(torch.add, function)
     registry.register(plugin)
-    assert registry.implementations(torch.add)[0].call is plugin.op
+    assert registry.table().implementations(torch.add)[0].call is plugin.op
     assert call(registry, torch.add) == "general"
 
 

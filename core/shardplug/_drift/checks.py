@@ -288,7 +288,7 @@ def _generators(device: torch.device) -> int:
 
 @functools.cache
 def _plugins() -> int:
-    return zlib.crc32(repr(registry.fingerprint()).encode())
+    return zlib.crc32(repr(registry.table().fingerprint).encode())
 
 
 @functools.cache

@@ -6,27 +6,24 @@ from typing import Any
 import pluggy
 
 from shardplug import hookspecs
-from shardplug._plugins.plugin import Plugin, Reader
+from shardplug._plugins.reader import Reader
+from shardplug._plugins.table import Plugin
 
 
 class Manager(pluggy.PluginManager):
-    """Keeps, beside each plugin, what validation found in it."""
+    """Knows the registered plugins by name and by object."""
 
     def __init__(self) -> None:
         super().__init__("shardplug")
         self.add_hookspecs(hookspecs)
-        self._contents: dict[str, Plugin] = {}
 
-    def register(self, plugin: object, name: str | None = None) -> str | None:
-        contents = Plugin(name or self.get_canonical_name(plugin), plugin)
-        Reader(contents).read(self.parse_hookimpl_opts)
-        registered = super().register(plugin, contents.name)
-        self._contents[contents.name] = contents
-        return registered
-
-    def contents(self) -> dict[str, Plugin]:
-        """What each registered plugin offers, by name."""
-        return {name: self._contents[name] for name, _ in self.list_name_plugin()}
+    def add(self, value: object, name: str | None) -> Plugin:
+        """Validate and register a module or object, and return what it offers."""
+        plugin = Reader(name or self.get_canonical_name(value), value).read(
+            self.parse_hookimpl_opts
+        )
+        self.register(value, plugin.name)
+        return plugin
 
     def parse_hookimpl_opts(self, plugin: object, name: str) -> Any:
         # Before 1.7, pluggy runs a plugin's properties to see whether they are hooks.

@@ -7,25 +7,22 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
-from torch import nn
-
-from shardplug._collectives.group import Group
-from shardplug._collectives.transport import Transport
-from shardplug._plan import Sharder
 from shardplug._plugins import discovery
 from shardplug._plugins.discovery import Candidate
 from shardplug._plugins.manager import Manager
 from shardplug._plugins.marker import marks_of
-from shardplug._plugins.table import Implementation, Table
+from shardplug._plugins.table import Implementation, OpTable, Plugin
 from shardplug.errors import PluginError, PluginWarning
 
 Interceptor = Callable[[Any, tuple[Implementation, ...]], tuple[Implementation, ...]]
 
 
 class Registry:
-    """Loads, adds and removes plugins, and answers from the table of those that it has."""
+    """Loads, adds and removes plugins, and makes a new table after each change."""
 
     def __init__(self) -> None:
         self._manager = Manager()
@@ -33,22 +30,22 @@ class Registry:
         self._candidates: list[Candidate] | None = None
         self._waiting: list[Candidate] = []  # those that are yet to be loaded
         self._discovering = False
-        self._table: Table | None = None
+        self._loaded: dict[str, Plugin] = {}
+        self._table: OpTable | None = None
         self._callbacks: list[Callable[[], object]] = []
         self._interceptors: list[Interceptor] = []
 
-    def table(self) -> Table:
-        """Who serves what. A change of plugins makes a new table."""
+    def table(self) -> OpTable:
         with self._lock:
             self._discover()
             if self._table is None:
-                self._table = Table(self._manager.contents().values())
+                plugins = {c.name: _unloaded(c) for c in self._candidates or ()}
+                for name, plugin in self._loaded.items():
+                    entry_point = plugins[name].entry_point if name in plugins else None
+                    plugins[name] = replace(plugin, entry_point=entry_point)
+                ordered = sorted(plugins.values(), key=lambda p: (p.bundled, p.name))
+                self._table = OpTable(MappingProxyType({p.name: p for p in ordered}))
             return self._table
-
-    def candidates(self) -> list[Candidate]:
-        """Every entry point, also those that failed or are disabled."""
-        self.table()
-        return list(self._candidates or ())
 
     def implementations(self, func: Any) -> tuple[Implementation, ...]:
         """The implementations of one spelling of an op, in the order to try them."""
@@ -67,33 +64,6 @@ class Registry:
         finally:
             self._interceptors.remove(interceptor)
             self._notify()
-
-    def fallback(self) -> Callable[..., Any] | None:
-        return self.table().fallback
-
-    def transports(self) -> list[Callable[[Group], Transport | None]]:
-        """Each plugin's `shardplug_transport`, by plugin name with the bundled ones last."""
-        return list(self.hooks("shardplug_transport").values())
-
-    def sharders(self, module: nn.Module | None = None) -> list[type[Sharder]]:
-        """The sharders, or those that accept `module`, by priority and then name."""
-        offered = [entry.sharder for entry in self.table().sharders]
-        return [sharder for sharder in offered if module is None or sharder.accepts(module)]
-
-    def sharder(self, name: str) -> type[Sharder]:
-        """The sharder with this name. Build it with `(process_group=..., src_rank=...)`."""
-        return self.table().sharder(name)
-
-    def fingerprint(self) -> dict[str, str]:
-        """A digest of what each plugin offers, for ranks to compare."""
-        return self.table().fingerprint
-
-    def hooks(self, hook: str) -> dict[str, Callable[..., Any]]:
-        """Each plugin's implementation of a hook, by plugin name, in the table's order."""
-        with self._lock:
-            plugins = self.table().plugins
-            found = {i.plugin_name: i for i in getattr(self._manager.hook, hook).get_hookimpls()}
-        return {p.name: found[p.name].function for p in plugins if p.name in found}
 
     def on_change(self, callback: Callable[[], object]) -> None:
         """Call `callback` whenever a plugin comes or goes."""
@@ -121,10 +91,9 @@ class Registry:
             self._discover()
             name = plugin if isinstance(plugin, str) else self._manager.get_name(plugin)
             if name is None or not self._manager.has_plugin(name):
-                known = ", ".join(sorted(self._manager.contents())) or "none"
+                known = ", ".join(sorted(self._loaded)) or "none"
                 raise ValueError(f"cannot unregister {plugin!r}: the plugins are {known}")
-            self._manager.unregister(name=name)
-            self._changed()
+            self._remove(name)
 
     def _add(self, plugin: object, name: str | None, origin: Candidate | None) -> str:
         if name is not None and self._manager.has_plugin(name):
@@ -132,13 +101,17 @@ class Registry:
                 f"cannot register a second plugin named {name!r}: choose another name, "
                 f"or call unregister_plugin({name!r}) first"
             )
-        name = self._manager.register(plugin, name)
-        assert name is not None
+        added = self._manager.add(plugin, name)
         if origin is not None:
-            contents = self._manager.contents()[name]
-            contents.distribution, contents.version = origin.distribution, origin.version
+            added = replace(added, distribution=origin.distribution, version=origin.version)
+        self._loaded[added.name] = added
         self._changed()
-        return name
+        return added.name
+
+    def _remove(self, name: str) -> None:
+        self._manager.unregister(name=name)
+        del self._loaded[name]
+        self._changed()
 
     def _origin_of(self, plugin: object) -> Candidate | None:
         """The entry point from which this object was loaded, if any."""
@@ -165,6 +138,7 @@ class Registry:
             for candidate in ready:
                 self._load(candidate)
                 self._waiting.remove(candidate)
+                self._table = None  # it shows failures too
         finally:
             self._discovering = False
         # Last, because a filter may turn a warning into an exception.
@@ -181,14 +155,25 @@ class Registry:
                 raise TypeError(f"{candidate.entry_point.value} is None")
             if twin := self._origin_of(plugin):
                 raise ValueError(f"it is the same object as the plugin {twin.name!r}")
-            if self._manager.is_registered(plugin):  # it registered itself as it was imported
-                self._manager.unregister(plugin)
+            if name := self._manager.get_name(plugin):  # it registered itself as it was imported
+                self._remove(name)
             self._add(plugin, candidate.name, candidate)
             candidate.value = plugin
         except PluginError as error:
             candidate.error = str(error)
         except (Exception, SystemExit) as error:
             candidate.error = _summary(error)
+
+
+def _unloaded(candidate: Candidate) -> Plugin:
+    return Plugin(
+        candidate.name,
+        "failed" if candidate.error else "disabled",
+        candidate.error,
+        distribution=candidate.distribution,
+        version=candidate.version,
+        entry_point=candidate.entry_point.value,
+    )
 
 
 def _is_importing(module: str) -> bool:
@@ -206,6 +191,14 @@ def _summary(error: BaseException) -> str:
 
 
 registry = Registry()
+
+
+def op_table() -> OpTable:
+    """The read-only table of plugins and of what they serve. The first call loads the plugins.
+
+    It is the same object until a plugin is registered or unregistered.
+    """
+    return registry.table()
 
 
 def register_plugin(plugin: object, name: str | None = None) -> str:

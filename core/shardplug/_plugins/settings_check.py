@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from shardplug import settings
 from shardplug._plugins import discovery
-from shardplug._plugins.registry import registry
+from shardplug._plugins.registry import op_table
 
 _SETTINGS: dict[str, Callable[[], object]] = {
     "CHECK": settings.check,
@@ -17,16 +17,21 @@ _SETTINGS: dict[str, Callable[[], object]] = {
 }
 
 
+def _installed() -> list[str]:
+    return sorted(name for name, plugin in op_table().plugins.items() if plugin.entry_point)
+
+
 def unknown_disabled() -> list[str]:
     """The names in SHARDPLUG_DISABLE that turn nothing off."""
-    known = {name for c in registry.candidates() for name in (c.name, c.entry_point.name)}
+    # A name that two distributions share has the distribution's before it, and either form counts.
+    known = {form for name in _installed() for form in (name, name.partition(":")[2] or name)}
     return sorted(discovery.disabled_names() - discovery.disabling(*known))
 
 
 def setting_faults() -> Iterator[str]:
     """Each SHARDPLUG_ variable that will not do what was meant, and why."""
     for name in unknown_disabled():
-        known = ", ".join(candidate.name for candidate in registry.candidates())
+        known = ", ".join(_installed())
         yield f"SHARDPLUG_DISABLE names {name!r}, which is not installed. The plugins are {known}"
     for read in _SETTINGS.values():
         try:

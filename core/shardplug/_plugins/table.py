@@ -1,134 +1,195 @@
-"""Who serves what, given a set of plugins. Nothing here depends on the order they loaded in."""
+"""The op table: which plugin serves what. The order in which plugins loaded has no say in it."""
 
+import argparse
 import difflib
 import hashlib
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
-from typing import Any, NamedTuple, NoReturn
+from types import MappingProxyType
+from typing import Any, Literal, NoReturn
 
 from shardplug._layout.specs import ShardingSpec
 from shardplug._plan import Sharder
-from shardplug._plugins.plugin import Op, Plugin
-from shardplug._plugins.spellings import Call, in_function_form, op_name, qualified_name
+from shardplug._plugins.spellings import in_function_form, op_name, qualified_name
 from shardplug.errors import PluginConflictError
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Implementation:
-    """One way to run an op: `call(types, args, kwargs, process_group)`."""
+    """One way to run an op, from one use of `sharded_op`."""
 
     spec: type[ShardingSpec] | None
+    """If given, it is tried only on calls in which some tensor has a spec of this class."""
     plugin: str
     priority: int
-    call: Call
+    call: Callable[..., Any]
+    """Takes `(types, args, kwargs, process_group)`, with the arguments of the first spelling."""
+    name: str = ""
+    """The op's name, as `op_name` gives it."""
+    spellings: tuple[Any, ...] = ()
+    """The torch callables that it serves, such as `torch.add` and `Tensor.__add__`."""
+    function: Any = None
+    """The function that `sharded_op` marked."""
+    module: str = ""
+    """The name of the module that marked it."""
+    source: str = ""
+    """The file and line that marked it."""
 
 
-class Entry(NamedTuple):
-    """An op, and the plugin that it counts for."""
+@dataclass(frozen=True, eq=False)
+class Plugin:
+    """An installed or registered plugin. One that is not loaded offers nothing."""
 
-    plugin: Plugin
-    op: Op
+    name: str
+    state: Literal["loaded", "failed", "disabled"] = "loaded"
+    error: str | None = None
+    """Why it failed to load."""
+    value: object = None
+    """The module or object itself."""
+    distribution: str | None = None
+    version: str | None = None
+    entry_point: str | None = None
+    implementations: tuple[Implementation, ...] = ()
+    """All that it holds, including any that it imported from another plugin."""
+    sharders: tuple[type[Sharder], ...] = ()
+    fallback: Callable[..., Any] | None = None
+    hooks: Mapping[str, Callable[..., Any]] = field(default_factory=lambda: MappingProxyType({}))
+    commands: Mapping[str, argparse.ArgumentParser] = field(
+        default_factory=lambda: MappingProxyType({})
+    )
 
     @property
-    def slot(self) -> tuple[int, type[ShardingSpec] | None]:
-        """Two entries for one op conflict if this is the same."""
-        return self.op.mark.priority, self.op.mark.spec
-
-    def order(self) -> tuple[Any, ...]:
-        """The key to sort by: the highest priority first, then the narrowest spec."""
-        priority, spec = self.slot
-        narrowness = (-len(spec.__mro__), qualified_name(spec)) if spec else (0, "")
-        return -priority, *narrowness, self.plugin.name
+    def bundled(self) -> bool:
+        """Whether it ships in shardplug's own wheel."""
+        return self.distribution == "shardplug"
 
 
-class SharderEntry(NamedTuple):
-    """A sharder, and the plugin that it counts for."""
+@dataclass(frozen=True, eq=False, repr=False)
+class OpTable:
+    """A read-only snapshot of the plugins, and of the ops, sharders and hooks that they offer."""
 
-    plugin: Plugin
-    sharder: type[Sharder]
+    plugins: Mapping[str, Plugin]
+    """Every plugin by name, even if it failed or is disabled. The bundled ones come last."""
 
-
-class Table:
-    """The ops, sharders and fallback of these plugins. It never changes."""
-
-    def __init__(self, plugins: Iterable[Plugin]) -> None:
-        self.plugins = sorted(plugins, key=lambda plugin: (plugin.bundled, plugin.name))
-        self.entries = _owned(self.plugins)
-        self._by_spelling: dict[Any, list[Entry]] = defaultdict(list)
-        for entry in self.entries:
-            for spelling in entry.op.spellings:
-                self._by_spelling[spelling].append(entry)
-        offered: dict[type[Sharder], SharderEntry] = {}
-        for plugin in self.plugins:
-            for sharder in plugin.sharders:
-                offered.setdefault(sharder, SharderEntry(plugin, sharder))
-        self.sharders = sorted(
-            offered.values(), key=lambda e: (-e.sharder.priority, e.sharder.name)
-        )
-
-    def entries_for(self, func: Any) -> list[Entry]:
-        """The entries for one spelling, in the order to try them."""
-        return sorted(self._by_spelling.get(func, ()), key=Entry.order)
+    @cached_property
+    def all_implementations(self) -> tuple[Implementation, ...]:
+        """Every implementation once: by the op's name, and then in the order they are tried."""
+        # A plugin that imports another's function holds it too, but that is no conflict.
+        holders: dict[tuple[Any, ...], list[Implementation]] = defaultdict(list)
+        for plugin in self.plugins.values():
+            for each in plugin.implementations:
+                # Each look-up of a method makes a new object, but they compare equal.
+                function = each.function if inspect.ismethod(each.function) else id(each.function)
+                holders[function, each.spellings[0], each.spec, each.priority].append(each)
+        owned = (max(held, key=self._claim) for held in holders.values())
+        return tuple(sorted(owned, key=lambda each: (each.name, _precedence(each))))
 
     def implementations(self, func: Any) -> tuple[Implementation, ...]:
-        """What to try for one spelling. Entries that conflict become one that raises."""
+        """What dispatch tries for a torch callable, in order. A tie becomes one that raises."""
         found = []
-        for (priority, spec), tied in groupby(self.entries_for(func), lambda entry: entry.slot):
-            entries = list(tied)
-            names = list(dict.fromkeys(entry.plugin.name for entry in entries))
-            call = in_function_form(func, entries[0].op.call)
+        candidates = sorted(self._by_spelling.get(func, ()), key=_precedence)
+        for (priority, spec), group in groupby(candidates, lambda c: (c.priority, c.spec)):
+            tied = list(group)
+            names = list(dict.fromkeys(each.plugin for each in tied))
+            call = in_function_form(func, tied[0].call)
             if len(names) > 1:
                 what = op_name(func) + (f" for {spec.__name__}" if spec else "")
-                call = _conflict(names, f"implement {what} at priority {priority}", _BY_PRIORITY)
-            found.append(Implementation(spec, ", ".join(names), priority, call))
+                call = _conflict(names, f"implement {what} at priority {priority}")
+            found.append(replace(tied[0], plugin=", ".join(names), call=call))
         return tuple(found)
 
+    @cached_property
+    def sharders(self) -> Mapping[type[Sharder], str]:
+        """Each sharder class, with its plugin's name: by priority, and then by name."""
+        owners: dict[type[Sharder], str] = {}
+        for plugin in self.plugins.values():
+            for kind in plugin.sharders:
+                owners.setdefault(kind, plugin.name)
+        ordered = sorted(owners, key=lambda kind: (-kind.priority, kind.name))
+        return MappingProxyType({kind: owners[kind] for kind in ordered})
+
     def sharder(self, name: str) -> type[Sharder]:
-        """The sharder with this name and the highest priority."""
-        named = [entry for entry in self.sharders if entry.sharder.name == name]
+        """The sharder class with this name and the highest priority."""
+        named = [kind for kind in self.sharders if kind.name == name]
         if not named:
-            nearest = difflib.get_close_matches(name, [e.sharder.name for e in self.sharders], 1)
+            nearest = difflib.get_close_matches(name, [kind.name for kind in self.sharders], 1)
             hint = f"Did you mean {nearest[0]!r}?" if nearest else "See `shardplug list-sharders`."
             raise ValueError(f"no plugin has a sharder named {name!r}. {hint}")
-        best = named[0].sharder
-        tied = [entry.plugin.name for entry in named if entry.sharder.priority == best.priority]
+        best = named[0]
+        tied = [self.sharders[kind] for kind in named if kind.priority == best.priority]
         if len(tied) > 1:
-            _conflict(tied, f"have a sharder {name!r} at priority {best.priority}", _BY_PRIORITY)()
+            _conflict(tied, f"have a sharder {name!r} at priority {best.priority}")()
         return best
+
+    def hooks(self, name: str) -> dict[str, Callable[..., Any]]:
+        """Each plugin's function for the hook `name`, by plugin name, with the bundled last."""
+        return {p.name: p.hooks[name] for p in self.plugins.values() if name in p.hooks}
 
     @cached_property
     def fallback(self) -> Callable[..., Any] | None:
-        """A third party's fallback, or else the bundled one."""
-        offers = [plugin for plugin in self.plugins if plugin.fallback is not None]
+        """What serves an op that nothing implements. A third party's comes before the bundled."""
+        offers = [plugin for plugin in self.plugins.values() if plugin.fallback is not None]
         best = [plugin for plugin in offers if plugin.bundled == offers[0].bundled]
         if len(best) > 1:
             return _conflict([plugin.name for plugin in best], "offer a fallback", "Uninstall one")
         return best[0].fallback if best else None
 
     @cached_property
-    def fingerprint(self) -> dict[str, str]:
-        """A digest of what each plugin offers, by name."""
-        facts = {p.name: [f"version {p.version}", *p.hooks] for p in self.plugins}
-        for entry in self.entries:
-            priority, spec = entry.slot
-            facts[entry.plugin.name].append(f"{entry.op.name} {spec and spec.__name__} {priority}")
-        for plugin in self.plugins:
-            facts[plugin.name] += [f"sharder {s.name} {s.priority}" for s in plugin.sharders]
-            facts[plugin.name].append(f"fallback {plugin.fallback is not None}")
-        return {
-            name: hashlib.blake2b("\n".join(sorted(lines)).encode(), digest_size=6).hexdigest()
-            for name, lines in sorted(facts.items())
+    def fingerprint(self) -> Mapping[str, str]:
+        """A digest of what each loaded plugin offers, by name, for ranks to compare."""
+        facts = {
+            plugin.name: [
+                f"version {plugin.version}",
+                f"fallback {plugin.fallback is not None}",
+                *(f"sharder {kind.name} {kind.priority}" for kind in plugin.sharders),
+                *plugin.hooks,
+            ]
+            for plugin in self.plugins.values()
+            if plugin.state == "loaded"
         }
+        for each in self.all_implementations:
+            spec = each.spec and each.spec.__name__
+            facts[each.plugin].append(f"{each.name} {spec} {each.priority}")
+        return MappingProxyType({name: _digest(facts[name]) for name in sorted(facts)})
+
+    @cached_property
+    def _by_spelling(self) -> dict[Any, list[Implementation]]:
+        index = defaultdict(list)
+        for each in self.all_implementations:
+            for spelling in each.spellings:
+                index[spelling].append(each)
+        return index
+
+    def _claim(self, held: Implementation) -> tuple[bool, bool, int]:
+        """How strong a claim a plugin has to a function that other plugins hold too.
+
+        The strongest is that it was marked inside the plugin's module, and the deepest such module
+        wins. The next is that it was marked in the same top-level package.
+        """
+        value = self.plugins[held.plugin].value
+        home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
+        inside = f"{held.module}.".startswith(f"{home}.")
+        same_package = held.module.partition(".")[0] == home.partition(".")[0]
+        return inside, same_package, len(home) if inside else 0
 
 
-_BY_PRIORITY = "Give one a higher priority"
+def _precedence(each: Implementation) -> tuple[Any, ...]:
+    """The key to sort by: the highest priority first, and then the narrowest spec."""
+    narrowness = (-len(each.spec.__mro__), qualified_name(each.spec)) if each.spec else (0, "")
+    return -each.priority, *narrowness, each.plugin
 
 
-def _conflict(names: Sequence[str], claim: str, remedy: str) -> Callable[..., NoReturn]:
+def _digest(facts: list[str]) -> str:
+    return hashlib.blake2b("\n".join(sorted(facts)).encode(), digest_size=6).hexdigest()
+
+
+def _conflict(
+    names: Sequence[str], claim: str, remedy: str = "Give one a higher priority"
+) -> Callable[..., NoReturn]:
     """A function that raises the error for plugins that all make the same claim."""
 
     def refuse(*_: Any) -> NoReturn:
@@ -138,23 +199,3 @@ def _conflict(names: Sequence[str], claim: str, remedy: str) -> Callable[..., No
         )
 
     return refuse
-
-
-def _owned(plugins: Sequence[Plugin]) -> list[Entry]:
-    """Each op once. One that several plugins hold counts for the nearest to where it was marked."""
-    holders: dict[tuple[Any, ...], list[Entry]] = defaultdict(list)
-    for plugin in plugins:
-        for op in plugin.ops:
-            function = op.function
-            # Each look-up of a method makes a new object, but they compare equal.
-            identity = function if inspect.ismethod(function) else id(function)
-            holders[op.mark, identity].append(Entry(plugin, op))
-    return [held[0] if len(held) == 1 else max(held, key=_nearness) for held in holders.values()]
-
-
-def _nearness(entry: Entry) -> tuple[bool, bool, int]:
-    """Was the op marked inside the plugin's module? In its package? The deepest module wins."""
-    value, origin = entry.plugin.value, entry.op.mark.module
-    home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
-    inside = f"{origin}.".startswith(f"{home}.")
-    return inside, origin.partition(".")[0] == home.partition(".")[0], len(home) if inside else 0

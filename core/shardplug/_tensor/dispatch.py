@@ -139,7 +139,7 @@ def _serve(func: Any, types: Args, args: Args, kwargs: Kwargs, group: Group) -> 
                 return result
     if route.attribute:
         return route.attribute(*args, **kwargs)
-    if fallback := registry.fallback():
+    if fallback := registry.table().fallback:
         return fallback(func, args, kwargs, process_group)
     raise UnsupportedOpError(
         f"no plugin implements {op_name(func)} for these tensors, and none provides a fallback. "

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from shardplug.errors import PluginWarning
 
 if TYPE_CHECKING:
-    from shardplug._plugins.table import Table
+    from shardplug import OpTable
 
 
 def positive_int(text: str) -> int:
@@ -31,13 +31,13 @@ def matches(spellings: Sequence[str], patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, glob) for name in spellings for glob in globs)
 
 
-def load_plugins() -> "Table":
+def load_plugins() -> "OpTable":
     """Load the plugins, and keep what they print meanwhile out of the command's output."""
-    from shardplug._plugins.registry import registry
+    from shardplug import op_table
 
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.simplefilter("ignore", PluginWarning)  # the commands report failures themselves
-        return registry.table()
+        return op_table()
 
 
 def require_plugin(name: str, parser: argparse.ArgumentParser) -> dict[str, Any]:

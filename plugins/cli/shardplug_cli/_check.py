@@ -13,7 +13,8 @@ from shardplug_cli._arguments import load_plugins, matches, positive_int, requir
 from shardplug_cli._output import print_table
 
 if TYPE_CHECKING:
-    from shardplug._plugins.plugin import Op, Plugin
+    from shardplug import Implementation as Op
+    from shardplug import Plugin
     from shardplug_testing._check.checker import Result
 
 _FEW = 20  # ops, up to which each is checked more deeply and gets a line of its own
@@ -65,7 +66,7 @@ def check(options: argparse.Namespace) -> int:
     if row["state"] != "loaded":
         reason = row["error"] or "SHARDPLUG_DISABLE turns it off"
         return _give_up(options, None, f"the plugin {options.plugin!r} is not loaded: {reason}")
-    plugin = next(found for found in load_plugins().plugins if found.name == options.plugin)
+    plugin = load_plugins().plugins[options.plugin]
     ops = _chosen_ops(plugin, options)
     depth = options.depth or (3 if len(ops) <= _FEW else 1)
     try:
@@ -84,13 +85,13 @@ def _chosen_ops(plugin: "Plugin", options: argparse.Namespace) -> "list[Op]":
     """The plugin's ops that the patterns ask for. One that matches none is a usage error."""
     from shardplug import op_name
 
-    every = [entry.op for entry in load_plugins().entries if entry.plugin is plugin]
+    every = [op for op in load_plugins().all_implementations if op.plugin == plugin.name]
     names = {op: list(map(op_name, op.spellings)) for op in every}
     for pattern in options.patterns:
         if not any(matches(names[op], [pattern]) for op in every):
             options.parser.error(f"no op of {plugin.name!r} matches {pattern!r}")
     chosen = [op for op in every if matches(names[op], options.patterns)]
-    return sorted(chosen, key=lambda op: op.name)
+    return sorted(chosen, key=lambda op: (op.name, plugin.implementations.index(op)))
 
 
 def _check_ops(

@@ -32,7 +32,7 @@ def parser_for(name: str, fail: Callable[[str], NoReturn]) -> argparse.ArgumentP
     if entries:
         offers = {entry.value: _load(entry) for entry in entries}
     else:
-        plugins = load_plugins().plugins
+        plugins = load_plugins().plugins.values()
         offers = {
             plugin.name: plugin.commands[name] for plugin in plugins if name in plugin.commands
         }

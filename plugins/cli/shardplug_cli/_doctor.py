@@ -135,7 +135,7 @@ def _conflicts() -> list[dict[str, Any]]:
         claims[f"{what} at priority {row['priority']}"].add(row["plugin"])
     for row in inventory.sharders():
         claims[f"the sharder {row['name']!r} at priority {row['priority']}"].add(row["plugin"])
-    for plugin in load_plugins().plugins:
+    for plugin in load_plugins().plugins.values():
         if plugin.fallback and not plugin.bundled:
             claims["the fallback"].add(plugin.name)
         for name in plugin.commands:

@@ -1,39 +1,39 @@
-"""The registry's contents as rows of plain data, for the commands to show."""
+"""The op table as rows of plain data, for the commands to show."""
 
 import inspect
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from shardplug._plugins.registry import registry
+from shardplug import Implementation, op_name, op_table
 from shardplug._plugins.settings_check import setting_faults as setting_faults
 from shardplug._plugins.settings_check import unknown_disabled as unknown_disabled
-from shardplug._plugins.spellings import op_name
-from shardplug._plugins.table import Entry
 
 Row = dict[str, Any]
 
 
 def ops() -> list[Row]:
     """A row for each implementation: by op, and then in the order they are tried."""
-    table = registry.table()
+    every = op_table().all_implementations
+    by_op = defaultdict(list)
+    for each in every:
+        by_op[each.spellings[0]].append(each)
     rows = []
-    for entry in sorted(table.entries, key=lambda entry: (entry.op.name, entry.order())):
-        priority, spec = entry.slot
-        rivals = table.entries_for(entry.op.spellings[0])
-        later = [other for other in rivals[rivals.index(entry) :] if other.slot != entry.slot]
-        tied = [other for other in rivals if other.slot == entry.slot]
+    for each in every:
+        rivals = by_op[each.spellings[0]]
+        tied = [r for r in rivals if (r.priority, r.spec) == (each.priority, each.spec)]
+        later = [r for r in rivals[rivals.index(each) :] if r not in tied and _overlap(each, r)]
         rows.append(
             {
-                "op": entry.op.name,
-                "plugin": entry.plugin.name,
-                "distribution": entry.plugin.distribution,
-                "spec": spec and spec.__name__,
-                "priority": priority,
-                "overrides": _others(entry, [other for other in later if _overlap(entry, other)]),
-                "conflicts": _others(entry, tied),
-                "spellings": list(dict.fromkeys(map(op_name, entry.op.spellings))),
-                "source": entry.op.mark.where,
+                "op": each.name,
+                "plugin": each.plugin,
+                "distribution": op_table().plugins[each.plugin].distribution,
+                "spec": each.spec and each.spec.__name__,
+                "priority": each.priority,
+                "overrides": _other_plugins(each, later),
+                "conflicts": _other_plugins(each, tied),
+                "spellings": list(dict.fromkeys(map(op_name, each.spellings))),
+                "source": each.source,
             }
         )
     return rows
@@ -41,54 +41,45 @@ def ops() -> list[Row]:
 
 def sharders() -> list[Row]:
     """A row for each sharder, by name."""
-    entries = sorted(registry.table().sharders, key=lambda entry: entry.sharder.name)
+    table = op_table()
     return [
         {
-            "name": entry.sharder.name,
-            "plugin": entry.plugin.name,
-            "distribution": entry.plugin.distribution,
-            "priority": entry.sharder.priority,
-            "modules": [getattr(kind, "__name__", kind) for kind in entry.sharder.module_types],
+            "name": kind.name,
+            "plugin": plugin,
+            "distribution": table.plugins[plugin].distribution,
+            "priority": kind.priority,
+            "modules": [getattr(module, "__name__", module) for module in kind.module_types],
             "conflicts": [
-                other.plugin.name
-                for other in entries
-                if other is not entry
-                and (other.sharder.name, other.sharder.priority)
-                == (entry.sharder.name, entry.sharder.priority)
+                rival
+                for other, rival in table.sharders.items()
+                if other is not kind and (other.name, other.priority) == (kind.name, kind.priority)
             ],
-            "summary": inspect.cleandoc(entry.sharder.__doc__ or "").partition("\n")[0],
+            "summary": inspect.cleandoc(kind.__doc__ or "").partition("\n")[0],
         }
-        for entry in entries
+        for kind, plugin in sorted(table.sharders.items(), key=lambda item: item[0].name)
     ]
 
 
 def plugins(with_notes: bool = False) -> list[Row]:
     """A row for each entry point, loaded or not, and for each plugin registered by hand."""
-    table = registry.table()
-    loaded = {plugin.name: plugin for plugin in table.plugins}
-    installed = {candidate.name: candidate for candidate in registry.candidates()}
-    counts = Counter(entry.plugin.name for entry in table.entries)
-    notes = registry.hooks("shardplug_status") if with_notes else {}
-    rows = []
-    for name in sorted(loaded | installed):
-        plugin, candidate = loaded.get(name), installed.get(name)
-        origin = plugin or installed[name]
-        error = candidate.error if candidate and not plugin else None
-        rows.append(
-            {
-                "plugin": name,
-                "distribution": origin.distribution,
-                "version": origin.version,
-                "entry_point": candidate and candidate.entry_point.value,
-                "state": "loaded" if plugin else "failed" if error else "disabled",
-                "ops": counts[name],
-                "sharders": len(plugin.sharders) if plugin else 0,
-                "hooks": sorted(plugin.hooks) if plugin else [],
-                "error": error,
-                "note": _note(notes[name]) if name in notes else None,
-            }
-        )
-    return rows
+    table = op_table()
+    counts = Counter(each.plugin for each in table.all_implementations)
+    notes = table.hooks("shardplug_status") if with_notes else {}
+    return [
+        {
+            "plugin": name,
+            "distribution": plugin.distribution,
+            "version": plugin.version,
+            "entry_point": plugin.entry_point,
+            "state": plugin.state,
+            "ops": counts[name],
+            "sharders": len(plugin.sharders),
+            "hooks": sorted(plugin.hooks),
+            "error": plugin.error,
+            "note": _note(notes[name]) if name in notes else None,
+        }
+        for name, plugin in sorted(table.plugins.items())
+    ]
 
 
 def _note(hook: Callable[[], object]) -> str | None:
@@ -99,12 +90,11 @@ def _note(hook: Callable[[], object]) -> str | None:
     return None if note is None else str(note)
 
 
-def _overlap(first: Entry, second: Entry) -> bool:
+def _overlap(first: Implementation, second: Implementation) -> bool:
     """Whether one tensor's spec can suit both."""
-    one, other = first.op.mark.spec, second.op.mark.spec
+    one, other = first.spec, second.spec
     return one is None or other is None or issubclass(one, other) or issubclass(other, one)
 
 
-def _others(entry: Entry, entries: list[Entry]) -> list[str]:
-    """The names of these entries' plugins, without that of `entry`."""
-    return list(dict.fromkeys(e.plugin.name for e in entries if e.plugin is not entry.plugin))
+def _other_plugins(own: Implementation, rivals: list[Implementation]) -> list[str]:
+    return list(dict.fromkeys(rival.plugin for rival in rivals if rival.plugin != own.plugin))

@@ -96,7 +96,7 @@ def _chosen_plugins(options: argparse.Namespace) -> list[str]:
     """The names given with --plugin, or else all. Warns of plugins whose rows will be missing."""
     from shardplug_cli import _inventory as inventory
 
-    loaded = [plugin.name for plugin in load_plugins().plugins]
+    loaded = list(load_plugins().plugins)
     for name in options.plugin or ():
         require_plugin(name, options.parser)
     for row in inventory.plugins():

@@ -10,7 +10,7 @@ from shardplug._drift.roots import watch_calls
 from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ShardingSpec
 from shardplug._plan import Sharder, ShardingPlan
-from shardplug._plugins.registry import registry
+from shardplug._plugins.registry import op_table
 from shardplug._runtime import group_of, plugin_facts
 from shardplug._tensor.create import shard_tensor
 from shardplug._tensor.sharded import from_layout, layout_of
@@ -93,7 +93,7 @@ def shard_module(
         if editor.outer is None:
             watch_output(module)
             watch_calls(module, group, steps.sharders)
-            for hook in registry.hooks("shardplug_module_sharded").values():
+            for hook in op_table().hooks("shardplug_module_sharded").values():
                 hook(module)
     return module
 

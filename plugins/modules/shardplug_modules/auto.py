@@ -11,7 +11,7 @@ from shardplug._layout.budget import Budget
 from shardplug._layout.metadata import ShardMetadata, TensorProperties
 from shardplug._layout.specs import ShardingSpec
 from shardplug._plan import Sharder, ShardingPlan
-from shardplug._plugins.registry import registry
+from shardplug._plugins.registry import op_table
 from shardplug._runtime import group_of
 from shardplug._tensor.placing import oddity
 from shardplug._tensor.sharded import layout_of
@@ -65,8 +65,9 @@ def auto_plan(
 
 def _offers(root: nn.Module, process_group: Any) -> tuple[list[_Offer], str]:
     """Whom to ask about what, in order, and why anything else stays whole."""
-    names = dict.fromkeys(kind.name for kind in registry.sharders())
-    sharders = [registry.sharder(name)(process_group=process_group, src_rank=0) for name in names]
+    names = dict.fromkeys(kind.name for kind in op_table().sharders)
+    kinds = map(op_table().sharder, names)
+    sharders = [kind(process_group=process_group, src_rank=0) for kind in kinds]
     offers = [
         (path, module, sharder)
         for path, module in root.named_modules()

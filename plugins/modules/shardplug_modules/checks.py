@@ -18,7 +18,7 @@ from shardplug._layout.metadata import TensorProperties
 from shardplug._layout.specs import ShardingSpec
 from shardplug._patches import ddp
 from shardplug._plan import Sharder, ShardingPlan, ShardingPlanner
-from shardplug._plugins.registry import registry
+from shardplug._plugins.registry import op_table
 from shardplug._tensor.placing import CONVERT, oddity, placed_device
 from shardplug._tensor.sharded import ShardedTensor, owning_group
 from shardplug_modules import aliases, local, paths
@@ -97,7 +97,7 @@ def resolve(root: nn.Module, plan: ShardingPlan, src_rank: int | None, group: Gr
         path, sharder = sharders[id(module)]
         _check_unowned(path, owned)
         if isinstance(sharder, str):
-            kind = registry.sharder(sharder)
+            kind = op_table().sharder(sharder)
             sharder = kind(process_group=group.process_group, src_rank=src_rank)
         _foresee(path, module, sharder, group)
         steps.sharders[path] = sharder

@@ -17,8 +17,8 @@ import numpy
 import torch
 import torch.distributed as dist
 
+from shardplug import op_table, unregister_plugin
 from shardplug._drift import checks as spot_checks
-from shardplug._plugins.registry import registry
 from shardplug._runtime import existing_group
 from shardplug.errors import CollectiveError, FallbackWarning
 from shardplug_testing._pickling import dumps
@@ -35,7 +35,7 @@ def serve(connection: Connection) -> None:
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     world = dist.group.WORLD
     assert world is not None
-    registry.table()  # now, so that importing plugins does not count against a call's time limit
+    op_table()  # now, so that importing plugins does not count against a call's time limit
     connection.send(Outcome(time.monotonic()))
     with contextlib.suppress(EOFError):
         while True:
@@ -63,7 +63,7 @@ def _answer(call: bytes, filters: list[bytes], world: dist.ProcessGroup) -> Outc
         _reset()  # what a module draws as it loads is the same on every rank
         function, args, kwargs = pickle.loads(call)
         _reset()
-        plugins, transports = _plugins(), registry.transports()
+        plugins, transports = _plugins(), op_table().hooks("shardplug_transport")
         with warnings.catch_warnings(record=True) as caught:
             warnings.resetwarnings()
             for entry in filters:
@@ -72,9 +72,9 @@ def _answer(call: bytes, filters: list[bytes], world: dist.ProcessGroup) -> Outc
             value = dumps(function(*args, **kwargs))
         shown = [(str(w.message), dumps(w.category), w.filename, w.lineno) for w in caught]
         # A group keeps its transport, so unregistering that is not enough.
-        reusable = transports == registry.transports()
+        reusable = transports == op_table().hooks("shardplug_transport")
         for name in _plugins().keys() - plugins.keys():
-            registry.unregister(name)
+            unregister_plugin(name)
         position = _position(world) if reusable and _plugins() == plugins else None
         return Outcome(time.monotonic(), value, position=position, warnings=shown)
     except BaseException as error:
@@ -99,7 +99,7 @@ def _reset() -> None:
 
 
 def _plugins() -> dict[str, object]:
-    return {plugin.name: plugin for plugin in registry.table().plugins}
+    return {name: p.value for name, p in op_table().plugins.items() if p.state == "loaded"}
 
 
 def _position(world: dist.ProcessGroup) -> object:

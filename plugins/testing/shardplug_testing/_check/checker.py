@@ -10,8 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from shardplug._plugins.plugin import Op, Plugin
-from shardplug._plugins.registry import registry
+from shardplug import Implementation, Plugin, op_table
 from shardplug._plugins.spellings import op_name
 from shardplug_testing._check import cases, samples, snippet, trial
 from shardplug_testing._check.samples import Sample
@@ -74,7 +73,7 @@ class Checker:
         self._pools = {size: RankPool(size, env=env, timeout=timeout) for size in sorted(sizes)}
         # Some dense kernels corrupt memory on arguments that do not fit, as shrinking may give.
         self._scratch = RankPool(1, timeout=timeout)
-        self._specs = registry.hooks("shardplug_sample_specs").get(plugin.name)
+        self._specs = plugin.hooks.get("shardplug_sample_specs")
         self._calls = self._given_calls()
 
     def close(self) -> None:
@@ -83,13 +82,13 @@ class Checker:
 
     def _given_calls(self) -> list[functools.partial[object]]:
         """The plugin's `shardplug_samples`, validated."""
-        hook = registry.hooks("shardplug_samples").get(self._plugin.name)
+        hook = self._plugin.hooks.get("shardplug_samples")
         torch.manual_seed(0)
         try:
             calls = list(hook() or ()) if hook else []
         except Exception as error:
             raise BadSampleError(f"shardplug_samples raised {error!r}") from error
-        known = {spelling for op in self._plugin.ops for spelling in op.spellings}
+        known = {spelling for op in self._plugin.implementations for spelling in op.spellings}
         for call in calls:
             if not isinstance(call, functools.partial):
                 form = "functools.partial(op, *args, **kwargs)"
@@ -99,9 +98,9 @@ class Checker:
                 raise BadSampleError(f"shardplug_samples has {name}, which is not one of its ops")
         return calls
 
-    def check(self, op: Op) -> Result:
-        spec = op.mark.spec
-        result = Result(op.name, spec.__name__ if spec else None, op.mark.where)
+    def check(self, op: Implementation) -> Result:
+        spec = op.spec
+        result = Result(op.name, spec.__name__ if spec else None, op.source)
         torch.manual_seed(0)
         with warnings.catch_warnings(action="ignore"):
             try:
@@ -113,13 +112,13 @@ class Checker:
                     )
             except BadSampleError as error:
                 result.status, result.error = "failed", str(error)
-        entries = registry.table().entries_for(op.spellings[0])
-        rivals = {e.plugin.name for e in entries if e.op.mark.priority >= op.mark.priority}
+        others = (x for x in op_table().all_implementations if op.spellings[0] in x.spellings)
+        rivals = {other.plugin for other in others if other.priority >= op.priority}
         for rival in sorted(rivals - {self._plugin.name}):
             result.notes.append(f"in use, the plugin {rival!r} may come before it")
         return result
 
-    def _explore(self, op: Op, result: Result) -> _Failure | None:
+    def _explore(self, op: Implementation, result: Result) -> _Failure | None:
         """Try all of the plugin's samples, and OpInfo's until enough of them have been served."""
         try:
             own = list(samples.from_plugin(op, self._calls))
@@ -157,7 +156,7 @@ class Checker:
             result.status = "passed"
         elif not tried:
             result.notes.append("it has no samples: give some with the hook shardplug_samples")
-        elif op.mark.spec and not planned:
+        elif op.spec and not planned:
             result.notes.append(f"no {result.spec} was made: give some with shardplug_sample_specs")
         else:
             result.notes.append(
@@ -170,13 +169,15 @@ class Checker:
             result.notes.append("random, and the same for any layout, but not dense's values")
         return None
 
-    def _cases(self, op: Op, sample: Sample, size: int, depth: int, turn: int) -> list[Case]:
+    def _cases(
+        self, op: Implementation, sample: Sample, size: int, depth: int, turn: int
+    ) -> list[Case]:
         shapes = [tuple(x.shape) for x in sample.tensors]
-        if op.mark.spec is None:
+        if op.spec is None:
             found = cases.general(shapes, size, depth, turn)
         else:
             try:
-                found = cases.narrowed(shapes, size, depth, op.mark.spec, self._specs)
+                found = cases.narrowed(shapes, size, depth, op.spec, self._specs)
             except Exception as error:
                 raise BadSampleError(f"shardplug_sample_specs, for {shapes}: {error!r}") from error
         found = [case for case in found if not any(case[at] for at in sample.scalars)]
@@ -184,11 +185,11 @@ class Checker:
         return found + found[turn % 2 :: 6] * (_CALLS - 1)
 
     def _run(
-        self, op: Op, sample: Sample, layouts: list[Case], size: int
+        self, op: Implementation, sample: Sample, layouts: list[Case], size: int
     ) -> trial.Verdict | _Failure:
         if not layouts:
             return trial.Verdict()
-        address = self._plugin.name, self._plugin.ops.index(op)
+        address = self._plugin.name, self._plugin.implementations.index(op)
         try:
             verdict, *others = self._pools[size].run(trial.run, *address, sample, layouts)
         except RankError as error:
@@ -211,7 +212,7 @@ class Checker:
             return _Failure("differs", message, sample, size, layouts[0])
         return verdict
 
-    def _shrunk(self, op: Op, failure: _Failure) -> _Failure:
+    def _shrunk(self, op: Implementation, failure: _Failure) -> _Failure:
         """Take any fewer ranks or smaller sample that fails in the same way, until none does."""
         tries = _SHRINK_TRIES[failure.kind]
         while tries:
@@ -231,9 +232,9 @@ class Checker:
                 break
         return failure
 
-    def _smaller(self, op: Op, sample: Sample) -> Iterator[Sample]:
+    def _smaller(self, op: Implementation, sample: Sample) -> Iterator[Sample]:
         """Simpler forms of a sample that dense torch still accepts."""
-        address = self._plugin.name, self._plugin.ops.index(op), sample.spelling
+        address = self._plugin.name, self._plugin.implementations.index(op), sample.spelling
         for tensors in _simpler([x.detach() for x in sample.tensors]):
             pairs = zip(tensors, sample.tensors, strict=True)
             inputs = sample.holding(x.detach().requires_grad_(y.requires_grad) for x, y in pairs)

@@ -17,8 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardplug import _torch
-from shardplug._plugins.plugin import Op
+from shardplug import Implementation, _torch
 from shardplug._tensor.calls import map_tensors, tensors_in
 
 #: Positional and keyword arguments.
@@ -96,7 +95,7 @@ def draws(function: Callable[..., Any], inputs: Inputs) -> bool:
     return not torch.equal(state, torch.get_rng_state())
 
 
-def prepared(op: Op, spelling: int, inputs: Inputs) -> Sample:
+def prepared(op: Implementation, spelling: int, inputs: Inputs) -> Sample:
     """A sample from these arguments. Raises what the dense call raises."""
     function, sample = op.spellings[spelling], Sample(spelling, map_tensors(own_copy, inputs))
     tensors = sample.tensors
@@ -120,7 +119,7 @@ def prepared(op: Op, spelling: int, inputs: Inputs) -> Sample:
     return sample
 
 
-def _is_read_as_number(op: Op, sample: Sample, at: int) -> bool:
+def _is_read_as_number(op: Implementation, sample: Sample, at: int) -> bool:
     """Whether torch takes this tensor's value without telling a subclass of the call."""
     heard = []
 
@@ -156,7 +155,7 @@ def _differentiable(function: Any, sample: Sample, wanted: list[Tensor]) -> list
     return [x for x, grad in zip(wanted, grads, strict=True) if grad is not None]
 
 
-def from_plugin(op: Op, calls: Iterable[functools.partial[Any]]) -> Iterator[Sample]:
+def from_plugin(op: Implementation, calls: Iterable[functools.partial[Any]]) -> Iterator[Sample]:
     """The plugin's samples of `op`. Unless one says which, all that can have gradients do."""
     for call in calls:
         if call.func in op.spellings:
@@ -167,7 +166,7 @@ def from_plugin(op: Op, calls: Iterable[functools.partial[Any]]) -> Iterator[Sam
             yield prepared(op, op.spellings.index(call.func), inputs)
 
 
-def from_opinfo(op: Op) -> tuple[Iterator[Sample], Iterator[Sample]]:
+def from_opinfo(op: Implementation) -> tuple[Iterator[Sample], Iterator[Sample]]:
     """OpInfo's samples that suit `op`: those with a first tensor to split, and the others."""
     is_torchs = op.name.startswith("torch.") and not re.match(r"torch\.ops\.(?!aten\.)", op.name)
     entries = _entries_for(op.name) if is_torchs else []
@@ -181,7 +180,7 @@ def from_opinfo(op: Op) -> tuple[Iterator[Sample], Iterator[Sample]]:
     return iter(()), iter(())
 
 
-def _usable(op: Op, offers: list[_Offer]) -> Iterator[Sample]:
+def _usable(op: Implementation, offers: list[_Offer]) -> Iterator[Sample]:
     """The offers that dense torch takes. Every third prefers the second spelling, the method."""
     count = 0
     for entry, inputs in offers:
@@ -196,7 +195,7 @@ def _usable(op: Op, offers: list[_Offer]) -> Iterator[Sample]:
             break
 
 
-def _arguments_for(op: Op, entry: Any, inputs: Inputs) -> Inputs:
+def _arguments_for(op: Implementation, entry: Any, inputs: Inputs) -> Inputs:
     """An entry's arguments, as `op` would take them."""
     if op.name.startswith("torch._foreach_"):
         args = [[x, x.clone()] if isinstance(x, Tensor) else x for x in inputs[0]]

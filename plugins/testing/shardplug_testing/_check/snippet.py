@@ -12,15 +12,15 @@ import numpy
 import torch
 from torch import Tensor
 
+from shardplug import Implementation
 from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec
-from shardplug._plugins.plugin import Op
 from shardplug._plugins.spellings import op_name
 from shardplug_testing._check.samples import Sample
 from shardplug_testing._pickling import dumps
 from shardplug_testing._sweep import Case
 
 
-def write(op: Op, sample: Sample, size: int, case: Case, calls: int) -> str:
+def write(op: Implementation, sample: Sample, size: int, case: Case, calls: int) -> str:
     """A whole file for pytest, which runs `case` on `size` ranks, `calls` times over."""
     imports = {"import pytest", "import torch", "from shardplug.testing import assert_equals_dense"}
     function = _function(op, sample.spelling, imports)
@@ -47,11 +47,11 @@ def write(op: Op, sample: Sample, size: int, case: Case, calls: int) -> str:
     )
 
 
-def _function(op: Op, spelling: int, imports: set[str]) -> str:
+def _function(op: Implementation, spelling: int, imports: set[str]) -> str:
     function = op.spellings[spelling]
     name = op_name(function)
     if name.startswith("torch.ops."):  # it exists only once something has defined it
-        imports.add(f"import {op.mark.module}")
+        imports.add(f"import {op.module}")
     elif not name.startswith("torch."):
         imports.add(f"import {function.__module__}")
     is_property = getattr(function, "__name__", "") == "__get__"

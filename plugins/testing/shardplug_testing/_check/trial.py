@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 import shardplug
-from shardplug._plugins.plugin import Op
+from shardplug import Implementation
 from shardplug._plugins.registry import registry
 from shardplug._plugins.spellings import in_function_form
-from shardplug._plugins.table import Entry, Implementation
 from shardplug._tensor.calls import map_tensors, tensors_in
 from shardplug.errors import CollectiveError
 from shardplug_testing._asserts import Difference, assert_equals_dense, writable
@@ -46,7 +45,7 @@ class Verdict:
 
 def run(plugin: str, number: int, sample: Sample, cases: Sequence[Case]) -> Verdict:
     """Try `cases` with the plugin's op of this number. Any error but a difference escapes."""
-    trial = _Trial(_entry(plugin, number), sample)
+    trial = _Trial(_implementation(plugin, number), sample)
     with warnings.catch_warnings(action="ignore"), registry.intercepting(trial.intercept):
         return trial.judge(cases)
 
@@ -54,24 +53,23 @@ def run(plugin: str, number: int, sample: Sample, cases: Sequence[Case]) -> Verd
 def prepare(plugin: str, number: int, spelling: int, inputs: Inputs) -> Sample | None:
     """A sample from made-up arguments, if dense torch takes them."""
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
-        return prepared(_entry(plugin, number).op, spelling, inputs)
+        return prepared(_implementation(plugin, number), spelling, inputs)
     return None
 
 
-def _entry(plugin: str, number: int) -> Entry:
-    owner = next((found for found in registry.table().plugins if found.name == plugin), None)
-    if owner is None:
-        reasons = [found.error for found in registry.candidates() if found.name == plugin]
-        raise RuntimeError(f"the plugin {plugin!r} did not load on the ranks: {reasons}")
-    return Entry(owner, owner.ops[number])
+def _implementation(name: str, number: int) -> Implementation:
+    plugin = shardplug.op_table().plugins.get(name)
+    if plugin is None or plugin.state != "loaded":
+        reasons = [plugin.error] if plugin else []
+        raise RuntimeError(f"the plugin {name!r} did not load on the ranks: {reasons}")
+    return plugin.implementations[number]
 
 
 class _Trial:
     """Compares calls with dense torch, and notes which of them the implementation served."""
 
-    def __init__(self, entry: Entry, sample: Sample) -> None:
-        self.entry, self.sample = entry, sample
-        self.op: Op = entry.op
+    def __init__(self, op: Implementation, sample: Sample) -> None:
+        self.op, self.sample = op, sample
         #: For each call so far, the dense one first: whether the implementation took it.
         self.served: list[bool] = []
         #: While this is set, the implementation declines every call.
@@ -83,16 +81,11 @@ class _Trial:
         """Put the plugin before any that would override it or conflict with it."""
         if func not in self.op.spellings:
             return found
-        name, watched = self.entry.plugin.name, self._watching(self.op.call)
+        name, watched = self.op.plugin, self._watching(self.op.call)
         own = [
-            Implementation(
-                entry.op.mark.spec,
-                name,
-                entry.op.mark.priority,
-                in_function_form(func, watched if entry.op is self.op else entry.op.call),
-            )
-            for entry in registry.table().entries_for(func)
-            if entry.plugin is self.entry.plugin
+            replace(each, call=in_function_form(func, watched if each is self.op else each.call))
+            for each in shardplug.op_table().all_implementations
+            if each.plugin == name and func in each.spellings
         ]
         return (*own, *(other for other in found if name not in other.plugin.split(", ")))
 

@@ -5,7 +5,7 @@ import difflib
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 from torch import nn
@@ -16,7 +16,8 @@ from shardplug._plan import Sharder
 from shardplug._plugins import commands, signatures
 from shardplug._plugins.marker import Mark, marks_of
 from shardplug._plugins.signatures import Problem
-from shardplug._plugins.spellings import Call, is_property, op_name, qualified_name, spellings
+from shardplug._plugins.spellings import is_property, op_name, qualified_name, spellings
+from shardplug._plugins.table import Implementation, Plugin
 from shardplug.errors import PluginError
 
 _HOOKS = {
@@ -27,48 +28,22 @@ _HOOKS = {
 _NOT_AN_OP = "the op must be a torch function, a Tensor method or property, or a custom op"
 
 
-@dataclass(frozen=True, eq=False)
-class Op:
-    """A validated implementation. `call` takes the arguments of the first of its spellings."""
-
-    name: str
-    spellings: tuple[Any, ...]
-    mark: Mark
-    function: Any
-    call: Call
-
-
-@dataclass(eq=False)
-class Plugin:
-    """A module or object, where it came from, and what it offers."""
-
-    name: str
-    value: object
-    distribution: str | None = None
-    version: str | None = None
-    hooks: set[str] = field(default_factory=set)
-    ops: list[Op] = field(default_factory=list)
-    sharders: list[type[Sharder]] = field(default_factory=list)
-    fallback: Callable[..., Any] | None = None
-    commands: dict[str, argparse.ArgumentParser] = field(default_factory=dict)
-
-    @property
-    def bundled(self) -> bool:
-        return self.distribution == "shardplug"
-
-
 class Reader:
-    """Fills in a `Plugin`, noting every problem on the way."""
+    """Collects what a module or object offers, and notes every problem on the way."""
 
-    def __init__(self, plugin: Plugin) -> None:
-        self._plugin = plugin
+    def __init__(self, name: str, value: object) -> None:
+        self._name, self._value = name, value
+        self._ops: dict[tuple[Any, ...], Implementation] = {}  # by op, spec and priority
+        self._sharders: list[type[Sharder]] = []
+        self._fallback: Callable[..., Any] | None = None
+        self._hooks: dict[str, Callable[..., Any]] = {}
+        self._commands: dict[str, argparse.ArgumentParser] = {}
         self._problems: list[str] = []
         self._cause: Exception | None = None
-        self._taken: dict[tuple[Any, ...], Op] = {}  # by op, spec and priority
 
-    def read(self, hook_options: Callable[[object, str], Any]) -> None:
+    def read(self, hook_options: Callable[[object, str], Any]) -> Plugin:
         """Raises `PluginError` unless all is well. `hook_options` is pluggy's view of a name."""
-        value = self._plugin.value
+        value = self._value
         self._read_function(value)
         for name in dir(value):
             # Statically, so that no property runs and no lazy import starts.
@@ -84,11 +59,17 @@ class Reader:
                 with self._noting(attribute):
                     raise Problem("has a hook's name, so it must be a function with @hookimpl")
         if self._problems:
-            lines = [
-                f"the plugin {self._plugin.name!r} is invalid:",
-                *dict.fromkeys(self._problems),
-            ]
+            lines = [f"the plugin {self._name!r} is invalid:", *dict.fromkeys(self._problems)]
             raise PluginError(value, "\n  ".join(lines)) from self._cause
+        return Plugin(
+            self._name,
+            value=value,
+            implementations=tuple(self._ops.values()),
+            sharders=tuple(self._sharders),
+            fallback=self._fallback,
+            hooks=MappingProxyType(self._hooks),
+            commands=MappingProxyType(self._commands),
+        )
 
     @contextmanager
     def _noting(self, culprit: Any) -> Iterator[None]:
@@ -121,13 +102,21 @@ class Reader:
                 faults.append(str(problem))
         if faults:
             raise Problem("; ".join(faults))
-        op = Op(op_name(family[0]), family, mark, function, call)
-        first = self._taken.setdefault((family[0], mark.spec, mark.priority), op)
-        if first is op:
-            self._plugin.ops.append(op)
-        elif first.function != function:
+        found = Implementation(
+            mark.spec,
+            self._name,
+            mark.priority,
+            call,
+            name=op_name(family[0]),
+            spellings=family,
+            function=function,
+            module=mark.module,
+            source=mark.where,
+        )
+        first = self._ops.setdefault((family[0], mark.spec, mark.priority), found)
+        if first.function != function:
             raise Problem(
-                f"{_short_name(first.function)} ({first.mark.where}) already implements {op.name} "
+                f"{_short_name(first.function)} ({first.source}) already implements {found.name} "
                 "in all its spellings, with this spec and priority"
             )
 
@@ -141,9 +130,9 @@ class Reader:
             if options.get(option):
                 raise Problem(f"{option}=True has no meaning here: order never decides")
         signatures.require(hook, _HOOKS[name])
-        if name in self._plugin.hooks and name not in ("shardplug_ops", "shardplug_sharders"):
+        if name in self._hooks and name not in ("shardplug_ops", "shardplug_sharders"):
             raise Problem(f"the plugin implements {name} twice")
-        self._plugin.hooks.add(name)
+        self._hooks[name] = hook
         if name == "shardplug_ops":
             for function in _items(hook()):
                 if not marks_of(function):
@@ -155,23 +144,23 @@ class Reader:
                 with self._noting(sharder):
                     self._read_sharder(sharder)
         elif name == "shardplug_commands":
-            self._plugin.commands, faults = commands.read(hook)
+            self._commands, faults = commands.read(hook)
             if faults:
                 raise Problem("; ".join(faults))
         elif name == "shardplug_fallback" and (fallback := hook()) is not None:
             with self._noting(fallback):
                 signatures.require(fallback, ("func", "args", "kwargs", "process_group"))
-                self._plugin.fallback = fallback
+                self._fallback = fallback
 
     def _read_sharder(self, sharder: Any) -> None:
         if not (inspect.isclass(sharder) and issubclass(sharder, Sharder)):
             raise Problem(f"shardplug_sharders gives subclasses of Sharder, not {sharder!r}")
         if faults := list(_sharder_faults(sharder)):
             raise Problem("; ".join(faults))
-        if sharder not in self._plugin.sharders:
-            if any(other.name == sharder.name for other in self._plugin.sharders):
+        if sharder not in self._sharders:
+            if any(other.name == sharder.name for other in self._sharders):
                 raise Problem(f"the plugin already has a sharder named {sharder.name!r}")
-            self._plugin.sharders.append(sharder)
+            self._sharders.append(sharder)
 
 
 def _is_op(op: Any) -> bool:
