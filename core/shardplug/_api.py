@@ -11,6 +11,7 @@ from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import Shard, ShardedTensorMetadata, ShardMetadata, TensorProperties
 from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, ShardingSpec
 from shardplug._layout.split import Split
+from shardplug._modules import rank_local_modules
 from shardplug._patches.compiling import keep_eager
 from shardplug._plan import Sharder, ShardingPlan, ShardingPlanner
 from shardplug._plugins.marker import sharded_op
@@ -18,6 +19,7 @@ from shardplug._plugins.registry import op_table, register_plugin, unregister_pl
 from shardplug._plugins.spellings import op_name
 from shardplug._plugins.table import Implementation, OpTable, Plugin
 from shardplug._runtime import group_of, init
+from shardplug._shardable import check_shardable
 from shardplug._tensor import dispatch, shortcuts
 from shardplug._tensor.create import (
     empty,
@@ -31,6 +33,7 @@ from shardplug._tensor.create import (
     zeros,
 )
 from shardplug._tensor.partial import PartialTensor
+from shardplug._tensor.placing import special_kind
 from shardplug._tensor.sharded import (
     ShardedTensor,
     from_layout,
@@ -65,6 +68,7 @@ __all__ = [
     "Split",
     "TensorProperties",
     "Transport",
+    "check_shardable",
     "checksum",
     "count_collectives",
     "empty",
@@ -85,6 +89,7 @@ __all__ = [
     "op_table",
     "rand",
     "randn",
+    "rank_local_modules",
     "register_plugin",
     "replicated",
     "require_api",
@@ -92,6 +97,7 @@ __all__ = [
     "save",
     "shard_tensor",
     "sharded_op",
+    "special_kind",
     "to_local",
     "unregister_plugin",
     "zeros",

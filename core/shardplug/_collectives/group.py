@@ -114,6 +114,13 @@ class Group:
         mine = tensor if self.rank == src_rank else tensor.new_empty(0)
         return self.all_gather(mine, sizes).view(tensor.shape).detach()
 
+    def broadcast_rng_state(self, src_rank: int, device: torch.device) -> None:
+        """Give every rank `src_rank`'s random generator state, on the CPU and on `device`."""
+        torch.set_rng_state(self.broadcast(torch.get_rng_state(), src_rank))
+        if device.type not in ("cpu", "meta"):
+            module = torch.get_device_module(device)
+            module.set_rng_state(self.broadcast(module.get_rng_state(device), src_rank), device)
+
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, which travels as JSON."""
         text = json.dumps(value, default=str).encode()

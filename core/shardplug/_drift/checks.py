@@ -13,12 +13,13 @@ import atexit
 import functools
 import itertools
 import os
+import sys
 import threading
 import traceback
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -127,7 +128,23 @@ class SpotChecks:
         self._roots: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
 
-    def add_root(self, root: nn.Module) -> None:
+    def watch(self, root: nn.Module, exempt: Iterable[str] = ()) -> None:
+        """Check each call of `root` from now on, and any plain parameter that it gets later.
+
+        Its present parameters are taken to be equal on all ranks. Those whose paths are in `exempt`
+        may differ by rank, even after they are replaced. Every rank makes the same call.
+        """
+        if KNOWN in vars(root):
+            exempt = [*exempt, *vars(root)[KNOWN].exempt]
+        else:
+            root.register_forward_pre_hook(_before_forward)
+            root.register_forward_hook(_after_forward, always_call=True)
+            root.register_state_dict_pre_hook(_before_state_dict)
+        known = vars(root)[KNOWN] = KnownParameters(exempt)
+        known.accept_all(root)
+        self._add_root(root)
+
+    def _add_root(self, root: nn.Module) -> None:
         """Look out for new parameters in this module. All ranks add the same roots in one order."""
         if root not in self._roots:
             self._roots[root] = _History(next(self._numbers))
@@ -159,7 +176,7 @@ class SpotChecks:
 
     def _start(self, call: RootCall, device: torch.device) -> list[nn.Module]:
         """Begin to follow a call. Returns its root, to be searched for new parameters."""
-        self.add_root(call.root)
+        self._add_root(call.root)
         history, generators = self._roots[call.root], _generators(device)
         call.progress[self] = _Progress(history, generators)
         self._due, self._root_called = True, torch.is_grad_enabled()
@@ -255,6 +272,24 @@ class SpotChecks:
             parameters.compare(new, self.group)
             for root, each in known.items():
                 each.accept_all(root)
+
+
+def _before_forward(root: nn.Module, args: object) -> None:
+    this_thread.calls.append(RootCall(root, sys.exception()))
+
+
+def _after_forward(root: nn.Module, args: object, output: object) -> None:
+    calls = this_thread.calls
+    if not calls or calls[-1].root is not root:  # a hook raised before `_before_forward` ran
+        return
+    call = calls.pop()
+    error = sys.exception()
+    for checks in call.progress:
+        checks.returned(call, None if error is call.handling else error)
+
+
+def _before_state_dict(root: nn.Module, prefix: str, keep_vars: bool) -> None:
+    read_all()
 
 
 def read_all() -> None:

@@ -3,7 +3,7 @@
 They may meet no sharded op: a LoRA layer adds only its result to one, and that starts as zeros.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,13 +18,13 @@ from shardplug.errors import MismatchError
 class KnownParameters:
     """Which of a sharded root's parameters need no comparison. It is an attribute of that root."""
 
-    def __init__(self, private: Collection[str] = ()) -> None:
-        self.private = frozenset(private)
+    def __init__(self, exempt: Iterable[str] = ()) -> None:
+        self.exempt = frozenset(exempt)
         """The paths of those that a sharder made, which may be meant to differ by rank."""
         self._ids: set[int] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return KnownParameters, (self.private,)  # a copy of the root has other parameters
+        return KnownParameters, (self.exempt,)  # a copy of the root has other parameters
 
     def accept_all(self, root: nn.Module) -> None:
         """Take the parameters that the root has now to be the same on every rank."""
@@ -35,11 +35,11 @@ class KnownParameters:
         if self._ids.issuperset(_torch.parameter_ids(root)):
             return {}
         rank_local = rank_local_modules(root).values()
-        exempt = self._ids | {id(x) for module in rank_local for x in module.parameters()}
+        skipped = self._ids | {id(x) for module in rank_local for x in module.parameters()}
         new = {
             path: x
             for path, x in root.named_parameters()
-            if id(x) not in exempt and path not in self.private and fingerprint.can_read(x)
+            if id(x) not in skipped and path not in self.exempt and fingerprint.can_read(x)
         }
         if not new:
             self.accept_all(root)

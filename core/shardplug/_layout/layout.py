@@ -195,6 +195,23 @@ class Layout(Interned):
             return torch.Size(held[0].sizes)
         return torch.Size([sum(math.prod(box.sizes) for box in held)])
 
+    def local_device(self, default: torch.device) -> torch.device:
+        """Return the device that the spec names for this rank, or `default` if it names none.
+
+        A `default` of the meta device always wins, since such a tensor has no data to move.
+        """
+        me = self.group.ranks[self.group.rank]
+        named = {s.placement.rank(): d for s in self.shards if (d := s.placement.device())}
+        if not named or default.type == "meta":
+            return default
+        kind = next(iter(named.values())).type
+        device = named.get(me, default if default.type == kind else torch.device(kind))
+        if kind not in ("cpu", "meta"):
+            count = torch.get_device_module(kind).device_count()
+            if (device.index or 0) >= count:
+                raise ValueError(f"rank {me} is placed on {device}, but sees {count} such devices")
+        return device
+
     def pieces(self, local: torch.Tensor, rank: int | None = None) -> dict[Box, torch.Tensor]:
         """A view of each block in the local tensor of `rank`, by default this one."""
         held = self.boxes_by_rank[self.group.rank if rank is None else rank]

@@ -18,7 +18,7 @@ _wrappers: WeakSet[DistributedDataParallel] = WeakSet()
 _may_have_missed_some = dist.is_initialized()
 
 
-def manages(tensor: Tensor) -> bool:
+def is_held(tensor: Tensor) -> bool:
     """Whether a live wrapper synchronises this tensor."""
     global _may_have_missed_some
     if _may_have_missed_some:

@@ -13,8 +13,8 @@ from shardplug._layout.split import Split
 from shardplug._layout.tiling import bounding_shape
 from shardplug._runtime import group_of, plugin_facts
 from shardplug._tensor import moves
-from shardplug._tensor.placing import agreed_layout, oddity, placed_device
-from shardplug._tensor.random import random_like, sync_generator
+from shardplug._tensor.placing import agreed_layout, special_kind
+from shardplug._tensor.random import random_like
 from shardplug._tensor.sharded import (
     ShardedTensor,
     from_layout,
@@ -42,7 +42,7 @@ def shard_tensor(
     layout = agreed_layout("shard_tensor", tensor, sharding_spec, group, **facts)
     with torch.no_grad():
         if src_rank is None or own_group:
-            local = to_local(tensor, layout).to(placed_device(layout, tensor.device), copy=True)
+            local = to_local(tensor, layout).to(layout.local_device(tensor.device), copy=True)
         else:
             kinds = group.exchange(tensor.device.type)
             if (kind := kinds[src_rank]) == "meta" and set(kinds) != {"meta"}:
@@ -56,7 +56,7 @@ def shard_tensor(
                 held = tensor
             else:
                 held = torch.empty(source.local_shape, dtype=tensor.dtype, device=here)
-            local = moves.exchange(held.to(placed_device(layout, here)), source, layout)
+            local = moves.exchange(held.to(layout.local_device(here)), source, layout)
         return tag(local.contiguous().requires_grad_(tensor.requires_grad), layout)
 
 
@@ -67,7 +67,7 @@ def from_local(tensor: Tensor, dim: int, process_group: Any = None) -> ShardedTe
     """
     group = group_of(process_group)
     plain = isinstance(tensor, Tensor) and not owning_group(tensor)
-    odd = oddity(tensor) if plain else f"a {type(tensor).__name__}"
+    odd = special_kind(tensor) if plain else f"a {type(tensor).__name__}"
     tracked = plain and tensor.requires_grad and torch.is_grad_enabled()
     mine = odd or [list(tensor.shape), tensor.dtype, dim, tracked]
     reports = group.exchange(mine)
@@ -131,9 +131,7 @@ def init_from_local_shards(
     dtype, requires_grad, kind = reports[0][3]
     device = local_shards[0].tensor.device if local_shards else torch.device(kind)
     layout = Layout.of(spec, size or bounding_shape(spec.shards), group)
-    local = torch.empty(
-        layout.local_shape, dtype=_dtype(dtype), device=placed_device(layout, device)
-    )
+    local = torch.empty(layout.local_shape, dtype=_dtype(dtype), device=layout.local_device(device))
     for shard in local_shards:
         layout.shard_in(local, shard.metadata).copy_(shard.tensor.detach())
     return tag(local.requires_grad_(requires_grad), layout)
@@ -175,12 +173,12 @@ def _factory(name: str, doc: str, fill: Callable[[Tensor], Tensor], draws: bool 
             ).requires_grad_(requires_grad)
         shards = agreed_layout(name, whole, sharding_spec, group, **plugin_facts())
         shards = shards.with_strides(whole.stride()).fresh
-        device = placed_device(shards, torch.get_default_device())
+        device = shards.local_device(torch.get_default_device())
         local = torch.empty_strided(
             shards.local_shape, shards.local_strides, dtype=dtype, device=device
         )
         if draws:
-            sync_generator(group, 0, device)
+            group.broadcast_rng_state(0, device)
             local = random_like(tag(local, shards), fill).local_tensor().detach()
         else:
             fill(local)

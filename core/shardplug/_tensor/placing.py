@@ -27,18 +27,18 @@ def agreed_layout(what: str, x: Tensor, spec: ShardingSpec, group: Group, **more
             raise TypeError(f"{what} needs a tensor, not {type(x).__name__}")
         if x.layout is not torch.strided or x.is_quantized or x.is_nested:
             raise ValueError(f"{what} needs a dense tensor, not a sparse, quantized or nested one")
-        if odd := oddity(x):
+        if odd := special_kind(x):
             raise ValueError(f"{what} needs a plain tensor, not {odd}. {CONVERT}")
         if more.get("src_rank") is not None:
             check_rank("src_rank", more["src_rank"], group)
         layout = Layout.of(spec, x.shape, group, TensorProperties.create_from_tensor(x))
-        placed_device(layout, x.device)
+        layout.local_device(x.device)
         facts.update(shape=list(x.shape), dtype=x.dtype, requires_grad=x.requires_grad, **more)
         facts["the spec"] = f"{type(spec).__name__} with {list(layout.shards)}"
     return layout
 
 
-def oddity(x: Tensor) -> str | None:
+def special_kind(x: Tensor) -> str | None:
     """What `x` is, if a cut of its memory would lose its values or the way that it computes."""
     kinds = [kind for kind in type(x).__mro__ if kind not in nn.Parameter.__mro__]
     if kinds and kinds[0].__module__.partition(".")[0] == "shardplug":
@@ -52,21 +52,6 @@ def oddity(x: Tensor) -> str | None:
     if x.is_quantized or x.is_nested:
         return f"a {'quantized' if x.is_quantized else 'nested'} tensor"
     return None if x.layout is torch.strided else f"a {x.layout} tensor"
-
-
-def placed_device(layout: Layout, default: torch.device) -> torch.device:
-    """Where this rank keeps its part: as the spec says, and with no data still on meta."""
-    me = layout.group.ranks[layout.group.rank]
-    named = {s.placement.rank(): d for s in layout.shards if (d := s.placement.device())}
-    if not named or default.type == "meta":
-        return default
-    kind = next(iter(named.values())).type
-    device = named.get(me, default if default.type == kind else torch.device(kind))
-    if kind not in ("cpu", "meta"):
-        count = torch.get_device_module(kind).device_count()
-        if (device.index or 0) >= count:
-            raise ValueError(f"rank {me} is placed on {device}, but sees {count} such devices")
-    return device
 
 
 def check_rank(name: str, rank: object, group: Group) -> int:

@@ -10,20 +10,11 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from shardplug._collectives.group import Group
 from shardplug._layout.layout import Box
 from shardplug._tensor.sharded import ShardedTensor, tag
 
 # A multiple of 16, since the CPU's normal_ works on 16 values at a time.
 _BLOCK = 2**20
-
-
-def sync_generator(group: Group, src_rank: int, device: torch.device) -> None:
-    """Give every rank `src_rank`'s generator state, on the CPU and on `device`."""
-    torch.set_rng_state(group.broadcast(torch.get_rng_state(), src_rank))
-    if device.type not in ("cpu", "meta"):
-        module = torch.get_device_module(device)
-        module.set_rng_state(group.broadcast(module.get_rng_state(device), src_rank), device)
 
 
 def random_like(

@@ -15,7 +15,7 @@ from shardplug._runtime import group_of
 from shardplug._tensor import entries, moves
 from shardplug._tensor.calls import map_tensors, tensors_in
 from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.placing import agreed_layout, check_rank, placed_device
+from shardplug._tensor.placing import agreed_layout, check_rank
 from shardplug._torch import as_local, dispatching
 
 _local_shape = _torch.TensorBase.shape.__get__
@@ -214,8 +214,6 @@ def replicated(x: Tensor, group: Group) -> Tensor:
 
 def to_local(x: Tensor, layout: Layout) -> Tensor:
     """This rank's part of any tensor under `layout`: an alias if no move is needed, else a copy."""
-    if x.shape != layout.shape:
-        raise ValueError(f"a tensor of shape {list(x.shape)} does not fit {layout}")
     own = layout_of(x)
     if own is not None and own.bare is layout.bare:
         return x.local_tensor()  # type: ignore[attr-defined]
@@ -275,14 +273,21 @@ def retag(local: Tensor, layout: Layout) -> ShardedTensor:
         return tag(moves.arranged(alias, layout), layout.fresh)
 
 
-def reshard(x: Tensor, sharding_spec: ShardingSpec) -> ShardedTensor:
-    """A copy of any tensor, cut as the spec says. Differentiable."""
-    group = owning_group(x) or group_of()
-    layout = agreed_layout("reshard", x, sharding_spec, group)
-    return tag(_copy_as(x, layout).to(placed_device(layout, x.device)), layout)
+def reshard(x: Tensor, sharding_spec: ShardingSpec | Layout) -> ShardedTensor:
+    """A copy of any tensor, cut as the spec says. Differentiable.
+
+    The ranks first check that they passed the same spec. Pass a `Layout` to skip that check.
+    """
+    if isinstance(sharding_spec, Layout):
+        layout = sharding_spec.fresh
+    else:
+        layout = agreed_layout("reshard", x, sharding_spec, owning_group(x) or group_of())
+    return tag(_copy_as(x, layout).to(layout.local_device(x.device)), layout)
 
 
 def _copy_as(x: Tensor, layout: Layout) -> Tensor:
+    if x.shape != layout.shape:
+        raise ValueError(f"a tensor of shape {list(x.shape)} does not fit {layout}")
     if (group := owning_group(x)) and group is not layout.group:
         raise mixed_groups("move a tensor", group, layout.group)
     with as_local():

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from shardplug._collectives.group import Group
-from shardplug._drift.roots import watch_calls
 from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ShardingSpec
 from shardplug._plan import Sharder, ShardingPlan
@@ -92,7 +91,9 @@ def shard_module(
             watch_output(module.get_submodule(path), local=True)
         if editor.outer is None:
             watch_output(module)
-            watch_calls(module, group, steps.sharders)
+            if group.spot_checks:
+                made = (module.get_submodule(p).named_parameters(p) for p in steps.sharders)
+                group.spot_checks.watch(module, [path for each in made for path, _ in each])
             for hook in op_table().hooks("shardplug_module_sharded").values():
                 hook(module)
     return module

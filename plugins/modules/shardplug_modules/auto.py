@@ -13,7 +13,7 @@ from shardplug._layout.specs import ShardingSpec
 from shardplug._plan import Sharder, ShardingPlan
 from shardplug._plugins.registry import op_table
 from shardplug._runtime import group_of
-from shardplug._tensor.placing import oddity
+from shardplug._tensor.placing import special_kind
 from shardplug._tensor.sharded import layout_of
 from shardplug.errors import PlanError
 from shardplug_modules import checks, local, paths
@@ -126,7 +126,7 @@ class _Draft:
             if id(x) in self.undecided:
                 self._settle(x)
                 if isinstance(x, nn.Parameter):
-                    odd = oddity(x)
+                    odd = special_kind(x)
                     self.notes[path] = f"it is {odd}" if odd else self.unclaimed
         order = {path: index for index, path in enumerate(self.tensors)}
         notes = dict(sorted(self.notes.items(), key=lambda note: order.get(note[0], -1)))
@@ -139,7 +139,7 @@ class _Draft:
             raise TypeError(f"propose must return a ShardingPlan or None, not {proposal!r}")
         tensors, modules = paths.tensors_of(module), paths.modules_of(module)
         # The tensors that go with one that cannot be cut, such as its bias, must stay whole too.
-        if any(oddity(tensors[path]) for path in checks.cut_by(module, proposal)):
+        if any(special_kind(tensors[path]) for path in checks.cut_by(module, proposal)):
             return
         before = set(self.undecided)
         for key, value in proposal.plan.items():

@@ -19,7 +19,7 @@ from shardplug._layout.specs import ShardingSpec
 from shardplug._patches import ddp
 from shardplug._plan import Sharder, ShardingPlan, ShardingPlanner
 from shardplug._plugins.registry import op_table
-from shardplug._tensor.placing import CONVERT, oddity, placed_device
+from shardplug._tensor.placing import CONVERT, special_kind
 from shardplug._tensor.sharded import ShardedTensor, owning_group
 from shardplug_modules import aliases, local, paths
 
@@ -72,7 +72,7 @@ def tensor_facts(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     for path, x in tensors.items():
         if nn.parameter.is_lazy(x):
             raise ValueError(f"{path!r} has no shape yet: run the module once before sharding it")
-        if (odd := oddity(x)) and x.is_meta:
+        if (odd := special_kind(x)) and x.is_meta:
             raise ValueError(f"{path!r} is {odd}, on the meta device: give it its values first")
         tie = first.setdefault(id(x), path)
         sharded = "sharded " if isinstance(x, ShardedTensor) else ""
@@ -159,7 +159,7 @@ def _layouts(
 
 
 def _check_plain(path: str, tensor: Tensor) -> None:
-    if odd := oddity(tensor):
+    if odd := special_kind(tensor):
         raise ValueError(
             f"cannot shard {path!r}: it is {odd}, and only dense tensors can be sharded. {CONVERT}"
         )
@@ -168,7 +168,7 @@ def _check_plain(path: str, tensor: Tensor) -> None:
 def _foresee(path: str, module: nn.Module, sharder: Sharder, group: Group) -> None:
     """Refuse a sharder that would cut a tensor that cannot be cut, before anything has changed."""
     tensors = paths.tensors_of(module)
-    if any(map(oddity, tensors.values())) and sharder.accepts(module):
+    if any(map(special_kind, tensors.values())) and sharder.accepts(module):
         budget = Budget(group.ranks, [0] * group.size, tight=True)
         for name in cut_by(module, sharder.propose(module, budget)):
             _check_plain(paths.join(path, name), tensors[name])
@@ -210,11 +210,11 @@ def layout_for(path: str, tensor: Tensor, spec: Any, group: Group) -> Layout:
     _check_plain(path, tensor)
     if _torch.has_hooks(tensor):
         raise ValueError(f"{start}: it would lose its gradient hooks. Register them afterwards")
-    if ddp.manages(tensor):
+    if ddp.is_held(tensor):
         raise RuntimeError(f"{start}: DistributedDataParallel holds it. Shard first, then wrap")
     try:
         layout = Layout.of(spec, tensor.shape, group, TensorProperties.create_from_tensor(tensor))
-        placed_device(layout, torch.device("cpu"))
+        layout.local_device(torch.device("cpu"))
     except (ValueError, TypeError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"{start}: {error}") from error

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from shardplug._collectives.group import Group
-from shardplug._tensor.random import sync_generator
 from shardplug._tensor.sharded import ShardedTensor
 from shardplug_modules import paths
 
@@ -40,7 +39,7 @@ def common_generator(
     accelerator = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
     own = torch.get_rng_state()
     own_on_device = accelerator.get_rng_state(device) if accelerator else None
-    sync_generator(group, src_rank, device)
+    group.broadcast_rng_state(src_rank, device)
     keep = False
     try:
         yield

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from shardplug._collectives.group import Group
 from shardplug._layout.layout import Layout
-from shardplug._tensor.placing import placed_device
 from shardplug.errors import MismatchError
 from shardplug_modules import paths
 
@@ -39,7 +38,7 @@ def device_for(layouts: Iterable[Layout], tensors: Iterable[Tensor] = ()) -> tor
     devices = [*(x.device for x in tensors), torch.get_default_device(), torch.device("cpu")]
     device = next(device for device in devices if device.type != "meta")
     placed = (x for x in layouts if any(shard.placement.device() for shard in x.shards))
-    return next((placed_device(layout, device) for layout in placed), device)
+    return next((layout.local_device(device) for layout in placed), device)
 
 
 def initialise(roots: Sequence[nn.Module], blanks: Iterable[Tensor]) -> None:

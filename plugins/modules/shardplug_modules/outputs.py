@@ -11,7 +11,6 @@ from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ShardingSpec
 from shardplug._tensor.nested import replace_tensors
 from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.placing import placed_device
 from shardplug._tensor.sharded import ShardedTensor, from_layout, to_local, unwrapped
 
 _ATTRIBUTE = "_shardplug_output"
@@ -45,7 +44,7 @@ def _finish(module: nn.Module, args: object, output: Any) -> Any:
         # Plain tensors beside others, such as a loss or a mask, are not what the spec is for.
         if rule.spec is not None and (x is output or isinstance(x, ShardedTensor | PartialTensor)):
             layout = _layout_for(rule, x.shape)
-            local = to_local(x, layout).to(placed_device(layout, x.device))
+            local = to_local(x, layout).to(layout.local_device(x.device))
             x = unwrapped(from_layout(local, layout), x)
         elif isinstance(x, PartialTensor):
             return x.reduce()

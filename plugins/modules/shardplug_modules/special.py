@@ -15,7 +15,7 @@ from shardplug import _torch
 from shardplug._collectives.group import Group
 from shardplug._drift.checksum import checksum
 from shardplug._tensor import nested
-from shardplug._tensor.placing import oddity
+from shardplug._tensor.placing import special_kind
 from shardplug._tensor.sharded import owning_group
 from shardplug.errors import MismatchError
 from shardplug_modules.broadcast import broadcast_
@@ -66,7 +66,7 @@ def nbytes(x: Tensor) -> int:
         return len(_saved(x))
     if _is_dtensor(x):
         return int(x.to_local().nbytes)  # type: ignore[attr-defined]
-    parts = _contents(x, {}) if oddity(x) else [x]
+    parts = _contents(x, {}) if special_kind(x) else [x]
     return sum(part.nbytes for part in parts if isinstance(part, Tensor))
 
 
@@ -134,7 +134,7 @@ def _is_subclass(x: Tensor) -> bool:
 
 def _is_packed(x: Tensor) -> bool:
     """Whether this is one of torch's own sparse, quantized or MKLDNN tensors."""
-    return not _is_subclass(x) and oddity(x) is not None
+    return not _is_subclass(x) and special_kind(x) is not None
 
 
 def _saved(x: Tensor) -> Tensor:
