@@ -12,19 +12,13 @@ from functools import partial
 
 import harness
 
-from shardplug import ChunkShardingSpec, EnumerableShardingSpec, Layout, ShardMetadata
+from shardplug import ChunkShardingSpec, EnumerableShardingSpec, Layout, Ranks, ShardMetadata
 from shardplug._layout import transfer
 
 
-class Ranks:
-    """All that a layout asks of its group. A new one for each turn defeats the caches."""
-
-    def __init__(self, size: int) -> None:
-        self.rank, self.size, self.ranks = size // 2, size, tuple(range(size))
-
-
 def plan(size: int) -> None:
-    group, side = Ranks(size), math.isqrt(size)
+    group = Ranks(range(size), size // 2)  # a new one for each turn defeats the caches
+    side = math.isqrt(size)
     corners = itertools.product(range(0, 3 * size, 3 * side), repeat=2)
     specs = [
         ChunkShardingSpec(0, group.ranks),

@@ -9,6 +9,7 @@ from shardplug._drift.checksum import checksum
 from shardplug._layout.budget import Budget
 from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import Shard, ShardedTensorMetadata, ShardMetadata, TensorProperties
+from shardplug._layout.ranks import Ranks
 from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, ShardingSpec
 from shardplug._layout.split import Split
 from shardplug._modules import rank_local_modules
@@ -57,6 +58,7 @@ __all__ = [
     "OpTable",
     "PartialTensor",
     "Plugin",
+    "Ranks",
     "Shard",
     "ShardMetadata",
     "ShardedTensor",

@@ -11,7 +11,7 @@ import torch
 from tests.authors.plugins import MIXED, PRELUDE, WRONG
 from tests.plugins.fakes import Site
 
-from shardplug import ChunkShardingSpec, Layout
+from shardplug import ChunkShardingSpec, Layout, Ranks
 from shardplug.errors import FallbackWarning
 from shardplug.testing import RankError, RankPool, assert_equals_dense
 from shardplug_testing._check import cases
@@ -157,7 +157,7 @@ def test_the_least_depth_cuts_every_dim_in_the_awkward_ways():
     for size in (2, 3, 4):
         for case in cases.general(shapes, size, depth=1):
             for at, (spec, shape) in enumerate(zip(case, shapes, strict=True)):
-                if spec and (layout := Layout.of(spec, shape, cases._Ranks(size))).split:
+                if spec and (layout := Layout.of(spec, shape, Ranks(range(size)))).split:
                     sizes, owners = layout.split.sizes, layout.split.owners
                     kinds = (0 in sizes, len(set(sizes) - {0}) > 1, len(owners) > len(set(owners)))
                     seen |= {(at, layout.dim, kind) for kind, holds in enumerate(kinds) if holds}

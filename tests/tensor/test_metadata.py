@@ -1,7 +1,6 @@
 import dataclasses
 import itertools
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +8,9 @@ import torch
 from shardplug import (
     ChunkShardingSpec,
     EnumerableShardingSpec,
+    Group,
     Layout,
+    Ranks,
     Shard,
     ShardedTensorMetadata,
     ShardingSpec,
@@ -18,12 +19,7 @@ from shardplug import (
     TensorProperties,
 )
 
-
-class Ranks(SimpleNamespace):
-    __hash__ = object.__hash__
-
-
-TWO = Ranks(rank=0, size=2, ranks=(0, 1))
+TWO = Ranks([0, 1])
 
 
 def boxes(*shards):
@@ -119,3 +115,16 @@ def test_equal_layouts_are_one_object():
     assert chunks.bare.sharding_spec == boxes(([0, 0], [4, 2], 0), ([4, 0], [2, 2], 1))
     with pytest.raises(AttributeError):
         chunks.dim = 1
+
+
+def test_a_layout_needs_no_running_ranks():
+    layout = Layout.of(ChunkShardingSpec(0, [4, 6, 2]), (7, 2), Ranks([2, 4, 6], rank=0))
+    assert (layout.local_shape, layout.split.sizes) == ((1, 2), (1, 3, 3))
+    assert repr(layout.group) == "Ranks([2, 4, 6], rank=0)"
+    assert issubclass(Group, Ranks)
+
+
+@pytest.mark.parametrize(("ranks", "rank"), [([], 0), ([0, 0], 0), ([-1], 0), ([3, 4], 3)])
+def test_impossible_ranks_are_refused(ranks, rank):
+    with pytest.raises(ValueError, match="ranks"):
+        Ranks(ranks, rank)

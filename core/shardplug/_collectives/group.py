@@ -17,6 +17,7 @@ from shardplug import _torch, settings
 from shardplug._collectives import counting
 from shardplug._collectives.health import Health
 from shardplug._collectives.transport import ProcessGroupTransport, Transport
+from shardplug._layout.ranks import Ranks
 from shardplug._torch import profiling
 from shardplug.errors import CollectiveError, MismatchError
 
@@ -29,7 +30,7 @@ requirements: list[Callable[[], None]] = []
 """What must pass before a Group is made, and so before any tensor is sharded."""
 
 
-class Group:
+class Group(Ranks):
     """Collectives on plain tensors, with no autograd. `group_of` gives a process group's one.
 
     Ranks are numbered within the group, sizes count elements, and gathered results are flat.
@@ -40,9 +41,7 @@ class Group:
             require()
         # Layouts and caches may keep a Group, and must not keep a destroyed group's threads.
         self._process_group = weakref.ref(process_group)
-        self.rank: int = process_group.rank()
-        self.size: int = process_group.size()
-        self.ranks = tuple(dist.get_process_group_ranks(process_group))
+        super().__init__(dist.get_process_group_ranks(process_group), process_group.rank())
         self.health = Health(store or process_group.get_group_store(), self.rank, self.size)
         self._native = ProcessGroupTransport(process_group, self.health.poll)
         self.transport: Transport = self._native

@@ -1,4 +1,4 @@
-"""The ranks that a plan is for, and how full they are."""
+"""The ranks that a plan is for, and the memory that is already used on each."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -10,15 +10,18 @@ from shardplug._layout.specs import EnumerableShardingSpec
 
 @dataclass
 class Budget:
-    """What `auto_plan` tells a sharder. Each gets a copy of its own. The ranks may not exist."""
+    """The ranks and memory that a sharder may plan for. The ranks need not be running.
+
+    `auto_plan` gives each sharder a Budget of its own, which the sharder may change.
+    """
 
     ranks: tuple[int, ...]
     """The global ranks, as placements name them."""
     used: list[int]
-    """The bytes that the rest of the model takes on each."""
+    """The bytes that the rest of the model takes on each rank."""
     memory_per_rank: int | None = None
     tight: bool = False
-    """The usual plan did not fit, so split whatever can be split, even if that is slower."""
+    """If True, the usual plan did not fit, so split all that can be, even if that is slower."""
 
     def deal(self, count: int, nbytes: int) -> list[int]:
         """How many of `count` units each rank gets, if each takes `nbytes`. Adds them to `used`.
@@ -32,7 +35,7 @@ class Budget:
         return shares
 
     def spec(self, shape: Sequence[int], dim: int, sizes: Iterable[int]) -> EnumerableShardingSpec:
-        """Cuts `dim` into runs of these sizes, which go to the ranks in turn, round after round."""
+        """A spec that cuts `dim` into runs of these sizes, and gives them out round-robin."""
         shards, offsets, box = [], [0] * len(shape), list(shape)
         for size, rank in zip(sizes, itertools.cycle(self.ranks), strict=False):
             box[dim] = size

@@ -9,6 +9,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from shardplug._layout.ranks import Ranks
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 LIMIT = 16 * 2**20  # bytes
@@ -18,7 +20,7 @@ _charged = 0
 _filled: set[Callable[[], None]] = set()  # for each cache in use, the function that empties it
 
 
-def charge(nbytes: int, group: Any = None) -> None:
+def charge(nbytes: int, group: Ranks | None = None) -> None:
     """Count new memory. A large group's layouts have a run for each rank, so it gets more room."""
     global _charged
     _charged += nbytes if group is None else nbytes * 16 // max(group.size, 16)
@@ -46,7 +48,8 @@ def remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
 def cached(function: _F) -> _F:
     """Like `functools.cache`, for a function that takes or returns layouts.
 
-    Its results count towards shardplug's limit on caches, and go when a process group does.
+    Its results count towards shardplug's limit on caches. They are dropped when that is reached,
+    and when a process group is destroyed.
     """
 
     @functools.lru_cache(maxsize=None, typed=True)

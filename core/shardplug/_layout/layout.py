@@ -1,4 +1,4 @@
-"""The layout of one tensor: all that dispatch needs to know, in one interned object."""
+"""The layout of a sharded tensor: its global shape, and which rank holds which part."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,28 +10,30 @@ import torch
 from shardplug._layout import caches
 from shardplug._layout.boxes import Box, BoxTree
 from shardplug._layout.metadata import ShardedTensorMetadata, ShardMetadata, TensorProperties
+from shardplug._layout.ranks import Ranks
 from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, ShardingSpec
 from shardplug._layout.split import Interned, Split
 from shardplug._layout.tiling import check_tiling
 
 __all__ = ["Box", "Layout", "dense_strides"]
 
-_BOX_BYTES = 512  # of a block, with all that is cached about it
+_BOX_BYTES = 512  # the rough memory that a box takes, with all that is cached about it
 
 
 class _Source(NamedTuple):
-    """The spec that a layout came from. Users' specs may be unhashable, so `identity` is hashed."""
+    """The spec that a layout came from, in a form that can be hashed."""
 
     identity: object
+    """A built-in spec itself, or the id of a user's spec, which may be unhashable."""
     shards: Sequence[ShardMetadata]
 
 
 class Layout(Interned):
-    """A global shape and who holds what.
+    """A tensor's global shape, and the boxes (rectangular parts) of it that each rank holds.
 
-    Most layouts split one `dim`, and a rank's local tensor is its runs joined along that dim. In
-    the others, the grids, `dim` and `split` are None, and a rank's local tensor is its one box, or
-    its several boxes flattened and joined. A 0-dim tensor is a grid of one box.
+    Most layouts split one `dim`, and a rank's local tensor is its boxes concatenated along that
+    dim. The others are called grids. Their `dim` and `split` are None, and a rank's local tensor is
+    its one box, or its several boxes flattened and concatenated. A 0-dim tensor is a grid of one.
 
     `strides` are those that the dense tensor would have. Local strides cannot say whether a reshape
     is a view, because they say different things on ranks that hold one row or none.
@@ -42,6 +44,7 @@ class Layout(Interned):
     dim: int | None
     split: Split | None
     group: Any
+    """The `Ranks` that it was made with. For the layout of a tensor, that is always a `Group`."""
     spec: ShardingSpec | None
     local_shape: torch.Size
     _cut: Split | tuple[Box, ...]
@@ -60,7 +63,7 @@ class Layout(Interned):
         shape: Sequence[int],
         dim: int | None,
         cut: Split | tuple[Box, ...],
-        group: Any,
+        group: Ranks,
         strides: Sequence[int] | None = None,
         source: _Source | None = None,
         spec: ShardingSpec | None = None,
@@ -82,10 +85,10 @@ class Layout(Interned):
         cls,
         spec: ShardingSpec,
         shape: Sequence[int],
-        group: Any,
+        group: Ranks,
         properties: TensorProperties | None = None,
     ) -> "Layout":
-        """What `spec` makes of `shape`, checked."""
+        """The layout that `spec` gives a tensor of this shape. Raises if the spec does not fit."""
         if not isinstance(spec, ShardingSpec):
             raise TypeError(f"expected a shardplug.ShardingSpec, not {spec!r}")
         metadata = spec.build_metadata(torch.Size(shape), properties or TensorProperties())
@@ -102,8 +105,8 @@ class Layout(Interned):
         return cls._intern(shape, dim, cut, group, None, source, spec)
 
     @classmethod
-    def owned(cls, shape: Sequence[int], rank: int, group: Any) -> "Layout":
-        """The whole tensor on one rank."""
+    def owned(cls, shape: Sequence[int], rank: int, group: Ranks) -> "Layout":
+        """The layout in which one rank holds the whole tensor."""
         if shape:
             return cls(shape, 0, Split([(shape[0], rank)], group))
         return cls._intern((), None, (Box((), (), rank),), group)
@@ -116,21 +119,21 @@ class Layout(Interned):
         return f"Layout({list(self.shape)}, {where})"
 
     def with_strides(self, strides: Sequence[int] | None) -> "Layout":
-        """The same shards of a tensor with other strides; None means contiguous."""
+        """This layout with other global strides. None means contiguous."""
         return self._intern(
             self.shape, self.dim, self._cut, self.group, strides, self._source, self.spec
         )
 
-    # Neither of these two caches the layout itself, as that cycle would keep it from being freed.
+    # These two cache None where the answer is `self`, as a cycle would keep it from being freed.
 
     @property
     def bare(self) -> "Layout":
-        """Only who holds what. Data need not move between layouts whose `bare` is the same."""
+        """This layout without strides or spec. If two have the same `bare`, no data need move."""
         return self._bare or self
 
     @property
     def fresh(self) -> "Layout":
-        """The layout of a new tensor like this one: dims in the same order, and no holes."""
+        """The layout that `empty_like` would give: dims in the same order, and no gaps."""
         return self._fresh or self
 
     @cached_property
@@ -147,12 +150,12 @@ class Layout(Interned):
 
     @cached_property
     def is_contiguous(self) -> bool:
-        """Whether the dense tensor would be."""
+        """Whether the dense tensor would be contiguous."""
         return self.meta().is_contiguous()
 
     @cached_property
     def order(self) -> tuple[int, ...] | None:
-        """The dims from the slowest to the fastest, or None if that is the usual order."""
+        """The dims from the largest stride to the smallest, or None if that is the usual order."""
         if self.fresh.is_contiguous:
             return None
         return tuple(sorted(range(len(self.shape)), key=lambda dim: -self.fresh.strides[dim]))
@@ -168,19 +171,23 @@ class Layout(Interned):
 
     @cached_property
     def boxes(self) -> tuple[Box, ...]:
-        """Every rank's blocks, in order of their offsets."""
+        """Every rank's boxes, in order of their offsets."""
         if not isinstance(self._cut, Split):
             return self._cut
         caches.charge(_BOX_BYTES * len(self._cut.owners), self.group)
         origin = (0,) * len(self.shape)
         return tuple(
-            Box(_put(origin, self.dim, start), _put(self.shape, self.dim, stop - start), owner)
+            Box(
+                _replaced(origin, self.dim, start),
+                _replaced(self.shape, self.dim, stop - start),
+                owner,
+            )
             for start, stop, owner in self._cut
         )
 
     @cached_property
     def boxes_by_rank(self) -> tuple[tuple[Box, ...], ...]:
-        """The blocks of each rank, in the order in which it stores them."""
+        """The boxes of each rank, in the order in which it stores them."""
         held: list[list[Box]] = [[] for _ in range(self.group.size)]
         for box in self.boxes:
             held[box.rank].append(box)
@@ -189,7 +196,7 @@ class Layout(Interned):
     def shape_on(self, rank: int) -> torch.Size:
         """The shape of a rank's local tensor."""
         if self.split:
-            return torch.Size(_put(self.shape, self.dim, self.split.sizes[rank]))
+            return torch.Size(_replaced(self.shape, self.dim, self.split.sizes[rank]))
         held = self.boxes_by_rank[rank]
         if len(held) == 1:
             return torch.Size(held[0].sizes)
@@ -213,7 +220,7 @@ class Layout(Interned):
         return device
 
     def pieces(self, local: torch.Tensor, rank: int | None = None) -> dict[Box, torch.Tensor]:
-        """A view of each block in the local tensor of `rank`, by default this one."""
+        """A view of each box in the local tensor of `rank`, by default this one."""
         held = self.boxes_by_rank[self.group.rank if rank is None else rank]
         if len(held) == 1:
             return {held[0]: local}
@@ -230,7 +237,7 @@ class Layout(Interned):
         raise ValueError(f"{shard} is not one of this rank's shards of {self}")
 
     def _near(self, box: Box) -> Iterable[Box]:
-        """The blocks that may overlap a box, found without going through all of them."""
+        """The boxes that may overlap a box, found without going through all of them."""
         if self.split is None or self.dim is None:
             return self._tree.near(box)
         start = box.offsets[self.dim]
@@ -242,7 +249,7 @@ class Layout(Interned):
         return BoxTree(self.boxes)
 
     def _view(self, local: torch.Tensor, block: Box) -> torch.Tensor:
-        """A block in the local tensor of the rank that holds it."""
+        """A view of a box in the local tensor of the rank that holds it."""
         if len(self.boxes_by_rank[block.rank]) == 1:
             return local
         view = local.narrow(self.dim or 0, *self._local_runs[block])
@@ -250,7 +257,7 @@ class Layout(Interned):
 
     @cached_property
     def _local_runs(self) -> dict[Box, tuple[int, int]]:
-        """Each block's start and length, along the dim on which its rank joins its blocks."""
+        """Each box's start and length in the local tensor of the rank that holds it."""
         runs, ends = {}, [0] * self.group.size
         for box in self.boxes:
             length = math.prod(box.sizes) if self.dim is None else box.sizes[self.dim]
@@ -260,7 +267,7 @@ class Layout(Interned):
 
     @cached_property
     def shards(self) -> Sequence[ShardMetadata]:
-        """The shards as the spec gave them, or else one for each block."""
+        """The shards as the spec gave them, or else one for each box."""
         if self._source:
             return self._source.shards
         ranks = self.group.ranks
@@ -281,7 +288,7 @@ class Layout(Interned):
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    """The strides of a tensor with no holes, whose dims run from slow to fast as in `order`."""
+    """The strides of a tensor with no gaps. `order` lists its dims, outermost first."""
     strides, step = [0] * len(shape), 1
     for dim in reversed(order or range(len(shape))):
         strides[dim] = step
@@ -289,11 +296,12 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
-def _put(values: Sequence[int], dim: int | None, value: int) -> tuple[int, ...]:
+def _replaced(values: Sequence[int], dim: int | None, value: int) -> tuple[int, ...]:
     return tuple(value if index == dim else old for index, old in enumerate(values))
 
 
-def _boxes(shards: Sequence[ShardMetadata], group: Any) -> list[Box]:
+def _boxes(shards: Sequence[ShardMetadata], group: Ranks) -> list[Box]:
+    """The shards as sorted boxes. Raises if a placement names a wrong rank or device."""
     within = {rank: index for index, rank in enumerate(group.ranks)}
     devices: dict[int, torch.device] = {}
     boxes = []
@@ -316,15 +324,18 @@ def _boxes(shards: Sequence[ShardMetadata], group: Any) -> list[Box]:
 
 
 def _simplest_cut(
-    boxes: list[Box], shape: Sequence[int], hint: object, group: Any
+    boxes: list[Box], shape: Sequence[int], hint: object, group: Ranks
 ) -> tuple[int | None, Split | tuple[Box, ...]]:
-    """A split of one dim if the boxes allow it, preferring the dim that the spec names."""
+    """A dim and its Split if the boxes cut only one dim, and otherwise None and the boxes.
+
+    If they cut no dim at all, `hint` chooses it. That is the dim which the spec names.
+    """
     filled = [box for box in boxes if 0 not in box.sizes]
     for candidates in (boxes, filled):
         cut = {d for box in candidates for d, size in enumerate(shape) if box.sizes[d] != size}
         if shape and len(cut) <= 1:
             dim = cut.pop() if cut else hint % len(shape) if isinstance(hint, int) else 0
             split = Split([(box.sizes[dim], box.rank) for box in candidates], group)
-            # With no elements to cover, any runs pass for a tiling.
+            # A tensor with no elements passes `check_tiling` even if the runs do not add up.
             return dim, split if split.length == shape[dim] else Split.even(shape[dim], group)
     return None, tuple(filled)

@@ -57,7 +57,7 @@ class Placement(str):
 
 @dataclass(frozen=True, init=False)
 class ShardMetadata:
-    """One box of a tensor, and who holds it."""
+    """The offsets and sizes of one shard of a tensor, and the rank that holds it."""
 
     shard_offsets: Sequence[int]
     shard_sizes: Sequence[int]
@@ -77,7 +77,7 @@ class ShardMetadata:
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """One box's data, with its metadata."""
+    """One shard's data, with its metadata."""
 
     tensor: torch.Tensor
     metadata: ShardMetadata
@@ -92,7 +92,7 @@ class Shard:
     def from_tensor_and_offsets(
         cls, tensor: torch.Tensor, shard_offsets: Iterable[int], rank: int
     ) -> Self:
-        """The shard that `tensor` is, on its own device."""
+        """Make a shard of `tensor`, placed on `rank` and on the device that the tensor is on."""
         placement = f"rank:{rank}/{tensor.device}"
         return cls(tensor, ShardMetadata(shard_offsets, tensor.shape, placement))
 
@@ -128,7 +128,7 @@ class ShardedTensorMetadata:
 
 
 def shard_list(shards: Iterable[Any]) -> FrozenList[ShardMetadata]:
-    """The shards, frozen, if each is a ShardMetadata."""
+    """The shards as a frozen list. Raises unless each is a ShardMetadata."""
     frozen = FrozenList(shards)
     for index, shard in enumerate(frozen):
         if not isinstance(shard, ShardMetadata):

@@ -29,13 +29,13 @@ class ShardingSpec(ABC):
         """The shards of a tensor of this size. Every rank must give the same answer."""
 
     def shard(self, tensor: torch.Tensor, src_rank: int = 0, process_group: Any = None) -> Any:
-        """`shard_tensor` with this spec."""
+        """Call `shard_tensor` with this spec."""
         return shardplug.shard_tensor(tensor, self, src_rank, process_group)
 
 
 @dataclass(frozen=True, init=False)
 class ChunkShardingSpec(ShardingSpec):
-    """Cuts one dim as `torch.chunk` does, a piece for each placement. The last may be empty."""
+    """Cuts a dim as `torch.chunk` does, into one shard per placement. The last may be empty."""
 
     dim: int
     placements: Sequence[Placement]

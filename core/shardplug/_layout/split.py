@@ -1,4 +1,4 @@
-"""How one dimension is dealt out to ranks."""
+"""How one dimension of a tensor is divided among ranks."""
 
 import bisect
 import itertools
@@ -9,10 +9,11 @@ from weakref import WeakValueDictionary
 import torch
 
 from shardplug._layout import caches
+from shardplug._layout.ranks import Ranks
 
 
 class Interned:
-    """A frozen value of which equal ones are the same object, so `is` compares and hashes it."""
+    """A frozen value. Equal values are one object, so they compare and hash by identity."""
 
     _pool: ClassVar[WeakValueDictionary[Any, Any]] = WeakValueDictionary()
 
@@ -24,12 +25,14 @@ class Interned:
 
 
 class Split(Interned):
-    """Runs of one dimension, each with an owner. A rank holds its runs end to end, in order.
+    """A dimension cut into runs of consecutive positions, each of which one rank owns.
 
-    Empty runs are dropped and neighbours with one owner are joined. Owners are ranks in `group`.
+    It is made from (size, owner) pairs in order, where owners are numbered within `group`. Empty
+    runs are dropped, and neighbours with one owner are joined. A rank stores its runs end to end.
     """
 
     group: Any
+    """The `Ranks` that it was made with. For the layout of a tensor, that is always a `Group`."""
     cuts: tuple[int, ...]
     """Run i is `cuts[i]:cuts[i + 1]`."""
     owners: tuple[int, ...]
@@ -40,8 +43,7 @@ class Split(Interned):
     spans: tuple[tuple[int, int], ...]
     """This rank's runs, as (start, stop)."""
 
-    def __new__(cls, runs: Iterable[tuple[int, int]], group: Any) -> "Split":
-        """From (size, owner) pairs in order."""
+    def __new__(cls, runs: Iterable[tuple[int, int]], group: Ranks) -> "Split":
         cuts, owners = [0], list[int]()
         for size, owner in runs:
             if size < 0 or not 0 <= owner < group.size:
@@ -64,8 +66,8 @@ class Split(Interned):
         return self
 
     @classmethod
-    def even(cls, length: int, group: Any) -> "Split":
-        """One run a rank, with sizes that differ by at most one."""
+    def even(cls, length: int, group: Ranks) -> "Split":
+        """A Split with one run for each rank, whose sizes differ by at most one."""
         size, extra = divmod(length, group.size)
         return cls(((size + (rank < extra), rank) for rank in range(group.size)), group)
 
@@ -92,7 +94,7 @@ class Split(Interned):
         return range(bisect.bisect_right(self.cuts, start) - 1, bisect.bisect_left(self.cuts, stop))
 
     def scaled(self, times: int, per: int = 1) -> "Split | None":
-        """Every cut multiplied by `times / per`, if all stay whole."""
+        """A Split with every cut multiplied by `times / per`, or None if one is not an integer."""
         if any(cut * times % per for cut in self.cuts):
             return None
         return Split(((size * times // per, owner) for size, owner in self.runs()), self.group)
@@ -107,7 +109,7 @@ class Split(Interned):
         return torch.cat([torch.arange(start, stop, device=device) for start, stop in spans])
 
     def locate(self, index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """For global positions: whether this rank holds each, and where (0 if it does not)."""
+        """Whether this rank holds each global position, and its local position (0 if not held)."""
         if len(self.spans) <= 1:
             start, stop = self.spans[0] if self.spans else (0, 0)
             held = (index >= start) & (index < stop)

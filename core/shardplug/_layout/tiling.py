@@ -46,15 +46,17 @@ def _within(shard: ShardMetadata, shape: Sequence[int]) -> bool:
 
 
 def _distance(shard: ShardMetadata, point: Sequence[int]) -> int:
+    """How many steps `point` lies outside the shard. It is 0 for a point inside."""
     edges = zip(shard.shard_offsets, _ends(shard), point, strict=True)
     return sum(max(start - at, at - end + 1, 0) for start, end, at in edges)
 
 
 def _first_flaw(shards: Sequence[ShardMetadata], shape: Sequence[int]) -> tuple[int, ...] | None:
-    """The first element that is not covered exactly once.
+    """The index of the first element that is not covered exactly once, if there is one.
 
-    A box is a signed sum of the orthants at its corners. So the shards tile the shape if and only
-    if their corners cancel its own, and the first corner left over is the first flaw.
+    This uses a difference array: a box adds +1 or -1 at each corner, such that the cumulative sums
+    along all dims are 1 inside it and 0 outside. The shards tile the shape if and only if their
+    corners cancel the shape's own, and the first corner that is left over is the first flaw.
     """
     if 0 in shape:
         return None

@@ -1,4 +1,4 @@
-"""Which pieces change owner between two layouts of one shape."""
+"""Works out which parts of a tensor change owner when it moves from one layout to another."""
 
 import functools
 import math
@@ -10,11 +10,11 @@ from shardplug._layout.boxes import Box
 from shardplug._layout.layout import Layout
 
 _T = TypeVar("_T")
-_FEW = 8  # blocks that are quicker to compare than to search
+_FEW = 8  # up to this many boxes, comparing with each is quicker than a search
 
 
 class Piece(NamedTuple):
-    """Part of one of this rank's blocks. `part.rank` is the rank at the other end."""
+    """A `part` of `block`, a box of this rank. `part.rank` holds that part in the other layout."""
 
     part: Box
     block: Box
@@ -38,7 +38,7 @@ def _cached_while_alive(function: Callable[[Layout, Layout], _T]) -> Callable[[L
 
 @_cached_while_alive
 def pieces(own: Layout, other: Layout) -> tuple[Piece, ...]:
-    """This rank's blocks in `own`, cut by those of `other`, in an order that both ends share."""
+    """This rank's boxes in `own`, cut by those of `other`. Senders and receivers get one order."""
     held = own.boxes_by_rank[own.group.rank]
     found = (Piece(part, block) for block in held for part in _overlaps(block, other))
     return tuple(sorted(found, key=lambda piece: (piece.part.rank, piece.part.offsets)))
@@ -62,8 +62,8 @@ def _overlaps(block: Box, layout: Layout) -> Iterator[Box]:
 
 
 def _kept(block: Box, layout: Layout) -> Iterator[Box]:
-    """The parts of a block that have the same owner in `layout`."""
-    # With one block a rank, a search would find many of other ranks for each of its own.
+    """The parts of a box that have the same owner in `layout`."""
+    # A search would also find the boxes of other ranks, which may be thousands.
     if len(held := layout.boxes_by_rank[block.rank]) <= _FEW:
         return (part for box in held if (part := block.overlap(box)))
     return (part for part in _overlaps(block, layout) if part.rank == block.rank)

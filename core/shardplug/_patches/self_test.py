@@ -7,6 +7,7 @@ import torch
 
 from shardplug import _torch
 from shardplug._layout.layout import Layout
+from shardplug._layout.ranks import Ranks
 from shardplug._patches.probes import PROBES, Probe, Reached
 from shardplug._tensor.sharded import tag
 from shardplug.errors import UnsupportedTorchError
@@ -14,11 +15,13 @@ from shardplug.errors import UnsupportedTorchError
 SUPPORTED = "2.11 to 2.14"
 
 
-class _Silent:
-    """Stands for a Group of one rank and for its health, so that no process group is needed."""
+class _Silent(Ranks):
+    """Stands in for a Group of one rank and for its health, so that no process group is needed."""
 
-    rank, size, ranks, checking = 0, 1, (0,), False
-    spot_checks = None
+    checking, spot_checks = False, None
+
+    def __init__(self) -> None:
+        super().__init__([0])
 
     def all_gather(self, *args: object) -> NoReturn:
         raise Reached

@@ -6,11 +6,15 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from shardplug._collectives.group import Group
-from shardplug._layout.layout import Layout
-from shardplug._layout.metadata import ShardMetadata
-from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, ShardingSpec
-from shardplug._runtime import group_of
+from shardplug import (
+    ChunkShardingSpec,
+    EnumerableShardingSpec,
+    Layout,
+    Ranks,
+    ShardingSpec,
+    ShardMetadata,
+    group_of,
+)
 
 #: Each tensor's spec, or None for a plain one.
 Case = tuple[ShardingSpec | None, ...]
@@ -35,7 +39,7 @@ def sample_specs(shape: Sequence[int], process_group: Any = None) -> dict[str, S
 
 
 def sample_cases(
-    shapes: Sequence[Sequence[int]], group: Group, limit: int, seed: int = 0
+    shapes: Sequence[Sequence[int]], group: Ranks, limit: int, seed: int = 0
 ) -> list[Case]:
     """At most `limit` ways to lay out an op's operands, the same on every rank.
 
@@ -76,7 +80,7 @@ def count_sharded(case: Case) -> int:
 
 
 def distinct(
-    cases: Iterable[Case], shapes: Sequence[Sequence[int]], group: Group, by_class: bool = False
+    cases: Iterable[Case], shapes: Sequence[Sequence[int]], group: Ranks, by_class: bool = False
 ) -> Iterator[Case]:
     """The first case for each way of cutting. With `by_class`, the specs' classes count too."""
     seen = set()

@@ -4,11 +4,8 @@ import contextlib
 import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
 
-from shardplug._layout.layout import Layout
-from shardplug._layout.specs import ChunkShardingSpec, ShardingSpec
+from shardplug import ChunkShardingSpec, Layout, Ranks, ShardingSpec
 from shardplug_testing._sweep import (
     Case,
     count_sharded,
@@ -23,25 +20,13 @@ SpecHook = Callable[..., Iterable[ShardingSpec] | None]
 _AWKWARD, _USUAL = ("unequal", "empty", "several"), ("even", "reversed", "subset")
 
 
-@dataclass(frozen=True)
-class _Ranks:
-    """Enough of a Group to work out layouts, in a process that is not a rank."""
-
-    size: int
-    rank: int = 0
-
-    @property
-    def ranks(self) -> tuple[int, ...]:
-        return tuple(range(self.size))
-
-
 def general(shapes: Sequence[tuple[int, ...]], size: int, depth: int, turn: int = 0) -> list[Case]:
     """Each dim of each operand cut in `depth` ways, and some combinations. The simplest are first.
 
     The kinds of cut take turns, so that even at depth 1 every dim is cut unequally, with an empty
     shard and in several shards a rank, on one or other of 2, 3 and 4 ranks.
     """
-    group: Any = _Ranks(size)
+    group = Ranks(range(size))
     cases = []
     for at, shape in enumerate(shapes):
         table = keyed_specs(shape, group.ranks)
@@ -63,7 +48,7 @@ def narrowed(
     hook: SpecHook | None,
 ) -> list[Case]:
     """Cases in which some operand has a spec of this class. The simplest are first."""
-    group: Any = _Ranks(size)
+    group = Ranks(range(size))
     rng = random.Random(0)
     own = [list(_instances(kind, shape, group, hook)) for shape in shapes]
     usual = [list(keyed_specs(shape, group.ranks).values()) for shape in shapes]
@@ -79,7 +64,7 @@ def narrowed(
 
 
 def _instances(
-    kind: type[ShardingSpec], shape: tuple[int, ...], group: Any, hook: SpecHook | None
+    kind: type[ShardingSpec], shape: tuple[int, ...], group: Ranks, hook: SpecHook | None
 ) -> Iterator[ShardingSpec]:
     """The specs of this class that fit: the plugin's, the sweep's and those that can be guessed."""
     given = list(hook(shape, group.ranks) or ()) if hook else []
@@ -95,7 +80,7 @@ def _instances(
 
 
 def _guesses(
-    kind: type[ShardingSpec], shape: tuple[int, ...], group: Any
+    kind: type[ShardingSpec], shape: tuple[int, ...], group: Ranks
 ) -> Iterator[ShardingSpec]:
     """Instances of a class whose constructor has parameters with the usual names."""
     ranks = list(group.ranks)
