@@ -1,7 +1,9 @@
 """Group, on the shared-memory transport and on gloo."""
 
 import contextlib
+import errno
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -12,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import shardplug
-from shardplug.errors import CollectiveError, MismatchError
+from shardplug.errors import CheckpointError, CollectiveError, MismatchError
 
 DTYPES = [
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
@@ -164,6 +166,58 @@ def test_agreeing(transport):
             raise KeyError("no 'a'")
     assert caught.value.args == (["f, on rank 1: no 'a'", "no 'a'"][group.rank],)
     assert group.exchange(group.rank) == [0, 1]
+
+
+class PluginsError(ArithmeticError):
+    pass
+
+
+class NeedsTwoError(KeyError):
+    def __init__(self, key, table):
+        super().__init__(f"no {key} in {table}")
+
+
+def raised_by_rank_1(error, **options):
+    """What rank 0 gets when rank 1 raises `error`, or None on rank 1, which keeps its own."""
+    group = shardplug.group_of()
+    with pytest.raises(Exception, match="oops") as caught, group.agreeing("f", **options):
+        if group.rank:
+            raise error
+    assert (caught.value is error) == bool(group.rank)
+    return None if group.rank else caught.value
+
+
+@pytest.mark.ranks(2)
+def test_agreeing_keeps_the_class_of_an_error():
+    for kind in (torch.linalg.LinAlgError, CheckpointError, MismatchError, NotImplementedError):
+        if error := raised_by_rank_1(kind("oops")):
+            assert (type(error), str(error)) == (kind, "f, on rank 1: oops")
+    if error := raised_by_rank_1(PluginsError("oops")):
+        assert isinstance(error, PluginsError)
+        assert isinstance(error, RuntimeError)
+    for exact in ((), (OSError,)):
+        if error := raised_by_rank_1(OSError(errno.EACCES, "oops", "a/file"), exact=exact):
+            assert isinstance(error, RuntimeError) == (not exact)
+            for copy in (error, pickle.loads(pickle.dumps(error))):
+                assert isinstance(copy, PermissionError)
+                assert (copy.errno, copy.filename) == (errno.EACCES, "a/file")
+
+
+@pytest.mark.ranks(2)
+def test_agreeing_falls_back_to_a_base_class_and_imports_nothing():
+    def only_on_rank_1(base):
+        members = {"__module__": "tabnanny"}
+        return type("NannyNag", (base,), members)("oops") if dist.get_rank() else None
+
+    for base, expected in ((ValueError, ValueError), (Exception, RuntimeError)):
+        if error := raised_by_rank_1(only_on_rank_1(base)):
+            assert (type(error), str(error)) == (expected, "f, on rank 1: NannyNag: oops")
+    assert "tabnanny" not in sys.modules
+    if error := raised_by_rank_1(NeedsTwoError("oops", "t")):
+        assert (type(error), error.args) == (
+            KeyError,
+            ("f, on rank 1: NeedsTwoError: no oops in t",),
+        )
 
 
 @both

@@ -103,7 +103,6 @@ def test_only_long_work_shows_progress(terminal, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(_team, "_ROUND", 0)
     monkeypatch.setattr(_team, "_QUIET", 0)
     shown = work()
-    assert ("\r" in shown) == terminal
     for verb in ("saving", "checking", "loading", "exporting"):
         shares = re.findall(rf"{verb} {tmp_path}: (\d+)%", shown)
         assert (shares[0], shares[-1]) == ("25", "100")

@@ -14,16 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardplug import _torch, settings
-from shardplug._collectives import counting
+from shardplug._collectives import agreement, counting
 from shardplug._collectives.health import Health
 from shardplug._collectives.transport import ProcessGroupTransport, Transport
 from shardplug._layout.ranks import Ranks
 from shardplug._torch import profiling
 from shardplug.errors import CollectiveError, MismatchError
 
-_SHARED_ERRORS = {
-    kind.__name__: kind for kind in (ValueError, TypeError, KeyError, IndexError, AttributeError)
-}
 _CHECKS = {"all_gather": "check", "all_to_all": "spot_check"}  # their names, by what carries them
 
 requirements: list[Callable[[], None]] = []
@@ -128,31 +125,24 @@ class Group(Ranks):
         return [json.loads(part.numpy().tobytes()) for part in texts.split(sizes)]
 
     @contextmanager
-    def agreeing(self, what: str) -> Iterator[dict[str, Any]]:
-        """Make a block of checks pass or fail on all ranks together.
+    def agreeing(
+        self, what: str, *, exact: agreement.ErrorClasses = agreement.ARGUMENT_ERRORS
+    ) -> Iterator[dict[str, Any]]:
+        """Make a block pass or fail on all ranks together.
 
-        An error in the block is raised on every rank. So is a difference in what the block puts in
-        the dict. The block itself must not communicate.
+        An error in the block is raised on every rank, with its class. On the other ranks it is
+        also a RuntimeError, unless it is one of `exact`. A difference in what the block puts in
+        the dict raises MismatchError. The block may communicate, but only before the point at
+        which a rank can fail alone.
         """
         facts: dict[str, Any] = {}
         try:
             yield facts
         except Exception as error:
-            kinds = (kind.__name__ for kind in type(error).__mro__)
-            kind = next((name for name in kinds if name in _SHARED_ERRORS), "")
-            quoted = kind == "KeyError" and len(error.args) == 1  # its str is a repr
-            self._reports({"error": [kind, str(error.args[0] if quoted else error)]})
+            if not self.health.broken:
+                self._reports({"error": agreement.describe(error)})
             raise
-        reports = self._reports({"facts": {"the call": what, **facts}})
-        for rank, report in enumerate(reports):
-            if "error" in report:
-                kind, message = report["error"]
-                raise _SHARED_ERRORS.get(kind, RuntimeError)(f"{what}, on rank {rank}: {message}")
-        for key in dict.fromkeys(key for report in reports for key in report["facts"]):
-            values = [report["facts"].get(key, "nothing") for report in reports]
-            if any(value != values[0] for value in values):
-                found = "; ".join(f"rank {rank} has {value}" for rank, value in enumerate(values))
-                raise MismatchError(f"{what}: the ranks disagree on {key}: {found}")
+        agreement.judge(what, self._reports({"facts": {"the call": what, **facts}}), exact)
 
     def _reports(self, report: dict[str, Any]) -> list[dict[str, Any]]:
         """Every rank's report, or none if all are alike, which takes only a digest to see."""

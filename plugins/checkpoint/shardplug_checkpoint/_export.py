@@ -18,7 +18,7 @@ _STEP = 2**24  # bytes put together at a time
 
 def export(checkpoint: str, out: str, key: str | None) -> str:
     """Write the tensors under `key`, and say what was written."""
-    team = Team(None)
+    team = Team("export", None)
     checkpoint, out = (_folder.absolute(os.path.expanduser(path)) for path in (checkpoint, out))
     if not out.endswith(".safetensors"):
         out = os.path.join(out, "model.safetensors")

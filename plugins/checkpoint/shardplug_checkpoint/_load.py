@@ -14,10 +14,11 @@ from shardplug_checkpoint._team import Team
 
 def load(state: Any, path: str, process_group: Any) -> None:
     """Fill `state` from the checkpoint in a folder."""
-    team, path = Team.of(process_group), _folder.absolute(path)
-    team.agree("load", {"the path": path})
+    team, path = Team.of("load", process_group), _folder.absolute(path)
+    with team.agreeing() as facts:
+        facts["the path"] = path
     with _folder.opened(path, team, writing=False):
-        with team.together():
+        with team.agreeing() as facts:
             _values.check_root(state)
             reader = Reader(path)
             for name in list(reader.manifest.files)[team.rank :: team.size]:
@@ -25,10 +26,10 @@ def load(state: Any, path: str, process_group: Any) -> None:
             matching = Matching(state, reader.manifest.state, team.group)
             fills = list(matching.fills.values())
             total = sum(_boxes.local(x.target).numel() * x.stored.dtype.itemsize for x in fills)
-        team.agree("load", {f"the manifest in {path}": reader.manifest.digest})
+            facts[f"the manifest in {path}"] = reader.manifest.digest
         team.work(f"checking {path}", _check(reader, fills), total)
         team.work(f"loading {path}", _copy(reader, fills), total)
-    with team.together():
+    with team.agreeing():
         matching.finish()
 
 

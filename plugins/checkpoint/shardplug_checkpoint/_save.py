@@ -32,14 +32,15 @@ Part = tuple[str, Box]
 
 def save(state: Any, path: str, process_group: Any) -> None:
     """Replace the checkpoint in a folder, all at once."""
-    team, path = Team.of(process_group), _folder.absolute(path)
-    with team.together():
+    team, path = Team.of("save", process_group), _folder.absolute(path)
+    with team.agreeing() as facts:
+        facts["the path"] = path
         _values.check_root(state)
         tree = _values.snapshot(state, (), {})
-        found, facts = _survey(tree)
-    team.agree("save", {"the path": path})
+        found, leaves = _survey(tree)
     try:
-        team.agree("save", facts)
+        with team.agreeing() as facts:
+            facts.update(leaves)
     except MismatchError as error:
         raise MismatchError(f"{error}. {_REMEDY}") from None
     # In one order on every rank, since a pending sum is taken here.
@@ -50,7 +51,7 @@ def save(state: Any, path: str, process_group: Any) -> None:
 
     with _folder.opened(path, team, writing=True) as folder:
         try:
-            with team.together():
+            with team.agreeing():
                 save_id = folder.begin() if team.rank == 0 else None
             save_id = team.exchange(save_id)[0]
             writer = _Writer(views, [part for part in views if writers[part] == team.rank])
@@ -58,7 +59,7 @@ def save(state: Any, path: str, process_group: Any) -> None:
             with closing(writer.steps(file)) as steps:
                 team.work(f"saving {path}", steps, sum(view.nbytes for view in views.values()))
             reports = team.exchange(writer.report())
-            with team.together():
+            with team.agreeing():
                 if team.rank == 0:
                     files, stored = _index(reports, save_id, distinct, holders, writers)
                     encoded = _values.encode(tree, names)
@@ -99,7 +100,7 @@ def _find_parts(
     tensors: dict[Path, Tensor], team: Team
 ) -> tuple[dict[Path, str], dict[Part, Tensor], dict[Part, list[int]]]:
     """Each tensor's name, which tied ones share; the parts held here; and every part's holders."""
-    with team.together():
+    with team.agreeing():
         first: dict[Any, int] = {}
         held = [_boxes.held(x) for x in tensors.values()]
         # For each tensor, the index of the first that is the same memory on this rank.

@@ -3,16 +3,12 @@
 A kernel raises only on the rank that holds the bad value, and that would break the group.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.linalg import LinAlgError
 
 from shardplug import Group, ShardedTensor, checksum, group_of, op_name, sharded_op
-from shardplug.errors import CollectiveError
 from shardplug_ops._family import Op
 
 _INDICES = "the indices (a plain tensor must be the same on every rank; for others, use from_local)"
@@ -46,34 +42,14 @@ def check_index(
     check_range("indexing", index, -size if negative else 0, size - 1, group, error, message)
 
 
-@contextmanager
-def failing_together(op: Op, group: Group) -> Iterator[None]:
-    """If a kernel at the end of the block fails on some ranks, raise its error on all.
-
-    `Group.agreeing` would give the others a plain RuntimeError, and programs catch LinAlgError.
-    """
-    try:
-        yield
-    except CollectiveError:
-        raise
-    except RuntimeError as error:
-        group.exchange([isinstance(error, LinAlgError), str(error)])
-        raise
-    for rank, failure in enumerate(group.exchange(None)):
-        if failure:
-            is_linalg, message = failure
-            kind = LinAlgError if is_linalg else RuntimeError
-            raise kind(f"{op_name(op)}, in the shard of rank {rank}: {message}")
-
-
 def fallible(rule: Op) -> Op:
-    """`rule`, for an op whose kernel rejects values that only running it can find."""
+    """Adapt a rule to an op whose kernel may reject the values in only some of the shards."""
 
     def apply(op: Op, *rule_args: Any, priority: int = 0, **options: Any) -> Op:
         implementation = rule(op, *rule_args, **options)
 
         def together(types: Any, args: Any, kwargs: Any, process_group: Any) -> Any:
-            with failing_together(op, group_of(process_group)):
+            with group_of(process_group).agreeing(op_name(op)):
                 return implementation(types, args, kwargs, process_group)
 
         return sharded_op(op, priority=priority)(together)

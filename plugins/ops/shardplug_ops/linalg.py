@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import full_tensor, rules
+from shardplug import full_tensor, op_name, rules
 from shardplug.rules import Dims
-from shardplug_ops._checks import failing_together, fallible
+from shardplug_ops._checks import fallible
 from shardplug_ops._family import Family, Op
 from shardplug_ops._labels import leading
 from shardplug_ops._local import unviewed
@@ -158,7 +158,7 @@ def _lstsq(op: Op, A: Tensor, B: Tensor, rcond: Any = None, *, driver: str | Non
     vectors = B.ndim < A.ndim
     driver = (driver or ("gelsy" if A.device.type == "cpu" else "gels")).lower()
     B = B.unsqueeze(-1) if vectors else B
-    with failing_together(op, first_layout(A, B).group):
+    with first_layout(A, B).group.agreeing(op_name(op)):
         found = _lstsq_matrices(A, B, rcond=rcond, driver=driver)
     solution, residuals, *rest = found
     if not residuals.requires_grad:  # a placeholder

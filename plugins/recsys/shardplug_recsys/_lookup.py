@@ -107,7 +107,7 @@ class _Lookup:
             self.router.refuse(error)
         sizes = [sum(x.shape[0] for x in run) for run in runs]
         incoming, self.serial = self.router.announce(sizes, self.facts)
-        with self._failing_together():
+        with self._breaking_group_on_error():
             data = self.group.all_to_all(
                 torch.cat([x for run in runs for x in run]), sizes, incoming
             )
@@ -118,7 +118,7 @@ class _Lookup:
 
     def answers(self) -> list[Tensor]:
         """Pool for every rank, and put together what they pooled for this one."""
-        with self._failing_together():
+        with self._breaking_group_on_error():
             asked, awaited = self._answered(self.received), self._answered(self.sent)
             sizes, incoming = (
                 [sum(x.bags.batch * len(x.route.columns) for x in orders) for orders in by_rank]
@@ -144,7 +144,7 @@ class _Lookup:
 
     def backward(self, grads: Sequence[Tensor]) -> list[Tensor | None]:
         """Send gradients to the holders. Returns the parts' gradients, unless they are fused."""
-        with self._failing_together():
+        with self._breaking_group_on_error():
             sent, received = (
                 [[x for x in orders if x.route.table in self.trained] for orders in by_rank]
                 for by_rank in (self.sent, self.received)
@@ -218,7 +218,7 @@ class _Lookup:
         return torch.empty(size, dtype=self.dtype, device=self.device)
 
     @contextmanager
-    def _failing_together(self) -> Iterator[None]:
+    def _breaking_group_on_error(self) -> Iterator[None]:
         """If this rank fails between collectives, say for lack of memory, no other may wait."""
         try:
             yield
