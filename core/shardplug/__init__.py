@@ -12,6 +12,12 @@ from typing import TYPE_CHECKING
 if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
     import_module("shardplug._collectives.rendezvous").install()
 
+# The names that a command may need before it imports torch.
+_WITHOUT_TORCH = {
+    **dict.fromkeys(("hookimpl", "require_api"), "shardplug.hookspecs"),
+    **dict.fromkeys(("format_bytes", "format_table"), "shardplug._text"),
+    "read_commands": "shardplug._plugins.commands",
+}
 # The names that the bundled tools implement. The tools use only the public API, as plugins do.
 _TOOLS = {
     **dict.fromkeys(("auto_plan", "shard_module", "shard_parameter"), "shardplug_modules"),
@@ -33,10 +39,8 @@ else:
         # `from shardplug import settings` asks here before it looks for the submodule.
         if name in ("cli", "errors", "hookspecs", "rules", "settings", "testing"):
             return import_module(f"shardplug.{name}")
-        if name in ("hookimpl", "require_api"):  # so that a plugin's command needs no torch
-            return getattr(import_module("shardplug.hookspecs"), name)
-        if name in ("format_bytes", "format_table"):
-            return getattr(import_module("shardplug._text"), name)
+        if name in _WITHOUT_TORCH:
+            return getattr(import_module(_WITHOUT_TORCH[name]), name)
         if name == "__all__" or not name.startswith("_"):
             api = import_module("shardplug._api")
             core = {key: getattr(api, key) for key in api.__all__}

@@ -14,12 +14,14 @@ from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, S
 from shardplug._layout.split import Split
 from shardplug._modules import rank_local_modules
 from shardplug._patches.compiling import keep_eager
+from shardplug._patches.self_test import check_torch
 from shardplug._plan import Sharder, ShardingPlan, ShardingPlanner
+from shardplug._plugins.commands import read_commands
 from shardplug._plugins.marker import sharded_op
 from shardplug._plugins.registry import op_table, register_plugin, unregister_plugin
 from shardplug._plugins.spellings import op_name
 from shardplug._plugins.table import Implementation, OpTable, Plugin
-from shardplug._runtime import group_of, init
+from shardplug._runtime import group_of, groups_in_use, init
 from shardplug._shardable import check_shardable
 from shardplug._tensor import dispatch, shortcuts
 from shardplug._tensor.create import (
@@ -71,6 +73,7 @@ __all__ = [
     "TensorProperties",
     "Transport",
     "check_shardable",
+    "check_torch",
     "checksum",
     "count_collectives",
     "empty",
@@ -81,6 +84,7 @@ __all__ = [
     "full",
     "full_tensor",
     "group_of",
+    "groups_in_use",
     "hookimpl",
     "init",
     "init_from_local_shards",
@@ -92,6 +96,7 @@ __all__ = [
     "rand",
     "randn",
     "rank_local_modules",
+    "read_commands",
     "register_plugin",
     "replicated",
     "require_api",

@@ -70,9 +70,9 @@ def group_of(process_group: dist.ProcessGroup | DeviceMesh | Group | None = None
     return _groups[process_group]
 
 
-def existing_group(process_group: dist.ProcessGroup) -> Group | None:
-    """The Group of a process group if it has one yet. Unlike `group_of`, it never communicates."""
-    return _groups.get(process_group)
+def groups_in_use() -> dict[dist.ProcessGroup, Group]:
+    """The Group of each process group that has one. Unlike `group_of`, it never communicates."""
+    return dict(_groups)
 
 
 def plugin_facts() -> dict[str, str]:

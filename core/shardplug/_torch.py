@@ -298,13 +298,6 @@ def custom_op_spellings(op: Any) -> tuple[Any, ...]:
     return (overload, packet) if definition is None else (overload, packet, definition)
 
 
-def opinfo_module() -> Any:
-    """Torch's own test inputs. Importing them takes seconds, and changes its global settings."""
-    from torch.testing._internal import common_methods_invocations
-
-    return common_methods_invocations
-
-
 def shard_api() -> Any:
     """The module of torch's own ShardedTensor, which is slow to import."""
     from torch.distributed._shard import sharded_tensor

@@ -1,6 +1,7 @@
 """The hooks that a plugin may implement. Mark each with `@shardplug.hookimpl`.
 
-None of them runs while tensors compute: their answers are kept in tables.
+Each docstring says when its hook runs. Dispatch calls none of them to find an op, as it reads the
+op table instead.
 """
 
 from __future__ import annotations
@@ -48,56 +49,59 @@ def require_api(version: str) -> None:
 
 @_hookspec
 def shardplug_ops() -> Iterable[Callable[..., Any]] | None:
-    """Functions marked by `sharded_op`, beyond those that are attributes of the plugin."""
+    """At registration, give any `sharded_op` functions that are not attributes of the plugin."""
 
 
 @_hookspec
 def shardplug_sharders() -> Iterable[type[Sharder]] | None:
-    """`Sharder` subclasses, each with a `name`, and `module_types` if it can be picked unasked."""
+    """At registration, give the `Sharder` subclasses that plans can name and `auto_plan` asks."""
 
 
 @_hookspec
 def shardplug_module_sharded(module: nn.Module) -> None:
-    """Hear, on every rank, that `shard_module` has sharded this module, whoever wrote the plan."""
+    """After each call of `shard_module`, hear on every rank of the module that it sharded."""
 
 
 @_hookspec
 def shardplug_transport(group: Group) -> Transport | None:
-    """A transport for a group that is being set up, or None. All ranks must answer alike."""
+    """At a group's first use, offer a transport for it, or None. All ranks must answer alike."""
 
 
 @_hookspec
 def shardplug_fallback() -> Callable[..., Any] | None:
-    """The `(func, args, kwargs, process_group)` to call for an op that nothing implements."""
+    """At registration, give a function `(func, args, kwargs, process_group)` for unserved ops."""
 
 
 @_hookspec
 def shardplug_save(state: Any, path: str, process_group: Any) -> bool | None:
-    """Serve `shardplug.save` and return True, or leave this path to the next plugin."""
+    """At each `shardplug.save`, serve it and return True, or leave it to the next plugin."""
 
 
 @_hookspec
 def shardplug_load(state: Any, path: str, process_group: Any) -> bool | None:
-    """Serve `shardplug.load` and return True, or leave this path to the next plugin."""
+    """At each `shardplug.load`, serve it and return True, or leave it to the next plugin."""
 
 
 @_hookspec
 def shardplug_samples() -> Iterable[partial[Any]] | None:
-    """Calls for `shardplug check` to try, each as `functools.partial(op, *args, **kwargs)`."""
+    """In `shardplug check`, give calls to try, each as `functools.partial(op, *args, **kwargs)`."""
 
 
 @_hookspec
 def shardplug_sample_specs(
     shape: tuple[int, ...], ranks: tuple[int, ...]
 ) -> Iterable[ShardingSpec] | None:
-    """Specs of the plugin's own classes for this shape, for `shardplug check` to try."""
+    """In `shardplug check`, give specs of the plugin's own classes to try on this shape."""
 
 
 @_hookspec
 def shardplug_commands(commands: Any) -> None:
-    """Add subcommands: `commands.add_parser(name).set_defaults(command=function)`."""
+    """At registration, and before an announced command runs, add the plugin's subcommands.
+
+    Add each with `commands.add_parser(name).set_defaults(command=function)`.
+    """
 
 
 @_hookspec
 def shardplug_status() -> str | None:
-    """A note for `shardplug list-plugins`, such as why a feature is off."""
+    """In `shardplug list-plugins` and `doctor`, give a note, such as why a feature is off."""

@@ -1,6 +1,8 @@
 """The SHARDPLUG_* environment variables. Each is read when it is needed."""
 
 import os
+import re
+from collections.abc import Iterable
 
 
 def fallback() -> str:
@@ -24,6 +26,17 @@ def disabled() -> frozenset[str]:
     return frozenset(name.strip() for name in names if name.strip())
 
 
+def is_disabled(plugin: str) -> bool:
+    """Whether SHARDPLUG_DISABLE turns off the plugin with this name."""
+    return any(_means(word, plugin) for word in _disabling_words())
+
+
+def unknown_disabled(plugins: Iterable[str]) -> list[str]:
+    """The names in SHARDPLUG_DISABLE that turn off none of these plugins."""
+    names = list(plugins)
+    return [word for word in _disabling_words() if not any(_means(word, name) for name in names)]
+
+
 def timeout() -> float:
     """The longest wait for another rank, in seconds."""
     return _positive("SHARDPLUG_TIMEOUT", 600, "seconds")
@@ -32,6 +45,21 @@ def timeout() -> float:
 def gather_limit() -> float:
     """The most bytes that an op may gather because it cannot run on shards."""
     return _positive("SHARDPLUG_GATHER_LIMIT", 2**30, "bytes")
+
+
+def _disabling_words() -> list[str]:
+    """The names in SHARDPLUG_DISABLE, which spaces, semicolons and quotes also separate."""
+    return sorted(set(re.findall(r"[^\s;'\"\[\]]+", " ".join(disabled()))))
+
+
+def _means(word: str, plugin: str) -> bool:
+    """As with pip, case and the choice of `-` or `_` do not matter. `shardplug-` may come first."""
+
+    def plain(name: str) -> str:
+        return name.casefold().replace("_", "-").removeprefix("shardplug-")
+
+    # A plugin that is named "distribution:name" also answers to its entry point's own name.
+    return plain(word) in (plain(plugin), plain(plugin.split(":", 1)[-1]))
 
 
 def _choice(name: str, default: str, other: str) -> str:

@@ -55,7 +55,9 @@ def test_a_disabled_plugin_is_not_imported(site, monkeypatch):
     assert served(site.registry, torch.add) == []
     assert "fake_a" not in sys.modules
     assert [row["state"] for row in inventory.plugins()] == ["disabled"]
-    assert inventory.unknown_disabled() == ["typo"]
+    assert inventory.disable_warnings() == [
+        "SHARDPLUG_DISABLE names 'typo', which is not installed"
+    ]
 
 
 def test_discovery_in_reverse_gives_the_same_table(site, monkeypatch):

@@ -32,7 +32,7 @@ def test_it_lists_the_plugins_that_did_not_load(site, monkeypatch):
     states = {name: plugin.state for name, plugin in table.plugins.items()}
     assert states == {"broken": "failed", "good": "loaded", "off": "disabled"}
     assert "ZeroDivisionError" in table.plugins["broken"].error
-    assert table.plugins["off"].entry_point == "fake_off"
+    assert table.plugins["off"].entry_point.value == "fake_off"
     assert [each.name for each in table.all_implementations] == ["torch.add"]
     assert list(table.fingerprint) == ["good"]
 

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from tests.plugins.fakes import op_source
 
 import shardplug
-from shardplug_cli import _inventory as inventory
+from shardplug._plugins.settings_check import setting_faults
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ def test_any_spelling_disables_a_plugin(site, monkeypatch, text):
         site.install(name, op_source("torch.add"), module=f"fake_{name[0]}")
     monkeypatch.setenv("SHARDPLUG_DISABLE", text)
     assert list(site.registry.table().fingerprint) == ["c"]
-    assert list(inventory.setting_faults()) == []
+    assert list(setting_faults()) == []
 
 
 @pytest.mark.ranks(2)

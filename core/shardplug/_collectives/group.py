@@ -56,6 +56,11 @@ class Group(Ranks):
             raise CollectiveError(f"the process group of ranks {list(self.ranks)} was destroyed")
         return process_group
 
+    @property
+    def position(self) -> tuple[int, int] | None:
+        """The collectives and errors so far, equal on ranks that are in step. None if broken."""
+        return self.health.position
+
     def poll(self, waited: float, absent: Sequence[int] = ()) -> None:
         """For a waiting transport: raises if a peer has failed or `waited` seconds is too long."""
         self.health.poll(waited, absent)

@@ -298,12 +298,6 @@ def read_all() -> None:
         checks.read()
 
 
-def reset_all() -> None:
-    """Make every group check as it does at the start of a program."""
-    for checks in list(_all):
-        checks.reset()
-
-
 def _is_asynchronous(device: torch.device) -> bool:
     return device.type != "cpu"
 

@@ -22,4 +22,4 @@ def install() -> None:
     functions.install()
     intakes.install()
     optimizers.install()
-    group.requirements.append(self_test.require_working_wrappers)
+    group.requirements.append(self_test.check_torch)

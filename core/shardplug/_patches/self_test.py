@@ -35,7 +35,7 @@ class _Silent(Ranks):
 
 @functools.cache
 def failures() -> list[str]:
-    """What each failing probe is about. They run once in a process, whatever modes are on."""
+    """The subject of each probe that fails. The probes run once, with any modes turned off."""
     with (
         _torch.unwatched(),
         _torch.without_saved_tensor_hooks(),
@@ -53,8 +53,11 @@ def _failure(what: str, probe: Probe) -> str | None:
         return f"{what} ({type(error).__name__}: {error})"
 
 
-def require_working_wrappers() -> None:
-    """Raise unless every probe passes."""
+def check_torch() -> None:
+    """Raise `UnsupportedTorchError` if this torch goes around any of shardplug's wrappers.
+
+    shardplug calls it before it first uses a process group. It needs no process group itself.
+    """
     if failures():
         raise UnsupportedTorchError(
             f"shardplug cannot run on torch {torch.__version__}, where its results could be "

@@ -1,4 +1,4 @@
-"""pluggy's manager, made to validate a plugin whole before it registers any part."""
+"""pluggy's manager, adapted to plugins that have properties or that run on many ranks."""
 
 import inspect
 from typing import Any
@@ -6,8 +6,6 @@ from typing import Any
 import pluggy
 
 from shardplug import hookspecs
-from shardplug._plugins.reader import Reader
-from shardplug._plugins.table import Plugin
 
 
 class Manager(pluggy.PluginManager):
@@ -16,14 +14,6 @@ class Manager(pluggy.PluginManager):
     def __init__(self) -> None:
         super().__init__("shardplug")
         self.add_hookspecs(hookspecs)
-
-    def add(self, value: object, name: str | None) -> Plugin:
-        """Validate and register a module or object, and return what it offers."""
-        plugin = Reader(name or self.get_canonical_name(value), value).read(
-            self.parse_hookimpl_opts
-        )
-        self.register(value, plugin.name)
-        return plugin
 
     def parse_hookimpl_opts(self, plugin: object, name: str) -> Any:
         # Before 1.7, pluggy runs a plugin's properties to see whether they are hooks.

@@ -16,7 +16,7 @@ _MARKS = "_shardplug_marks"
 
 @dataclass(frozen=True, eq=False)
 class Mark:
-    """What one use of `sharded_op` said, and where. Calling it marks a function."""
+    """The arguments and the place of one use of `sharded_op`. It is also the decorator."""
 
     op: Any
     spec: type[ShardingSpec] | None
@@ -52,7 +52,7 @@ def sharded_op(
     the op's parameters where torch does not.
     """
     frame = sys._getframe(1)
-    # A rule helper marks a closure of its own: the plugin's line is the one worth reporting.
+    # A rule calls this on the plugin's behalf, and the plugin's line is the one worth reporting.
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("shardplug."):
         frame = frame.f_back
     where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
@@ -60,7 +60,7 @@ def sharded_op(
 
 
 def marks_of(value: object) -> tuple[Mark, ...]:
-    """The marks on any object. It runs none of the object's code, as a lazy module's would."""
+    """The marks on any object, found without running its code, which could start a lazy import."""
     value = _unwrapped(value)
     if type(value) is types.MethodType:
         value = value.__func__

@@ -1,4 +1,4 @@
-"""Reads one plugin: everything that it offers, or everything that is wrong with it."""
+"""Validates a whole plugin, so that no part of a faulty one is ever registered."""
 
 import argparse
 import difflib
@@ -42,11 +42,14 @@ class Reader:
         self._cause: Exception | None = None
 
     def read(self, hook_options: Callable[[object, str], Any]) -> Plugin:
-        """Raises `PluginError` unless all is well. `hook_options` is pluggy's view of a name."""
+        """Return what the plugin offers, or raise a `PluginError` that lists every problem.
+
+        `hook_options(plugin, name)` gives the options of a `@hookimpl`, or None if it is not one.
+        """
         value = self._value
         self._read_function(value)
         for name in dir(value):
-            # Statically, so that no property runs and no lazy import starts.
+            # The look-up is static, so that no property runs and no lazy import starts.
             attribute = inspect.getattr_static(value, name, None)
             if marks_of(attribute):
                 self._read_function(getattr(value, name))
@@ -144,9 +147,10 @@ class Reader:
                 with self._noting(sharder):
                     self._read_sharder(sharder)
         elif name == "shardplug_commands":
-            self._commands, faults = commands.read(hook)
-            if faults:
-                raise Problem("; ".join(faults))
+            try:
+                self._commands = commands.parsers_from(hook)
+            except PluginError as error:
+                raise Problem(error) from None
         elif name == "shardplug_fallback" and (fallback := hook()) is not None:
             with self._noting(fallback):
                 signatures.require(fallback, ("func", "args", "kwargs", "process_group"))

@@ -11,10 +11,11 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
+from shardplug import settings
 from shardplug._plugins import discovery
-from shardplug._plugins.discovery import Candidate
 from shardplug._plugins.manager import Manager
 from shardplug._plugins.marker import marks_of
+from shardplug._plugins.reader import Reader
 from shardplug._plugins.table import Implementation, OpTable, Plugin
 from shardplug.errors import PluginError, PluginWarning
 
@@ -27,8 +28,8 @@ class Registry:
     def __init__(self) -> None:
         self._manager = Manager()
         self._lock = threading.RLock()
-        self._candidates: list[Candidate] | None = None
-        self._waiting: list[Candidate] = []  # those that are yet to be loaded
+        self._installed: dict[str, Plugin] = {}  # the entry points, without their contents
+        self._waiting: dict[str, Any] | None = None  # those yet to load, once they are listed
         self._discovering = False
         self._loaded: dict[str, Plugin] = {}
         self._table: OpTable | None = None
@@ -39,11 +40,8 @@ class Registry:
         with self._lock:
             self._discover()
             if self._table is None:
-                plugins = {c.name: _unloaded(c) for c in self._candidates or ()}
-                for name, plugin in self._loaded.items():
-                    entry_point = plugins[name].entry_point if name in plugins else None
-                    plugins[name] = replace(plugin, entry_point=entry_point)
-                ordered = sorted(plugins.values(), key=lambda p: (p.bundled, p.name))
+                plugins = (self._installed | self._loaded).values()
+                ordered = sorted(plugins, key=lambda plugin: (plugin.bundled, plugin.name))
                 self._table = OpTable(MappingProxyType({p.name: p for p in ordered}))
             return self._table
 
@@ -84,38 +82,41 @@ class Registry:
             if known is not None:
                 return known
             origin = self._origin_of(plugin)
-            return self._add(plugin, name or (origin.name if origin else None), origin)
+            name = name or (origin.name if origin else self._manager.get_canonical_name(plugin))
+            return self._add(plugin, name, origin)
 
     def unregister(self, plugin: object) -> None:
         with self._lock:
             self._discover()
             name = plugin if isinstance(plugin, str) else self._manager.get_name(plugin)
-            if name is None or not self._manager.has_plugin(name):
+            if name is None or name not in self._loaded:
                 known = ", ".join(sorted(self._loaded)) or "none"
                 raise ValueError(f"cannot unregister {plugin!r}: the plugins are {known}")
             self._remove(name)
 
-    def _add(self, plugin: object, name: str | None, origin: Candidate | None) -> str:
-        if name is not None and self._manager.has_plugin(name):
+    def _add(self, value: object, name: str, origin: Plugin | None) -> str:
+        if name in self._loaded:
             raise ValueError(
                 f"cannot register a second plugin named {name!r}: choose another name, "
                 f"or call unregister_plugin({name!r}) first"
             )
-        added = self._manager.add(plugin, name)
+        plugin = Reader(name, value).read(self._manager.parse_hookimpl_opts)
+        self._manager.register(value, name)
         if origin is not None:
-            added = replace(added, distribution=origin.distribution, version=origin.version)
-        self._loaded[added.name] = added
+            plugin = replace(plugin, distribution=origin.distribution, version=origin.version)
+        entry_point = self._installed.get(name, plugin).entry_point
+        self._loaded[name] = replace(plugin, entry_point=entry_point)
         self._changed()
-        return added.name
+        return name
 
     def _remove(self, name: str) -> None:
         self._manager.unregister(name=name)
         del self._loaded[name]
         self._changed()
 
-    def _origin_of(self, plugin: object) -> Candidate | None:
-        """The entry point from which this object was loaded, if any."""
-        return next((c for c in self._candidates or () if c.value is plugin), None)
+    def _origin_of(self, value: object) -> Plugin | None:
+        """The installed plugin whose entry point gave this object, if any."""
+        return next((each for each in self._installed.values() if each.value is value), None)
 
     def _changed(self) -> None:
         self._table = None
@@ -127,53 +128,42 @@ class Registry:
 
     def _discover(self) -> None:
         """Load the installed plugins. One that is still being imported waits for a later call."""
-        if self._candidates is None:
-            self._candidates = discovery.candidates()
-            self._waiting = [candidate for candidate in self._candidates if not candidate.disabled]
+        if self._waiting is None:
+            self._installed = {plugin.name: plugin for plugin in discovery.candidates()}
+            self._waiting = {
+                name: plugin.entry_point
+                for name, plugin in self._installed.items()
+                if not settings.is_disabled(name)
+            }
         if self._discovering or not self._waiting:
             return
         self._discovering = True
-        ready = [c for c in self._waiting if not _is_importing(c.entry_point.module)]
+        ready = [name for name, entry in self._waiting.items() if not _is_importing(entry.module)]
         try:
-            for candidate in ready:
-                self._load(candidate)
-                self._waiting.remove(candidate)
-                self._table = None  # it shows failures too
+            for name in ready:
+                self._installed[name] = self._load(self._installed[name], self._waiting[name])
+                del self._waiting[name]
+                self._table = None  # the table lists failures too
         finally:
             self._discovering = False
-        # Last, because a filter may turn a warning into an exception.
-        for candidate in ready:
-            if candidate.error is not None:
-                message = f"skipped the plugin {candidate.name!r}: {candidate.error}"
-                warnings.warn(message, PluginWarning, stacklevel=2)
+        # The warnings come last, because a filter may turn one into an exception.
+        for name in ready:
+            if (error := self._installed[name].error) is not None:
+                warnings.warn(f"skipped the plugin {name!r}: {error}", PluginWarning, stacklevel=2)
 
-    def _load(self, candidate: Candidate) -> None:
-        """Import and register an entry point, or note in it why that failed."""
+    def _load(self, plugin: Plugin, entry_point: Any) -> Plugin:
+        """Import and register an installed plugin. Returns it with its value, or with its error."""
         try:
-            plugin = candidate.entry_point.load()
-            if plugin is None:
-                raise TypeError(f"{candidate.entry_point.value} is None")
-            if twin := self._origin_of(plugin):
+            if (value := entry_point.load()) is None:
+                raise TypeError(f"{entry_point.value} is None")
+            if twin := self._origin_of(value):
                 raise ValueError(f"it is the same object as the plugin {twin.name!r}")
-            if name := self._manager.get_name(plugin):  # it registered itself as it was imported
+            if name := self._manager.get_name(value):  # it registered itself as it was imported
                 self._remove(name)
-            self._add(plugin, candidate.name, candidate)
-            candidate.value = plugin
-        except PluginError as error:
-            candidate.error = str(error)
+            self._add(value, plugin.name, plugin)
         except (Exception, SystemExit) as error:
-            candidate.error = _summary(error)
-
-
-def _unloaded(candidate: Candidate) -> Plugin:
-    return Plugin(
-        candidate.name,
-        "failed" if candidate.error else "disabled",
-        candidate.error,
-        distribution=candidate.distribution,
-        version=candidate.version,
-        entry_point=candidate.entry_point.value,
-    )
+            return replace(plugin, state="failed", error=_summary(error))
+        return replace(plugin, value=value)
 
 
 def _is_importing(module: str) -> bool:
@@ -184,6 +174,9 @@ def _is_importing(module: str) -> bool:
 
 
 def _summary(error: BaseException) -> str:
+    """Why a plugin did not load, with the line that raised unless validation refused it."""
+    if isinstance(error, PluginError):
+        return str(error)
     frames = traceback.extract_tb(error.__traceback__)[1:]
     own = [frame for frame in frames if "importlib" not in frame.filename]
     where = f" ({own[-1].filename}:{own[-1].lineno})" if own else ""

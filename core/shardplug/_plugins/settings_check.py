@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator
 
 from shardplug import settings
-from shardplug._plugins import discovery
 from shardplug._plugins.registry import op_table
 
 _SETTINGS: dict[str, Callable[[], object]] = {
@@ -17,21 +16,11 @@ _SETTINGS: dict[str, Callable[[], object]] = {
 }
 
 
-def _installed() -> list[str]:
-    return sorted(name for name, plugin in op_table().plugins.items() if plugin.entry_point)
-
-
-def unknown_disabled() -> list[str]:
-    """The names in SHARDPLUG_DISABLE that turn nothing off."""
-    # A name that two distributions share has the distribution's before it, and either form counts.
-    known = {form for name in _installed() for form in (name, name.partition(":")[2] or name)}
-    return sorted(discovery.disabled_names() - discovery.disabling(*known))
-
-
 def setting_faults() -> Iterator[str]:
-    """Each SHARDPLUG_ variable that will not do what was meant, and why."""
-    for name in unknown_disabled():
-        known = ", ".join(_installed())
+    """A message for each SHARDPLUG_ variable that will not do what was meant."""
+    installed = sorted(name for name, plugin in op_table().plugins.items() if plugin.entry_point)
+    for name in settings.unknown_disabled(installed):
+        known = ", ".join(installed)
         yield f"SHARDPLUG_DISABLE names {name!r}, which is not installed. The plugins are {known}"
     for read in _SETTINGS.values():
         try:

@@ -10,12 +10,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from types import MappingProxyType
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from shardplug._layout.specs import ShardingSpec
 from shardplug._plan import Sharder
 from shardplug._plugins.spellings import in_function_form, op_name, qualified_name
 from shardplug.errors import PluginConflictError
+
+if TYPE_CHECKING:
+    from importlib_metadata import EntryPoint
+
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -46,21 +51,19 @@ class Plugin:
 
     name: str
     state: Literal["loaded", "failed", "disabled"] = "loaded"
+    distribution: str | None = None
+    version: str | None = None
+    entry_point: "EntryPoint | None" = None
     error: str | None = None
     """Why it failed to load."""
     value: object = None
-    """The module or object itself."""
-    distribution: str | None = None
-    version: str | None = None
-    entry_point: str | None = None
+    """The module or object itself, if it has been loaded."""
     implementations: tuple[Implementation, ...] = ()
     """All that it holds, including any that it imported from another plugin."""
     sharders: tuple[type[Sharder], ...] = ()
     fallback: Callable[..., Any] | None = None
-    hooks: Mapping[str, Callable[..., Any]] = field(default_factory=lambda: MappingProxyType({}))
-    commands: Mapping[str, argparse.ArgumentParser] = field(
-        default_factory=lambda: MappingProxyType({})
-    )
+    hooks: Mapping[str, Callable[..., Any]] = field(default_factory=lambda: _NOTHING)
+    commands: Mapping[str, argparse.ArgumentParser] = field(default_factory=lambda: _NOTHING)
 
     @property
     def bundled(self) -> bool:

@@ -28,12 +28,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if arguments and not arguments[0].startswith("-"):
         if arguments[0] not in commands.choices:
-            parser = _contributed.parser_for(arguments.pop(0), parser.error)
+            parser = _contributed.parser_for(arguments.pop(0), commands.choices, parser.error)
         return _execute(parser.parse_args(arguments))
 
     # There is no command. The help lists the plugins' commands too, but imports none of them.
-    for name, plugin in {entry.name: plugin for entry, plugin in _contributed.declared()}.items():
-        commands.add_parser(name, help=f"added by the plugin {plugin!r}")
+    for entry, plugin in _contributed.announced():
+        if entry.name not in commands.choices:
+            commands.add_parser(entry.name, help=f"added by the plugin {plugin!r}")
     if parser.parse_args(arguments).version:
         return _execute(argparse.Namespace(command=_version))
     parser.print_help(sys.stderr)
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _execute(options: argparse.Namespace) -> int:
-    # A reader may leave early, as `head` does. That is no fault, but nor is it a check passed.
+    # The status if the output's reader leaves early, as `head` does. A check has not passed then.
     status = 1 if options.command in (_check.check, _doctor.doctor) else 0
     try:
         status = options.command(options) or 0
@@ -55,8 +56,7 @@ def _execute(options: argparse.Namespace) -> int:
     return status
 
 
-def _version(options: argparse.Namespace) -> int:
+def _version(options: argparse.Namespace) -> None:
     from importlib.metadata import version
 
     print("shardplug", version("shardplug"))
-    return 0

@@ -1,18 +1,12 @@
 """The kinds of argument that several commands take: counts, plugins' names and ops' patterns."""
 
 import argparse
-import contextlib
 import difflib
-import sys
-import warnings
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
 
-from shardplug.errors import PluginWarning
-
-if TYPE_CHECKING:
-    from shardplug import OpTable
+import shardplug
+from shardplug_cli._inventory import load_plugins
 
 
 def positive_int(text: str) -> int:
@@ -26,29 +20,17 @@ def whole_number(text: str, least: int = 0) -> int:
 
 
 def matches(spellings: Sequence[str], patterns: Sequence[str]) -> bool:
-    """Whether an op with these names is one that the patterns, if there are any, ask for."""
+    """Whether any name of an op matches any pattern. With no patterns, every op matches."""
     globs = [p if set(p) & set("*?") else f"*{p}*" for p in patterns] or ["*"]
     return any(fnmatchcase(name, glob) for name in spellings for glob in globs)
 
 
-def load_plugins() -> "OpTable":
-    """Load the plugins, and keep what they print meanwhile out of the command's output."""
-    from shardplug import op_table
-
-    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-        warnings.simplefilter("ignore", PluginWarning)  # the commands report failures themselves
-        return op_table()
-
-
-def require_plugin(name: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
-    """The plugin's row in `list-plugins`. A name that no plugin has is a usage error."""
-    from shardplug_cli import _inventory as inventory
-
-    load_plugins()
-    rows = {row["plugin"]: row for row in inventory.plugins()}
-    if name not in rows:
-        parser.error(no_such("plugin", name, rows))
-    return rows[name]
+def require_plugin(name: str, parser: argparse.ArgumentParser) -> "shardplug.Plugin":
+    """The plugin with this name, loaded or not. A name that no plugin has is a usage error."""
+    plugins = load_plugins().plugins
+    if name not in plugins:
+        parser.error(no_such("plugin", name, plugins))
+    return plugins[name]
 
 
 def no_such(noun: str, name: str, known: Iterable[str]) -> str:

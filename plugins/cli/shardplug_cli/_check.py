@@ -1,21 +1,20 @@
-"""`check`: its options, its progress and its report. `shardplug_testing._check` does the work."""
+"""`check`: its options, its progress and its report. `shardplug.testing.Checker` does the work."""
+
+from __future__ import annotations
 
 import argparse
 import contextlib
 import dataclasses
 import json
-import shutil
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from shardplug_cli._arguments import load_plugins, matches, positive_int, require_plugin
+import shardplug
+from shardplug import testing
+from shardplug.errors import PluginError
+from shardplug_cli._arguments import matches, positive_int, require_plugin
 from shardplug_cli._output import print_table
-
-if TYPE_CHECKING:
-    from shardplug import Implementation as Op
-    from shardplug import Plugin
-    from shardplug_testing._check.checker import Result
 
 _FEW = 20  # ops, up to which each is checked more deeply and gets a line of its own
 
@@ -56,23 +55,22 @@ def add_commands(commands: Any) -> None:
 
 
 def check(options: argparse.Namespace) -> int:
-    from shardplug_testing._server import shared_server
-
-    shared_server()  # it imports torch while this process does
-    from shardplug_testing._check.checker import BadSampleError
-
+    testing.RankPool.warm_up()  # it imports torch while this process does
     options.ranks = sorted(set(options.ranks))
-    row = require_plugin(options.plugin, options.parser)
-    if row["state"] != "loaded":
-        reason = row["error"] or "SHARDPLUG_DISABLE turns it off"
-        return _give_up(options, None, f"the plugin {options.plugin!r} is not loaded: {reason}")
-    plugin = load_plugins().plugins[options.plugin]
+    plugin = require_plugin(options.plugin, options.parser)
+    if plugin.state != "loaded":
+        reason = plugin.error or "SHARDPLUG_DISABLE turns it off"
+        return _give_up(options, f"the plugin {plugin.name!r} is not loaded: {reason}")
     ops = _chosen_ops(plugin, options)
     depth = options.depth or (3 if len(ops) <= _FEW else 1)
     try:
-        results = _check_ops(plugin, ops, depth, options)
-    except BadSampleError as error:
-        return _give_up(options, depth, str(error))
+        with (
+            contextlib.redirect_stdout(sys.stderr),  # what the plugin prints
+            testing.Checker(plugin, options.ranks, depth, options.timeout) as checker,
+        ):
+            results = _check_each(checker, ops)
+    except PluginError as error:
+        return _give_up(options, str(error), depth)
     if options.json:
         _print_json(options, depth, results)
     else:
@@ -81,47 +79,51 @@ def check(options: argparse.Namespace) -> int:
     return int(bool(totals["failed"] or (options.strict and totals["unchecked"])))
 
 
-def _chosen_ops(plugin: "Plugin", options: argparse.Namespace) -> "list[Op]":
-    """The plugin's ops that the patterns ask for. One that matches none is a usage error."""
-    from shardplug import op_name
-
-    every = [op for op in load_plugins().all_implementations if op.plugin == plugin.name]
-    names = {op: list(map(op_name, op.spellings)) for op in every}
+def _chosen_ops(
+    plugin: shardplug.Plugin, options: argparse.Namespace
+) -> list[shardplug.Implementation]:
+    """The plugin's ops that the patterns ask for. A pattern that matches none is a usage error."""
+    own = set(shardplug.op_table().all_implementations)  # it may also hold another plugin's
+    names = {
+        op: [*map(shardplug.op_name, op.spellings)] for op in plugin.implementations if op in own
+    }
     for pattern in options.patterns:
-        if not any(matches(names[op], [pattern]) for op in every):
+        if not any(matches(spellings, [pattern]) for spellings in names.values()):
             options.parser.error(f"no op of {plugin.name!r} matches {pattern!r}")
-    chosen = [op for op in every if matches(names[op], options.patterns)]
-    return sorted(chosen, key=lambda op: (op.name, plugin.implementations.index(op)))
+    chosen = [op for op in names if matches(names[op], options.patterns)]
+    return sorted(chosen, key=lambda op: op.name)
 
 
-def _check_ops(
-    plugin: "Plugin", ops: "list[Op]", depth: int, options: argparse.Namespace
-) -> "list[Result]":
-    from shardplug_testing._check.checker import Checker
+def _check_each(
+    checker: testing.Checker, ops: list[shardplug.Implementation]
+) -> list[testing.CheckResult]:
+    """Check the ops, with a progress bar on a terminal and an occasional line in a log."""
+    from tqdm import tqdm
 
-    results: list[Result] = []
-    progress = _Progress(len(ops))
-    try:
-        with (
-            contextlib.redirect_stdout(sys.stderr),  # what the plugin prints
-            contextlib.closing(Checker(plugin, options.ranks, depth, options.timeout)) as checker,
-        ):
-            for op in ops:
-                progress.show(results, op.name)
-                results.append(checker.check(op))
-    finally:
-        progress.erase()
+    results, failed, logged = [], 0, float("-inf")
+    with tqdm(ops, unit="op", leave=False, disable=None) as progress:
+        for number, op in enumerate(progress, 1):
+            line = f"[{number}/{len(ops)}{f', {failed} failed' if failed else ''}] {op.name}"
+            progress.set_description_str(line)
+            if progress.disable and (len(ops) <= _FEW or time.monotonic() > logged + 10):
+                print(line, file=sys.stderr, flush=True)
+                logged = time.monotonic()
+            results.append(checker.check(op))
+            if results[-1].status == "failed":
+                failed += 1
+                if len(ops) > _FEW:  # the report is still far off
+                    progress.write(f"failed: {op.name}", sys.stderr)
     return results
 
 
-def _give_up(options: argparse.Namespace, depth: int | None, error: str) -> int:
+def _give_up(options: argparse.Namespace, error: str, depth: int | None = None) -> int:
     if options.json:
         _print_json(options, depth, [], error)
     print(f"shardplug check: {error}", file=sys.stderr)
     return 1
 
 
-def _totals(results: "list[Result]") -> dict[str, int]:
+def _totals(results: list[testing.CheckResult]) -> dict[str, int]:
     statuses = [result.status for result in results]
     return {status: statuses.count(status) for status in ("passed", "failed", "unchecked")}
 
@@ -129,7 +131,7 @@ def _totals(results: "list[Result]") -> dict[str, int]:
 def _print_json(
     options: argparse.Namespace,
     depth: int | None,
-    results: "list[Result]",
+    results: list[testing.CheckResult],
     error: str | None = None,
 ) -> None:
     asked = {"plugin": options.plugin, "ranks": options.ranks, "depth": depth}
@@ -137,7 +139,7 @@ def _print_json(
     print(json.dumps({**asked, **_totals(results), "error": error, "ops": rows}, indent=2))
 
 
-def _print_text(options: argparse.Namespace, results: "list[Result]") -> None:
+def _print_text(options: argparse.Namespace, results: list[testing.CheckResult]) -> None:
     listed = [r for r in results if len(results) <= _FEW or r.status != "passed" or r.notes]
     if listed:
         notes = ["notes"] if any(result.notes for result in listed) else []
@@ -154,7 +156,7 @@ def _print_text(options: argparse.Namespace, results: "list[Result]") -> None:
     print(f"{options.plugin}: {summary if results else 'it has no ops to check'}")
 
 
-def _row(result: "Result") -> dict[str, Any]:
+def _row(result: testing.CheckResult) -> dict[str, Any]:
     passed = result.status == "passed"
     compared = "values, gradients" if result.gradients else "values"
     return {
@@ -166,31 +168,5 @@ def _row(result: "Result") -> dict[str, Any]:
     }
 
 
-def _title(result: "Result") -> str:
+def _title(result: testing.CheckResult) -> str:
     return f"{result.op} for {result.spec}" if result.spec else result.op
-
-
-class _Progress:
-    """One line that changes on a terminal. In a log, a line for each op or every ten seconds."""
-
-    def __init__(self, total: int) -> None:
-        self._total, self._shown, self._live = total, float("-inf"), sys.stderr.isatty()
-
-    def show(self, done: "list[Result]", name: str) -> None:
-        if self._total > _FEW and done and done[-1].status == "failed":  # the report is far off
-            self.erase()
-            print(f"failed: {done[-1].op}", file=sys.stderr)
-        failed = _totals(done)["failed"]
-        failures = f", {failed} failed" if failed else ""
-        line = f"[{len(done) + 1}/{self._total}{failures}] {name}"
-        if self._live:
-            self.erase()
-            width = shutil.get_terminal_size().columns - 1
-            print(line[:width], end="", file=sys.stderr, flush=True)
-        elif self._total <= _FEW or time.monotonic() > self._shown + 10:
-            print(line, file=sys.stderr, flush=True)
-            self._shown = time.monotonic()
-
-    def erase(self) -> None:
-        if self._live:
-            print("\r\033[K", end="", file=sys.stderr, flush=True)

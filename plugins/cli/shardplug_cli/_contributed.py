@@ -2,43 +2,37 @@
 
 import argparse
 import contextlib
-import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from shardplug._plugins import commands, discovery
-from shardplug_cli._arguments import load_plugins, no_such
+from shardplug import read_commands, settings
+from shardplug.errors import PluginError
+from shardplug_cli._arguments import no_such
+from shardplug_cli._inventory import load_plugins
 
 
-def declared() -> list[tuple[EntryPoint, str]]:
+def announced() -> list[tuple[EntryPoint, str]]:
     """The entry points that announce a command, each with the name of the plugin it belongs to."""
     plugins = {_package(entry): entry.name for entry in entry_points(group="shardplug")}
-    found = [
-        (entry, plugins.get(_package(entry), entry.name))
-        for entry in entry_points(group="shardplug.commands")
-        if entry.name not in commands.BUILT_IN
-    ]
-    enabled = [item for item in found if not discovery.disabling(item[1])]
-    return sorted(enabled, key=lambda item: (item[0].name, item[0].value))
+    entries = sorted(entry_points(group="shardplug.commands"), key=lambda e: (e.name, e.value))
+    found = [(entry, plugins.get(_package(entry), entry.name)) for entry in entries]
+    return [(entry, plugin) for entry, plugin in found if not settings.is_disabled(plugin)]
 
 
-def parser_for(name: str, fail: Callable[[str], NoReturn]) -> argparse.ArgumentParser:
-    """The parser of a plugin's command. Only one that no entry point announces loads them all."""
-    announced = declared()
-    entries = [entry for entry, _ in announced if entry.name == name]
-    known = [*commands.BUILT_IN, *(entry.name for entry, _ in announced)]
-    if entries:
-        offers = {entry.value: _load(entry) for entry in entries}
-    else:
-        plugins = load_plugins().plugins.values()
-        offers = {
-            plugin.name: plugin.commands[name] for plugin in plugins if name in plugin.commands
-        }
-        known += [command for plugin in plugins for command in plugin.commands]
+def parser_for(
+    name: str, built_in: Collection[str], fail: Callable[[str], NoReturn]
+) -> argparse.ArgumentParser:
+    """The parser of a plugin's command. Unless it is announced, all plugins have to be loaded."""
+    entries = [entry for entry, _ in announced()]
+    offers = {entry.value: _load(entry) for entry in entries if entry.name == name}
     if not offers:
-        fail(no_such("command", name, known))
+        plugins = load_plugins().plugins.values()
+        offers = {p.name: p.commands[name] for p in plugins if name in p.commands}
+        if not offers:
+            added = [command for plugin in plugins for command in plugin.commands]
+            fail(no_such("command", name, [*built_in, *(entry.name for entry in entries), *added]))
     if len(offers) > 1:
         rivals = " and ".join(map(repr, offers))
         fail(f"{rivals} each add the command {name!r}. Turn one off with SHARDPLUG_DISABLE")
@@ -47,32 +41,15 @@ def parser_for(name: str, fail: Callable[[str], NoReturn]) -> argparse.ArgumentP
 
 def _load(entry: EntryPoint) -> argparse.ArgumentParser:
     """The parser of the command that this entry point announces. Exits if it is faulty."""
-    parsers: dict[str, argparse.ArgumentParser] = {}
-    faults = []
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            for hook in _hooks(entry.load()):
-                added, wrong = commands.read(hook)
-                parsers |= added
-                faults += wrong
+            if parser := read_commands(entry.load()).get(entry.name):
+                return parser
+        fault = "it has no shardplug_commands, marked with @hookimpl, that adds this command"
     except Exception as error:
-        faults.append(f"{type(error).__name__}: {error}")
-    if not faults and entry.name not in parsers:
-        faults.append("it has no shardplug_commands, marked with @hookimpl, that adds this command")
-    if faults:
-        sys.exit(f"shardplug: cannot load {entry.name!r} from {entry.value}: {'; '.join(faults)}")
-    return parsers[entry.name]
-
-
-def _hooks(plugin: object) -> list[Callable[..., Any]]:
-    """The plugin's `shardplug_commands` hooks. The plugin manager would import torch."""
-    names = [n for n in dir(plugin) if inspect.isroutine(inspect.getattr_static(plugin, n, None))]
-    marks = {name: getattr(getattr(plugin, name), "shardplug_impl", None) for name in names}
-    return [
-        getattr(plugin, name)
-        for name, mark in marks.items()
-        if mark and (mark.get("specname") or name) == "shardplug_commands"
-    ]
+        is_invalid = isinstance(error, PluginError) and error.plugin is not None
+        fault = str(error) if is_invalid else f"{type(error).__name__}: {error}"
+    sys.exit(f"shardplug: cannot load {entry.name!r} from {entry.value}: {fault}")
 
 
 def _package(entry: EntryPoint) -> str:

@@ -16,7 +16,7 @@ import shardplug
 from shardplug import settings
 from shardplug.hookspecs import API_VERSION
 from shardplug_cli import _contributed
-from shardplug_cli._arguments import load_plugins
+from shardplug_cli import _inventory as inventory
 
 _SETTINGS = (settings.fallback, settings.check, settings.timeout, settings.gather_limit)
 
@@ -69,44 +69,24 @@ def _versions() -> dict[str, str | None]:
 
 
 def _examine(report: dict[str, Any]) -> None:
-    from shardplug_testing._server import shared_server
-
-    if not hasattr(os, "fork"):
-        _examine_plugins(report)
-        _examine_wrappers(report)
-        report["warnings"].append("the self-test needs fork, which this system lacks")
-        return
-    shared_server()  # it imports torch while this process does
-    _examine_plugins(report)
-    _examine_wrappers(report)
-    _examine_ranks(report)
-
-
-def _examine_plugins(report: dict[str, Any]) -> None:
-    from shardplug_cli import _inventory as inventory
-
-    load_plugins()
-    report["plugins"] = plugins = inventory.plugins(with_notes=True)
+    if can_fork := hasattr(os, "fork"):
+        shardplug.testing.RankPool.warm_up()  # it imports torch while this process does
     report["conflicts"] = _conflicts()
+    report["plugins"] = plugins = inventory.plugins()
     problems = report["problems"]
     problems += [f"the plugin {p['plugin']!r} failed: {p['error']}" for p in plugins if p["error"]]
     problems += [
         f"{' and '.join(map(repr, each['plugins']))} conflict over {each['what']}"
         for each in report["conflicts"]
     ]
-    report["warnings"] += [
-        f"SHARDPLUG_DISABLE names {name!r}, which is not installed"
-        for name in inventory.unknown_disabled()
-    ]
-
-
-def _examine_wrappers(report: dict[str, Any]) -> None:
-    """Raises on a torch that shardplug refuses, where no rank would start either."""
-    from shardplug._api import _patches
-
+    report["warnings"] += inventory.disable_warnings()
     report["wrappers"] = "failed"
-    _patches.self_test.require_working_wrappers()
+    shardplug.check_torch()  # if this raises, no rank would start either
     report["wrappers"] = "passed"
+    if can_fork:
+        _examine_ranks(report)
+    else:
+        report["warnings"].append("the self-test needs fork, which this system lacks")
 
 
 def _examine_ranks(report: dict[str, Any]) -> None:
@@ -116,7 +96,7 @@ def _examine_ranks(report: dict[str, Any]) -> None:
         warnings.simplefilter("default")
         warnings.simplefilter("ignore", shardplug.errors.PluginWarning)
         try:
-            report["transport"] = pool.run(_transport)[0]
+            report["transport"] = pool.run(lambda: shardplug.group_of().transport.name)[0]
             pool.run(_self_test)
             report["self_test"] = "passed"
         except RankError as error:
@@ -127,30 +107,25 @@ def _examine_ranks(report: dict[str, Any]) -> None:
 
 def _conflicts() -> list[dict[str, Any]]:
     """Each op, sharder, fallback or command to which several plugins have an equal claim."""
-    from shardplug_cli import _inventory as inventory
-
+    table = inventory.load_plugins()
     claims: dict[str, set[str]] = defaultdict(set)
-    for row in inventory.ops():
-        what = row["op"] + (f" for {row['spec']}" if row["spec"] else "")
-        claims[f"{what} at priority {row['priority']}"].add(row["plugin"])
+    for op in table.all_implementations:
+        what = op.name + (f" for {op.spec.__name__}" if op.spec else "")
+        claims[f"{what} at priority {op.priority}"].add(op.plugin)
     for row in inventory.sharders():
         claims[f"the sharder {row['name']!r} at priority {row['priority']}"].add(row["plugin"])
-    for plugin in load_plugins().plugins.values():
+    for plugin in table.plugins.values():
         if plugin.fallback and not plugin.bundled:
             claims["the fallback"].add(plugin.name)
         for name in plugin.commands:
             claims[f"the command {name!r}"].add(plugin.name)
-    for entry, name in _contributed.declared():
+    for entry, name in _contributed.announced():
         claims[f"the command {entry.name!r}"].add(name)
     return [{"what": k, "plugins": sorted(names)} for k, names in claims.items() if len(names) > 1]
 
 
-def _transport() -> str:
-    return shardplug.group_of().transport.name
-
-
 def _self_test() -> None:
-    """Each kind of collective by itself, and then two layers and their gradients."""
+    """Run on both ranks. It tests each kind of collective, and then two sharded layers."""
     import torch
 
     from shardplug.testing import assert_equals_dense

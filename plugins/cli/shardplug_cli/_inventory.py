@@ -1,38 +1,45 @@
 """The op table as rows of plain data, for the commands to show."""
 
+import contextlib
 import inspect
+import sys
+import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from typing import Any
 
-from shardplug import Implementation, op_name, op_table
-from shardplug._plugins.settings_check import setting_faults as setting_faults
-from shardplug._plugins.settings_check import unknown_disabled as unknown_disabled
+import shardplug  # not its names, as each of those would import torch
+from shardplug.errors import PluginWarning
 
 Row = dict[str, Any]
 
 
+def load_plugins() -> "shardplug.OpTable":
+    """Load the plugins, and keep what they print meanwhile out of the command's output."""
+    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.simplefilter("ignore", PluginWarning)  # the commands report failures themselves
+        return shardplug.op_table()
+
+
 def ops() -> list[Row]:
     """A row for each implementation: by op, and then in the order they are tried."""
-    every = op_table().all_implementations
-    by_op = defaultdict(list)
-    for each in every:
+    table, by_op, rows = shardplug.op_table(), defaultdict(list), []
+    for each in table.all_implementations:
         by_op[each.spellings[0]].append(each)
-    rows = []
-    for each in every:
-        rivals = by_op[each.spellings[0]]
-        tied = [r for r in rivals if (r.priority, r.spec) == (each.priority, each.spec)]
-        later = [r for r in rivals[rivals.index(each) :] if r not in tied and _overlap(each, r)]
+    for each in table.all_implementations:
+        same_op = by_op[each.spellings[0]]
+        later = [r for r in same_op[same_op.index(each) :] if r.plugin != each.plugin]
+        tied = [r for r in same_op if (r.priority, r.spec) == (each.priority, each.spec)]
+        overridden = [r.plugin for r in later if r not in tied and _overlap(each.spec, r.spec)]
         rows.append(
             {
                 "op": each.name,
                 "plugin": each.plugin,
-                "distribution": op_table().plugins[each.plugin].distribution,
+                "distribution": table.plugins[each.plugin].distribution,
                 "spec": each.spec and each.spec.__name__,
                 "priority": each.priority,
-                "overrides": _other_plugins(each, later),
-                "conflicts": _other_plugins(each, tied),
-                "spellings": list(dict.fromkeys(map(op_name, each.spellings))),
+                "overrides": list(dict.fromkeys(overridden)),
+                "conflicts": [r.plugin for r in tied if r is not each],
+                "spellings": list(dict.fromkeys(map(shardplug.op_name, each.spellings))),
                 "source": each.source,
             }
         )
@@ -41,7 +48,7 @@ def ops() -> list[Row]:
 
 def sharders() -> list[Row]:
     """A row for each sharder, by name."""
-    table = op_table()
+    table = shardplug.op_table()
     return [
         {
             "name": kind.name,
@@ -60,41 +67,42 @@ def sharders() -> list[Row]:
     ]
 
 
-def plugins(with_notes: bool = False) -> list[Row]:
+def plugins() -> list[Row]:
     """A row for each entry point, loaded or not, and for each plugin registered by hand."""
-    table = op_table()
+    table = shardplug.op_table()
     counts = Counter(each.plugin for each in table.all_implementations)
-    notes = table.hooks("shardplug_status") if with_notes else {}
     return [
         {
             "plugin": name,
             "distribution": plugin.distribution,
             "version": plugin.version,
-            "entry_point": plugin.entry_point,
+            "entry_point": plugin.entry_point and plugin.entry_point.value,
             "state": plugin.state,
             "ops": counts[name],
             "sharders": len(plugin.sharders),
             "hooks": sorted(plugin.hooks),
             "error": plugin.error,
-            "note": _note(notes[name]) if name in notes else None,
+            "note": _note(plugin),
         }
         for name, plugin in sorted(table.plugins.items())
     ]
 
 
-def _note(hook: Callable[[], object]) -> str | None:
+def disable_warnings() -> list[str]:
+    """A warning for each name in SHARDPLUG_DISABLE that turns nothing off."""
+    installed = [name for name, p in shardplug.op_table().plugins.items() if p.entry_point]
+    unknown = shardplug.settings.unknown_disabled(installed)
+    return [f"SHARDPLUG_DISABLE names {name!r}, which is not installed" for name in unknown]
+
+
+def _note(plugin: "shardplug.Plugin") -> str | None:
     try:
-        note = hook()
+        note = plugin.hooks.get("shardplug_status", lambda: None)()
     except Exception as error:
         return f"its shardplug_status raised {error!r}"
     return None if note is None else str(note)
 
 
-def _overlap(first: Implementation, second: Implementation) -> bool:
-    """Whether one tensor's spec can suit both."""
-    one, other = first.spec, second.spec
+def _overlap(one: type | None, other: type | None) -> bool:
+    """Whether one tensor could suit both of these classes of spec."""
     return one is None or other is None or issubclass(one, other) or issubclass(other, one)
-
-
-def _other_plugins(own: Implementation, rivals: list[Implementation]) -> list[str]:
-    return list(dict.fromkeys(rival.plugin for rival in rivals if rival.plugin != own.plugin))

@@ -22,11 +22,10 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher import api as launcher
 
-from shardplug_testing._report import name_signal
-
 _PR_SET_CHILD_SUBREAPER = 36
 
-#: A rank and its exit status, where -N means signal N. `_rank` adds more if it gets the chance.
+#: A rank and its exit status, where -N means signal N. A rank that can do so leaves a record
+#: with more keys: see `_rank._record`. `knock_on` means that it only heard of another's failure.
 _Failure = dict[str, Any]
 
 
@@ -106,7 +105,7 @@ class _Agent(LocalElasticAgent):
             if self.verbose:
                 _report(self.causes, verbose=True)
             self.restarts += 1
-            why = _fate(self.causes[0], self.causes[0].get("summary", ""))
+            why = _describe(self.causes[0], self.causes[0].get("summary", ""))
             _say(f"restarting ({self.restarts} of {worker_group.spec.max_restarts}) because {why}")
         else:
             _say("restarting because another machine has joined the job, or has restarted")
@@ -148,7 +147,7 @@ def _set_threads(threads: int | None, ranks: int) -> None:
 
 
 def _cores() -> int:
-    """torch's own choice, cut down to this process's affinity and its container's quota."""
+    """torch's default thread count, limited by this process's affinity and container quota."""
     limits = [torch.get_num_threads()]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -159,7 +158,7 @@ def _cores() -> int:
 
 
 def _loopback_store() -> TCPStore:
-    """The rendezvous, on a free port that only this machine reaches. torch's listens everywhere."""
+    """A rendezvous store on a free loopback port. torch's own would listen on every address."""
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     listener = socket.create_server(("127.0.0.1", 0))
@@ -190,19 +189,22 @@ def _report(causes: Sequence[_Failure], verbose: bool) -> int:
         # Only a rank that left a record can have failed because of another.
         if verbose or failure is causes[0] or "knock_on" not in failure:
             print(failure.get("traceback", ""), end="", file=sys.stderr)
-            _say(_fate(failure, "the error above"))
+            _say(_describe(failure, "the error above"))
     status: int = causes[0]["status"]
     return 128 - status if status < 0 else status
 
 
 def _reader_has_left(causes: Sequence[_Failure]) -> bool:
+    """Whether the job ended because its output went to a pipe that closed, as under `head`."""
     return any(failure["status"] == -signal.SIGPIPE for failure in causes)
 
 
-def _fate(failure: _Failure, error: str) -> str:
+def _describe(failure: _Failure, error: str) -> str:
+    """Say how a rank ended. `error` is what to call its exception, if it raised one."""
     rank, status = failure["rank"], failure["status"]
     if status < 0:
-        return f"rank {rank} was killed by signal {name_signal(-status)}"
+        names = {known.value: known.name for known in signal.Signals}  # real-time ones have none
+        return f"rank {rank} was killed by signal {names.get(-status, f'SIG{-status}')}"
     how = f"raised {error}" if failure.get("traceback") else f"exited with status {status}"
     return f"rank {rank} {how}"
 

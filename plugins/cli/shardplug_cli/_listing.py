@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from shardplug_cli._arguments import load_plugins, matches, require_plugin
+from shardplug_cli import _inventory as inventory
+from shardplug_cli._arguments import matches, require_plugin
+from shardplug_cli._inventory import Row
 from shardplug_cli._output import print_table
-
-Row = dict[str, Any]
 
 
 def add_commands(commands: Any) -> None:
@@ -38,9 +38,7 @@ def _add(commands: Any, name: str, command: Any, summary: str) -> argparse.Argum
     return parser
 
 
-def _list_ops(options: argparse.Namespace) -> int:
-    from shardplug_cli import _inventory as inventory
-
+def _list_ops(options: argparse.Namespace) -> None:
     plugins = _chosen_plugins(options)
     rows = [
         row
@@ -52,25 +50,19 @@ def _list_ops(options: argparse.Namespace) -> int:
     ]
     columns = ["op", "plugin", "distribution", "spec", "priority", "overrides", "conflicts"]
     _show(rows, columns, options.json, "ops")
-    return 0
 
 
-def _list_sharders(options: argparse.Namespace) -> int:
-    from shardplug_cli import _inventory as inventory
-
+def _list_sharders(options: argparse.Namespace) -> None:
     plugins = _chosen_plugins(options)
     rows = [row for row in inventory.sharders() if row["plugin"] in plugins]
     columns = ["name", "plugin", "distribution", "priority", "modules", "conflicts", "summary"]
     _show(rows, columns, options.json, "sharders")
-    return 0
 
 
-def _list_plugins(options: argparse.Namespace) -> int:
-    from shardplug_cli import _inventory as inventory
-
-    load_plugins()
+def _list_plugins(options: argparse.Namespace) -> None:
+    inventory.load_plugins()
     with contextlib.redirect_stdout(sys.stderr):  # the notes come from the plugins' own code
-        rows = inventory.plugins(with_notes=True)
+        rows = inventory.plugins()
     if not options.json:
         rows = [{**row, "provides": _provides(row)} for row in rows]
     columns = ["plugin", "distribution", "version", "state", "provides"]
@@ -80,9 +72,8 @@ def _list_plugins(options: argparse.Namespace) -> int:
     ]
     if notes and not options.json:
         print("", *notes, sep="\n")
-    for name in inventory.unknown_disabled():
-        _warn(f"SHARDPLUG_DISABLE names {name!r}, which is not installed")
-    return 0
+    for warning in inventory.disable_warnings():
+        _warn(warning)
 
 
 def _provides(row: Row) -> list[str]:
@@ -94,15 +85,13 @@ def _provides(row: Row) -> list[str]:
 
 def _chosen_plugins(options: argparse.Namespace) -> list[str]:
     """The names given with --plugin, or else all. Warns of plugins whose rows will be missing."""
-    from shardplug_cli import _inventory as inventory
-
-    loaded = list(load_plugins().plugins)
+    plugins = inventory.load_plugins().plugins
     for name in options.plugin or ():
         require_plugin(name, options.parser)
-    for row in inventory.plugins():
-        if row["state"] == "failed":
-            _warn(f"the plugin {row['plugin']!r} failed to load: see `shardplug list-plugins`")
-    return options.plugin or loaded
+    for name in sorted(plugins):
+        if plugins[name].state == "failed":
+            _warn(f"the plugin {name!r} failed to load: see `shardplug list-plugins`")
+    return options.plugin or list(plugins)
 
 
 def _show(rows: Sequence[Row], columns: Sequence[str], as_json: bool, noun: str) -> None:
@@ -110,10 +99,9 @@ def _show(rows: Sequence[Row], columns: Sequence[str], as_json: bool, noun: str)
         print(json.dumps(rows, indent=2))
     elif not rows:
         print(f"no {noun} found", file=sys.stderr)
-    elif any(row.get("conflicts") for row in rows):
-        print_table(rows, columns)
     else:
-        print_table(rows, [column for column in columns if column != "conflicts"])
+        has_conflicts = any(row.get("conflicts") for row in rows)
+        print_table(rows, [name for name in columns if name != "conflicts" or has_conflicts])
 
 
 def _warn(message: str) -> None:

@@ -1,4 +1,4 @@
-"""Printing tables, and noticing that nobody reads them."""
+"""Prints tables, and detects an output pipe that has closed."""
 
 import select
 from collections.abc import Mapping, Sequence

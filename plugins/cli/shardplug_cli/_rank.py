@@ -39,7 +39,7 @@ def main() -> None:
     try:
         _execute(script, is_module)
     except BaseException as error:
-        if os.getpid() != pid:  # a fork of the script's own
+        if os.getpid() != pid:  # this is a process that the script forked
             sys.excepthook = sys.__excepthook__
         elif isinstance(error, BrokenPipeError) and reader_has_left():
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -64,7 +64,7 @@ def _execute(script: str, is_module: bool) -> None:
 
 
 def _watch(launcher: int, folder: Path) -> None:
-    """End this rank and its children if the launcher is killed, which leaves it no time to."""
+    """End this rank and its children if the launcher is killed before it can end them."""
     while os.getppid() == launcher:
         time.sleep(0.25)
     shutil.rmtree(folder, ignore_errors=True)

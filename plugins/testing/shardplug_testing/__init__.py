@@ -6,16 +6,29 @@ from typing import TYPE_CHECKING
 from shardplug_testing._pool import RankPool
 from shardplug_testing._report import RankError
 
-__all__ = ["RankError", "RankPool", "assert_collectives", "assert_equals_dense", "sample_specs"]
+__all__ = [
+    "CheckResult",
+    "Checker",
+    "RankError",
+    "RankPool",
+    "assert_collectives",
+    "assert_equals_dense",
+    "sample_specs",
+]
+# These need torch, so they load on first use: pytest imports this package in every run.
+_MODULES = {
+    **dict.fromkeys(("CheckResult", "Checker"), "_check.checker"),
+    **dict.fromkeys(("assert_collectives", "assert_equals_dense"), "_asserts"),
+    "sample_specs": "_sweep",
+}
 
 if TYPE_CHECKING:
     from shardplug_testing._asserts import assert_collectives, assert_equals_dense
+    from shardplug_testing._check.checker import Checker, CheckResult
     from shardplug_testing._sweep import sample_specs
 else:
 
     def __getattr__(name: str) -> object:
-        # These need torch, and pytest imports this package in every run.
-        if name not in __all__:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = "_sweep" if name == "sample_specs" else "_asserts"
-        return getattr(import_module(f"{__name__}.{module}"), name)
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

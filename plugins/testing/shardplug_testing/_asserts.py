@@ -9,15 +9,10 @@ import torch
 from torch import Tensor
 
 import shardplug
-from shardplug import checksum
-from shardplug._collectives.counting import CollectiveCount, count_collectives
-from shardplug._collectives.group import Group
-from shardplug._layout.layout import Layout
-from shardplug._layout.specs import ShardingSpec
-from shardplug._tensor import moves
-from shardplug._tensor.nested import parts, replace_tensors
-from shardplug._tensor.sharded import tag
+from shardplug import CollectiveCount, Group, Layout, ShardingSpec, checksum, count_collectives
+from shardplug._tensor.nested import parts
 from shardplug.errors import MismatchError
+from shardplug.rules import View, replace_tensors
 from shardplug_testing._sweep import Case, sample_cases
 
 _KINDS = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
@@ -203,7 +198,8 @@ def writable(x: Tensor) -> Tensor:
     """A copy that is neither a leaf nor a view, made without any op of the plugins under test."""
     if (layout := shardplug.layout_of(x)) is None:
         return x.clone()
-    return tag(moves.arranged(shardplug.to_local(x, layout).clone(), layout), layout.fresh)
+    shape, strides = layout.local_shape, layout.local_strides
+    return View(layout.fresh, lambda local: local.new_empty_strided(shape, strides).copy_(local))(x)
 
 
 def _cut(x: Tensor) -> object:

@@ -53,6 +53,11 @@ class RankPool:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @staticmethod
+    def warm_up() -> None:
+        """Start importing torch in the background, so that the first `run` of a pool waits less."""
+        shared_server()
+
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         """Call `function(*args, **kwargs)` on every rank, and return the results in rank order.
 

@@ -17,9 +17,7 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from shardplug import op_table, unregister_plugin
-from shardplug._drift import checks as spot_checks
-from shardplug._runtime import existing_group
+from shardplug import groups_in_use, op_table, unregister_plugin
 from shardplug.errors import CollectiveError, FallbackWarning
 from shardplug_testing._pickling import dumps
 from shardplug_testing._report import Outcome
@@ -92,7 +90,9 @@ def _reset() -> None:
     torch.set_grad_enabled(True)
     torch.set_anomaly_enabled(False)
     FallbackWarning.issued.clear()
-    spot_checks.reset_all()
+    for group in groups_in_use().values():
+        if group.spot_checks:
+            group.spot_checks.reset()
     random.seed(0)
     numpy.random.seed(0)
     torch.manual_seed(0)
@@ -103,11 +103,11 @@ def _plugins() -> dict[str, object]:
 
 
 def _position(world: dist.ProcessGroup) -> object:
-    """How far this rank has got with the default group, or None if that is beyond use."""
+    """A value that is equal on ranks that are in step. None if the default group is unusable."""
     if dist.group.WORLD is not world:
         return None
-    group = existing_group(world)
-    return () if group is None else group.health.position
+    group = groups_in_use().get(world)
+    return () if group is None else group.position
 
 
 def _set_environment(env: dict[str, str]) -> None:

@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import NoReturn
 
 # Optimizers and backward passes import dynamo on first use, which would take each rank seconds.
-_PRELOAD = ("torch", "torch._dynamo", "shardplug._api", "shardplug_testing._rank")
+_PRELOAD = ("torch", "torch._dynamo", "shardplug_testing._rank")
 _MAIN = "import sys; sys.path[:] = sys.argv[3:]; import shardplug_testing._server as s; s.main()"
 
 

@@ -5,13 +5,13 @@ import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
-from shardplug import Implementation, Plugin, op_table
-from shardplug._plugins.spellings import op_name
+from shardplug import Implementation, Plugin, op_name, op_table
+from shardplug.errors import PluginError
 from shardplug_testing._check import cases, samples, snippet, trial
 from shardplug_testing._check.samples import Sample
 from shardplug_testing._pool import RankPool
@@ -25,7 +25,7 @@ _SHRINK_TRIES = {"differs": 80, "raises": 8, "hangs": 0}
 
 
 @dataclass
-class Result:
+class CheckResult:
     """What was found of one implementation."""
 
     op: str
@@ -59,24 +59,33 @@ class _Failure:
         return self.kind, "gradient" in text, "nan" in text
 
 
-class BadSampleError(ValueError):
-    """One of the plugin's hooks for samples is at fault."""
-
-
 class Checker:
-    """Checks the ops of one plugin, on pools of ranks that it keeps until it is closed."""
+    """Compares a plugin's implementations with dense torch, as `shardplug check` does.
 
-    def __init__(self, plugin: Plugin, sizes: Sequence[int], depth: int, timeout: float) -> None:
+    It keeps a pool for each number of `ranks`, so use it in a `with` block. `depth` and `timeout`
+    are the command's options. Raises `PluginError` if the plugin's `shardplug_samples` is faulty.
+    """
+
+    def __init__(
+        self,
+        plugin: Plugin,
+        ranks: Sequence[int] = (1, 2, 3, 4),
+        depth: int = 3,
+        timeout: float = 60,
+    ) -> None:
         self._plugin, self._depth = plugin, depth
         # The group's own limit comes first, because its error says who waits for whom.
         env = {"SHARDPLUG_FALLBACK": "warn", "SHARDPLUG_TIMEOUT": str(timeout / 2)}
-        self._pools = {size: RankPool(size, env=env, timeout=timeout) for size in sorted(sizes)}
+        self._pools = {size: RankPool(size, env=env, timeout=timeout) for size in sorted(ranks)}
         # Some dense kernels corrupt memory on arguments that do not fit, as shrinking may give.
         self._scratch = RankPool(1, timeout=timeout)
         self._specs = plugin.hooks.get("shardplug_sample_specs")
         self._calls = self._given_calls()
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
         for pool in (*self._pools.values(), self._scratch):
             pool.close()
 
@@ -87,20 +96,25 @@ class Checker:
         try:
             calls = list(hook() or ()) if hook else []
         except Exception as error:
-            raise BadSampleError(f"shardplug_samples raised {error!r}") from error
+            raise PluginError(None, f"shardplug_samples raised {error!r}") from error
         known = {spelling for op in self._plugin.implementations for spelling in op.spellings}
         for call in calls:
             if not isinstance(call, functools.partial):
                 form = "functools.partial(op, *args, **kwargs)"
-                raise BadSampleError(f"shardplug_samples gives calls as {form}, not {call!r}")
+                raise PluginError(None, f"shardplug_samples gives calls as {form}, not {call!r}")
             if call.func not in known:
                 name = op_name(call.func)
-                raise BadSampleError(f"shardplug_samples has {name}, which is not one of its ops")
+                raise PluginError(
+                    None, f"shardplug_samples has {name}, which is not one of its ops"
+                )
         return calls
 
-    def check(self, op: Implementation) -> Result:
+    def check(self, op: Implementation) -> CheckResult:
+        """Check one of the plugin's `implementations`."""
+        if op not in self._plugin.implementations:
+            raise ValueError(f"{op.name} is not from the implementations of {self._plugin.name!r}")
         spec = op.spec
-        result = Result(op.name, spec.__name__ if spec else None, op.source)
+        result = CheckResult(op.name, spec.__name__ if spec else None, op.source)
         torch.manual_seed(0)
         with warnings.catch_warnings(action="ignore"):
             try:
@@ -110,7 +124,7 @@ class Checker:
                     result.code = snippet.write(
                         op, failure.sample, failure.size, failure.case, failure.calls
                     )
-            except BadSampleError as error:
+            except PluginError as error:
                 result.status, result.error = "failed", str(error)
         others = (x for x in op_table().all_implementations if op.spellings[0] in x.spellings)
         rivals = {other.plugin for other in others if other.priority >= op.priority}
@@ -118,12 +132,14 @@ class Checker:
             result.notes.append(f"in use, the plugin {rival!r} may come before it")
         return result
 
-    def _explore(self, op: Implementation, result: Result) -> _Failure | None:
+    def _explore(self, op: Implementation, result: CheckResult) -> _Failure | None:
         """Try all of the plugin's samples, and OpInfo's until enough of them have been served."""
         try:
             own = list(samples.from_plugin(op, self._calls))
         except Exception as error:
-            raise BadSampleError(f"dense torch rejects the plugin's sample: {error!r}") from error
+            raise PluginError(
+                None, f"dense torch rejects the plugin's sample: {error!r}"
+            ) from error
         large, small = samples.from_opinfo(op)
         tried = planned = refused = 0
         sizes = set[int]()  # the numbers of ranks on which it has served a case
@@ -179,7 +195,9 @@ class Checker:
             try:
                 found = cases.narrowed(shapes, size, depth, op.spec, self._specs)
             except Exception as error:
-                raise BadSampleError(f"shardplug_sample_specs, for {shapes}: {error!r}") from error
+                raise PluginError(
+                    None, f"shardplug_sample_specs, for {shapes}: {error!r}"
+                ) from error
         found = [case for case in found if not any(case[at] for at in sample.scalars)]
         # What was cached from a layout's first call must be right at its later ones.
         return found + found[turn % 2 :: 6] * (_CALLS - 1)
@@ -222,7 +240,7 @@ class Checker:
                 tries -= 1
                 try:
                     layouts = self._cases(op, sample, size, _SHRINK_DEPTH, 0)
-                except BadSampleError:
+                except PluginError:
                     continue
                 found = self._run(op, sample, layouts, size)
                 if isinstance(found, _Failure) and found.symptom == failure.symptom:

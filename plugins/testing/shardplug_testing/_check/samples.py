@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardplug import Implementation, _torch
-from shardplug._tensor.calls import map_tensors, tensors_in
+from shardplug import Implementation
+from shardplug.rules import composite, map_tensors, tensors_in
 
 #: Positional and keyword arguments.
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -55,9 +55,9 @@ class Sample:
 
 @functools.cache
 def database() -> list[Any]:
-    """OpInfo's entries."""
+    """OpInfo's entries. Importing them takes seconds, and changes torch's global settings."""
     with warnings.catch_warnings(action="ignore"):
-        module = _torch.opinfo_module()
+        from torch.testing._internal import common_methods_invocations as module
     # This wrapper hides that a call draws random numbers, which is how such samples are found.
     mock.patch.object(module, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k)).start()
     return module.op_db
@@ -221,8 +221,8 @@ class _Recorder(TorchFunctionMode):
         if func in self.spellings:
             self.calls.append(map_tensors(own_copy, (args, kwargs)))
         elif inspect.isfunction(func) and func.__module__ == "torch.nn.functional":
-            with self:
-                return _torch.python_body(func)(*args, **kwargs)
+            with self:  # run the function's own body, and so hear of the ops that it calls
+                return composite(func)(types, args, kwargs, None)
         return func(*args, **kwargs)
 
 

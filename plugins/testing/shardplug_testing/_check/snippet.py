@@ -12,9 +12,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from shardplug import Implementation
-from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec
-from shardplug._plugins.spellings import op_name
+from shardplug import ChunkShardingSpec, EnumerableShardingSpec, Implementation, op_name
 from shardplug_testing._check.samples import Sample
 from shardplug_testing._pickling import dumps
 from shardplug_testing._sweep import Case

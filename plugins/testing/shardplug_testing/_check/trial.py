@@ -14,8 +14,8 @@ import shardplug
 from shardplug import Implementation
 from shardplug._plugins.registry import registry
 from shardplug._plugins.spellings import in_function_form
-from shardplug._tensor.calls import map_tensors, tensors_in
 from shardplug.errors import CollectiveError
+from shardplug.rules import map_tensors, tensors_in
 from shardplug_testing._asserts import Difference, assert_equals_dense, writable
 from shardplug_testing._check.samples import UNINITIALISED, Inputs, Sample, doubled, prepared
 from shardplug_testing._sweep import Case
