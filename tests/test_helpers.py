@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shardplug
-from shardplug import checksum, format_bytes, format_table
+from shardplug import Box, BoxTree, checksum, format_bytes, format_table
 
 
 def test_a_size_takes_the_largest_unit_that_fits():
@@ -54,3 +54,15 @@ def test_a_checksum_refuses_a_tensor_whose_values_are_not_here():
         checksum(shardplug.from_local(torch.ones(2), 0))
     with pytest.raises(NotImplementedError, match="meta"):
         checksum(torch.ones(2, device="meta"))
+
+
+def test_a_tree_finds_exactly_the_boxes_that_overlap():
+    grid = [Box((row, column), (2, 3)) for row in range(0, 20, 2) for column in range(0, 30, 3)]
+    tree, numbers = BoxTree(grid), torch.arange(600).view(20, 30)
+    for box in (Box.whole((20, 30)), Box((3, 4), (5, 1)), Box((2, 3), (2, 3)), Box((4, 4), (0, 2))):
+        inside = set(box.of(numbers).flatten().tolist())
+        assert len(inside) == box.numel()
+        expected = [x for x in grid if inside.intersection(x.of(numbers).flatten().tolist())]
+        assert sorted(tree.overlapping(box)) == expected
+    with pytest.raises(ValueError, match="must be disjoint"):
+        list(BoxTree(grid[:1] * 5).overlapping(grid[0]))

@@ -6,6 +6,7 @@ from shardplug._collectives.counting import CollectiveCount, count_collectives
 from shardplug._collectives.group import Group
 from shardplug._collectives.transport import Transport
 from shardplug._drift.checksum import checksum
+from shardplug._layout.boxes import Box, BoxTree
 from shardplug._layout.budget import Budget
 from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import Shard, ShardedTensorMetadata, ShardMetadata, TensorProperties
@@ -50,6 +51,8 @@ from shardplug._text import format_bytes, format_table
 from shardplug.hookspecs import hookimpl, require_api
 
 __all__ = [
+    "Box",
+    "BoxTree",
     "Budget",
     "ChunkShardingSpec",
     "CollectiveCount",

@@ -21,10 +21,10 @@ from tests.checkpoint.helpers import (
 from torch import nn
 
 import shardplug
+from shardplug import Box
 from shardplug.errors import MismatchError
 from shardplug.testing import RankPool, sample_specs
-from shardplug_checkpoint import _manifest, _reader, _save
-from shardplug_checkpoint._boxes import Box
+from shardplug_checkpoint import _boxes, _manifest, _reader, _save
 
 
 @pytest.mark.ranks(1, 3)
@@ -237,6 +237,6 @@ def test_the_parts_of_a_box_are_its_elements_in_order():
         sizes = [generator.randint(1, n - at) for n, at in zip(shape, starts, strict=True)]
         whole, box, limit = Box.whole(shape), Box(starts, sizes), generator.randint(1, 30)
         numbers = torch.arange(math.prod(shape)).view(shape)
-        parts = [part.view(numbers, whole).flatten().tolist() for part in box.parts(whole, limit)]
-        assert list(itertools.chain(*parts)) == box.view(numbers, whole).flatten().tolist()
+        parts = [part.of(numbers).flatten().tolist() for part in _boxes.parts(box, whole, limit)]
+        assert list(itertools.chain(*parts)) == box.of(numbers).flatten().tolist()
         assert all(part[-1] - part[0] < limit for part in parts)

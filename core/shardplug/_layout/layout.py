@@ -239,7 +239,7 @@ class Layout(Interned):
     def _near(self, box: Box) -> Iterable[Box]:
         """The boxes that may overlap a box, found without going through all of them."""
         if self.split is None or self.dim is None:
-            return self._tree.near(box)
+            return self._tree.overlapping(box)
         start = box.offsets[self.dim]
         runs = self.split.touching(start, start + box.sizes[self.dim])
         return self.boxes[runs.start : runs.stop]

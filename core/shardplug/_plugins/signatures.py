@@ -2,31 +2,24 @@
 
 import inspect
 import keyword
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from inspect import Parameter, Signature
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from shardplug import _torch
+from shardplug._plugins import schemas
+from shardplug._plugins.schemas import POSITIONAL, VARIADIC, Argument, Overload, from_signature
 from shardplug._plugins.spellings import Call, op_name
 
 GENERAL = ("types", "args", "kwargs", "process_group")
-_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _NOT_PLAIN = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_GENERATOR
 _NOT_FIXED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 class Problem(Exception):
     """One reason why a plugin cannot load."""
-
-
-class _Overload(NamedTuple):
-    """One list of parameters that an op takes."""
-
-    parameters: list[Parameter]
-    types: Mapping[str, str] = {}  # by name, where a schema gives them
 
 
 def signature_of(function: Any) -> Signature:
@@ -44,7 +37,7 @@ def signature_of(function: Any) -> Signature:
 
 def require(function: Any, names: Sequence[str]) -> None:
     """Check that `function` takes exactly `names`, by position."""
-    found = list(signature_of(function).parameters.values())
+    found = from_signature(signature_of(function))
     if not _takes(found, names):
         raise Problem(f"expects signature ({', '.join(names)}), but found {show(found)}")
 
@@ -53,17 +46,17 @@ def general_form(function: Any, op: Any, given: Any) -> Call:
     """An implementation of `op` as `(types, args, kwargs, process_group)`, from either form."""
     if _is_plainly_general(function):
         return function
-    found = list(signature_of(function).parameters.values())
+    found = from_signature(signature_of(function))
     if inspect.isgeneratorfunction(function):
         raise Problem("expects an ordinary function, but found a generator")
     if _takes(found, GENERAL):
         return function
     overloads = _overloads(op, given)
     found = _passed(found, op)
-    matches = [overload for overload in overloads if _matches(found, overload.parameters)]
+    matches = [overload for overload in overloads if _matches(found, overload)]
     if matches:
         return _adapted(function, found, matches, overloads)
-    expected = dict.fromkeys([f"({', '.join(GENERAL)})", *(show(o.parameters) for o in overloads)])
+    expected = dict.fromkeys([f"({', '.join(GENERAL)})", *(show(o) for o in overloads)])
     message = f"expects signature {' or '.join(expected)}, but found {show(found)}"
     if not overloads:
         message += (
@@ -73,15 +66,15 @@ def general_form(function: Any, op: Any, given: Any) -> Call:
     raise Problem(message)
 
 
-def show(parameters: Sequence[Parameter]) -> str:
+def show(parameters: Iterable[Argument | Parameter]) -> str:
     """Parameters as a signature without annotations, for a message."""
-    bare = [parameter.replace(annotation=Parameter.empty) for parameter in parameters]
+    bare = [Parameter(p.name, p.kind, default=p.default) for p in parameters]
     # A schema may have a required argument after an optional one, which Python would refuse.
     return str(Signature(bare, __validate_parameters__=False))
 
 
 def _is_plainly_general(function: Any) -> bool:
-    """A shortcut for tables of a thousand closures: `inspect.signature` takes 20 µs on each."""
+    """A quick test for the general form. Plugins have thousands, and `inspect` takes 20 µs each."""
     if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
         return False
     code = function.__code__
@@ -89,88 +82,75 @@ def _is_plainly_general(function: Any) -> bool:
     return not unusual and code.co_varnames[: code.co_argcount] == GENERAL
 
 
-def _takes(found: Sequence[Parameter], names: Sequence[str]) -> bool:
-    # A keyword with a default is how a closure in a loop, or a partial, holds its own values.
+def _takes(found: Overload, names: Sequence[str]) -> bool:
+    # Extra parameters with defaults are allowed, as closures and partials bind values that way.
     passed = [p for i, p in enumerate(found) if i < len(names) or _is_needed(p)]
-    return [p.name for p in passed] == list(names) and all(p.kind in _POSITIONAL for p in passed)
+    return [p.name for p in passed] == list(names) and all(p.kind in POSITIONAL for p in passed)
 
 
-def _is_needed(parameter: Parameter) -> bool:
+def _is_needed(parameter: Argument) -> bool:
     return parameter.default is Parameter.empty
 
 
-def _overloads(op: Any, given: Any) -> list[_Overload]:
-    """The op's parameters: as `given`, or by its Python signature, or by its schemas."""
+def _overloads(op: Any, given: Any) -> list[Overload]:
+    """The lists of parameters that an implementation of `op` may have, unless one is `given`."""
     if given is not None:
-        signature = given if isinstance(given, Signature) else signature_of(given)
-        return [_Overload(_passed(signature.parameters.values(), op))]
-    if inspect.ismethodwrapper(op) and op.__name__ == "__get__":
-        return [_Overload([Parameter("input", Parameter.POSITIONAL_OR_KEYWORD)])]
-    try:
-        signature = inspect.signature(op)
-        # `(*args, **kwargs)` is a wrapper's signature, and says nothing.
-        if tuple(parameter.kind for parameter in signature.parameters.values()) != _VARIADIC:
-            return [_Overload(_passed(signature.parameters.values(), op))]
-    except (TypeError, ValueError):
-        pass
-    overloads = [_from_schema(schema, _torch.is_torchs_own(op)) for schema in _torch.schemas(op)]
-    # TorchScript files its own arithmetic, `add(a, b)` on numbers and lists, under the same names.
-    return [o for o in overloads if _torch.is_library_op(op) or _takes_tensors(o)]
+        found = [from_signature(given if isinstance(given, Signature) else signature_of(given))]
+    elif inspect.ismethodwrapper(op) and op.__name__ == "__get__":
+        found = [[Argument("input", Parameter.POSITIONAL_OR_KEYWORD)]]
+    else:
+        # TorchScript files its own arithmetic on numbers, `add(a, b)`, under the builtins' names.
+        found = [o for o in schemas.overloads(op) if not _torch.is_builtin(op) or _takes_tensors(o)]
+    return [list(map(_in_python, _passed(overload, op))) for overload in found]
 
 
-def _takes_tensors(overload: _Overload) -> bool:
-    return "a" not in overload.types and any("Tensor" in kind for kind in overload.types.values())
+def _takes_tensors(overload: Overload) -> bool:
+    inputs = [p for p in overload if not p.is_out]
+    return all(p.name != "a" for p in inputs) and any("Tensor" in p.type for p in inputs)
 
 
-def _passed(parameters: Iterable[Parameter], op: Any) -> list[Parameter]:
+def _passed(parameters: Overload, op: Any) -> Overload:
     """Dispatch deals with `out=` on torch's own ops, so a function may have it or not."""
-    dropped = "out" if _torch.is_torchs_own(op) else None
-    return [p for p in parameters if p.name != dropped or _is_needed(p)]
+    if not _torch.is_torchs_own(op):
+        return parameters
+    return [p for p in parameters if not p.is_out and (p.name != "out" or _is_needed(p))]
 
 
-def _from_schema(schema: torch.FunctionSchema, without_out: bool) -> _Overload:
-    parameters, types = [], {}
-    for argument in schema.arguments:
-        if argument.is_out and without_out:
-            continue
-        name = "input" if argument.name == "self" else argument.name
-        if keyword.iskeyword(name):
-            name += "_"
-        kind = Parameter.KEYWORD_ONLY if argument.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD
-        default = argument.default_value if argument.has_default_value() else Parameter.empty
-        parameters.append(Parameter(name, kind, default=default))
-        types[name] = str(argument.type)
-    return _Overload(parameters, types)
+def _in_python(parameter: Argument) -> Argument:
+    """Give a schema's parameter the name that it has in a Python function."""
+    name = "input" if parameter.type and parameter.name == "self" else parameter.name
+    return parameter._replace(name=f"{name}_" if keyword.iskeyword(name) else name)
 
 
-def _matches(found: Sequence[Parameter], expected: Sequence[Parameter]) -> bool:
+def _matches(found: Overload, expected: Overload) -> bool:
     return len(found) == len(expected) and all(map(_same, found, expected))
 
 
-def _same(found: Parameter, expected: Parameter) -> bool:
+def _same(found: Argument, expected: Argument) -> bool:
     """Whether a function's parameter has the name, kind and default of the op's."""
     named = found.name == expected.name or {found.name, expected.name} == {"self", "input"}
-    loosened = expected.kind is Parameter.POSITIONAL_ONLY and found.kind in _POSITIONAL
+    loosened = expected.kind is Parameter.POSITIONAL_ONLY and found.kind in POSITIONAL
     if found.kind != expected.kind and not loosened:
         return False
-    if found.kind in _VARIADIC or _is_needed(expected):
-        return named or found.kind in _VARIADIC
-    # Another default would be another answer. A schema writes lists and dtypes in its own way.
+    if found.kind in VARIADIC or _is_needed(expected):
+        return named or found.kind in VARIADIC
+    # A different default would change the result. Only simple ones can be compared, since a
+    # schema writes lists and dtypes in its own way.
     simple = all(isinstance(p.default, int | float | str | None) for p in (found, expected))
     return named and not _is_needed(found) and (found.default == expected.default or not simple)
 
 
 def _adapted(
     function: Callable[..., Any],
-    found: Sequence[Parameter],
-    matches: Sequence[_Overload],
-    overloads: Sequence[_Overload],
+    found: Overload,
+    matches: Sequence[Overload],
+    overloads: Sequence[Overload],
 ) -> Call:
     """Calls `function` with the op's arguments, and declines the calls of other overloads."""
-    if any(parameter.kind in _VARIADIC for parameter in found):
+    if any(parameter.kind in VARIADIC for parameter in found):
         return lambda types, args, kwargs, process_group: function(*args, **kwargs)
     names = [parameter.name for parameter in found]
-    positions = sum(parameter.kind in _POSITIONAL for parameter in found)
+    positions = sum(parameter.kind in POSITIONAL for parameter in found)
     aliases = {name.removesuffix("_"): name for name in names if keyword.iskeyword(name[:-1])}
     for name, alias in (("self", "input"), ("input", "self")):
         if name in names and alias not in names:
@@ -197,13 +177,13 @@ def _adapted(
 
 
 def _ambiguous(
-    matches: Sequence[_Overload], overloads: Sequence[_Overload]
+    matches: Sequence[Overload], overloads: Sequence[Overload]
 ) -> list[tuple[int, set[str]]]:
     """Positions where only the type tells overloads apart: `max(x, dim)` and `max(x, other)`."""
-    rivals = [[p.name for p in o.parameters if p.kind in _POSITIONAL] for o in overloads]
+    rivals = [[p.name for p in o if p.kind in POSITIONAL] for o in overloads]
     return [
-        (index, {match.types[parameter.name] for match in matches})
-        for index, parameter in enumerate(matches[0].parameters)
+        (index, {match[index].type for match in matches})
+        for index, parameter in enumerate(matches[0])
         if any(names[index] != parameter.name for names in rivals if index < len(names))
     ]
 

@@ -1,20 +1,14 @@
-"""Naming a call's arguments, for builtins too, which `inspect` cannot read."""
+"""Gives a call's arguments their names, for builtins too, which `inspect` cannot read."""
 
-import functools
-import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from inspect import Parameter
+from typing import Any
 
 from torch import Tensor
 
 from shardplug import _torch
-
-
-class _Parameter(NamedTuple):
-    name: str
-    default: Any
-    positional: bool
-    type: str
+from shardplug._plugins import schemas
+from shardplug._plugins.schemas import POSITIONAL, VARIADIC, Overload
 
 
 def named_arguments(
@@ -22,7 +16,7 @@ def named_arguments(
 ) -> Iterator[dict[str, Any]]:
     """The arguments by name, in order and with defaults, for each overload that the call fits."""
     for parameters in _overloads(op):
-        positional = [p.name for p in parameters if p.positional]
+        positional = [p.name for p in parameters if p.kind in POSITIONAL]
         given = {**dict(zip(positional, args, strict=False)), **kwargs}
         named = {p.name: given.get(p.name, p.default) for p in parameters}
         fits = len(given) == len(args) + len(kwargs) and given.keys() <= named.keys()
@@ -36,7 +30,7 @@ def parameter_names(op: Callable[..., Any]) -> set[str]:
 
 
 def _has_type(value: Any, kind: str) -> bool:
-    if value is inspect.Parameter.empty:
+    if value is Parameter.empty:
         return False
     if kind == "bool":
         return isinstance(value, bool)
@@ -45,22 +39,10 @@ def _has_type(value: Any, kind: str) -> bool:
     return kind != "Tensor" or isinstance(value, Tensor)
 
 
-@functools.cache
-def _overloads(op: Callable[..., Any]) -> list[list[_Parameter]]:
-    if schemas := _torch.schemas(op):
-        first = "self" if _torch.is_library_op(op) else "input"
-        return [
-            [
-                _Parameter(
-                    first if arg.name == "self" else arg.name,
-                    arg.default_value if arg.has_default_value() else inspect.Parameter.empty,
-                    not arg.kwarg_only,
-                    str(arg.real_type).replace("SymInt", "int"),
-                )
-                for arg in schema.arguments
-            ]
-            for schema in schemas
-        ]
-    parameters = inspect.signature(op).parameters.values()
-    named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
-    return [[_Parameter(p.name, p.default, p.kind is not p.KEYWORD_ONLY, "") for p in named]]
+def _overloads(op: Callable[..., Any]) -> Iterator[Overload]:
+    """The parameters that a caller can name. A builtin's `self` is called `input` in Python."""
+    for overload in schemas.overloads(op):
+        named = [p for p in overload if p.kind not in VARIADIC]
+        if _torch.is_builtin(op):
+            named = [p._replace(name="input") if p.name == "self" else p for p in named]
+        yield named

@@ -4,84 +4,60 @@ import math
 import operator
 import sys
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import shardplug
+from shardplug import Box
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Box(NamedTuple):
-    """A block of a tensor."""
+def around(boxes: Collection[Box]) -> Box:
+    """The smallest box that holds all of these."""
+    dims = range(len(next(iter(boxes)).sizes))
+    starts = tuple([min([box.offsets[dim] for box in boxes]) for dim in dims])
+    stops = [max([box.offsets[dim] + box.sizes[dim] for box in boxes]) for dim in dims]
+    return Box(starts, tuple(map(operator.sub, stops, starts)))
 
-    offsets: tuple[int, ...]
-    sizes: tuple[int, ...]
 
-    @classmethod
-    def whole(cls, shape: Sequence[int]) -> "Box":
-        return cls((0,) * len(shape), tuple(shape))
+def narrow(box: Box, dim: int, start: int, stop: int) -> Box:
+    """The same box, but reaching from `start` to `stop` along one dim."""
+    offsets, sizes = list(box.offsets), list(box.sizes)
+    offsets[dim], sizes[dim] = start, stop - start
+    return Box(tuple(offsets), tuple(sizes))
 
-    @classmethod
-    def around(cls, boxes: Collection["Box"]) -> "Box":
-        """The smallest box that holds all of these."""
-        dims = range(len(next(iter(boxes)).sizes))
-        starts = tuple([min([box.offsets[dim] for box in boxes]) for dim in dims])
-        stops = [max([box.offsets[dim] + box.sizes[dim] for box in boxes]) for dim in dims]
-        return cls(starts, tuple(map(operator.sub, stops, starts)))
 
-    @property
-    def numel(self) -> int:
-        return math.prod(self.sizes)
+def strides(box: Box) -> list[int]:
+    """The strides of a box that is stored in row-major order."""
+    return [math.prod(box.sizes[dim + 1 :]) for dim in range(len(box.sizes))]
 
-    @property
-    def strides(self) -> list[int]:
-        """Those of this box's elements in row-major order."""
-        return [math.prod(self.sizes[dim + 1 :]) for dim in range(len(self.sizes))]
 
-    def overlap(self, other: "Box") -> "Box | None":
-        """The box that the two share, if any."""
-        starts = tuple(map(max, self.offsets, other.offsets))
-        edges = zip(*self, *other, starts, strict=True)
-        sizes = tuple(min(i + m, j + n) - start for i, m, j, n, start in edges)
-        return Box(starts, sizes) if all(size > 0 for size in sizes) else None
+def span(box: Box, outer: Box) -> range:
+    """The positions from a box's first element to its last, where `outer` is stored row-major."""
+    edges = list(zip(box.offsets, box.sizes, outer.offsets, strides(outer), strict=True))
+    first = sum((at - origin) * stride for at, _, origin, stride in edges)
+    return range(first, first + 1 + sum((size - 1) * stride for _, size, _, stride in edges))
 
-    def narrow(self, dim: int, start: int, stop: int) -> "Box":
-        """This box, but reaching from `start` to `stop` along one dim."""
-        offsets, sizes = list(self.offsets), list(self.sizes)
-        offsets[dim], sizes[dim] = start, stop - start
-        return Box(tuple(offsets), tuple(sizes))
 
-    def view(self, tensor: Tensor, outer: "Box") -> Tensor:
-        """This box in a tensor that holds `outer`."""
-        edges = zip(*self, outer.offsets, strict=True)
-        return tensor[tuple(slice(at - origin, at - origin + size) for at, size, origin in edges)]
-
-    def span(self, outer: "Box") -> range:
-        """From this box's first element to its last, among those of `outer` in row-major order."""
-        edges = list(zip(*self, outer.offsets, outer.strides, strict=True))
-        first = sum((at - origin) * stride for at, _, origin, stride in edges)
-        return range(first, first + 1 + sum((size - 1) * stride for _, size, _, stride in edges))
-
-    def parts(self, outer: "Box", limit: int) -> Iterator["Box"]:
-        """This box in row-major order, cut so that no part spans more than `limit` of `outer`."""
-        if (span := len(self.span(outer))) <= limit:
-            yield self
-            return
-        dim = next(dim for dim, size in enumerate(self.sizes) if size > 1)
-        size, stride = self.sizes[dim], outer.strides[dim]
-        surplus = (span - limit + stride - 1) // stride  # slices along `dim` that do not fit
-        step = max(1, size - surplus)
-        stop = self.offsets[dim] + size
-        for at in range(self.offsets[dim], stop, step):
-            yield from self.narrow(dim, at, min(at + step, stop)).parts(outer, limit)
+def parts(box: Box, outer: Box, limit: int) -> Iterator[Box]:
+    """Cut a box in row-major order, so that no part spans more than `limit` elements of `outer`."""
+    if (length := len(span(box, outer))) <= limit:
+        yield box
+        return
+    dim = next(dim for dim, size in enumerate(box.sizes) if size > 1)
+    size, stride = box.sizes[dim], strides(outer)[dim]
+    surplus = (length - limit + stride - 1) // stride  # slices along `dim` that do not fit
+    step = max(1, size - surplus)
+    stop = box.offsets[dim] + size
+    for at in range(box.offsets[dim], stop, step):
+        yield from parts(narrow(box, dim, at, min(at + step, stop)), outer, limit)
 
 
 def check_tiling(boxes: Iterable[Box], shape: Sequence[int]) -> None:
     """Raise ValueError unless the boxes cover the shape exactly once."""
-    shards = [shardplug.ShardMetadata(*box, 0) for box in boxes]
+    shards = [shardplug.ShardMetadata(*box) for box in boxes]
     if shards or 0 not in shape:
         spec = shardplug.EnumerableShardingSpec(shards)
         spec.build_metadata(torch.Size(shape), shardplug.TensorProperties())
@@ -118,7 +94,7 @@ def held(x: Tensor) -> dict[Box, Tensor]:
         views = {Box(b.offsets, b.sizes): view for b, view in layout.pieces(local(x)).items()}
     else:
         views = {Box.whole(x.shape): local(x)}
-    return {box: view for box, view in views.items() if box.numel}
+    return {box: view for box, view in views.items() if box.numel()}
 
 
 def identity(x: Tensor) -> Hashable:

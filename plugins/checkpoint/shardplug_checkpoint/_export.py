@@ -6,8 +6,8 @@ from collections.abc import Generator
 from contextlib import ExitStack, closing
 from typing import Any
 
+from shardplug import Box
 from shardplug_checkpoint import _boxes, _folder, _safetensors
-from shardplug_checkpoint._boxes import Box
 from shardplug_checkpoint._manifest import Stored
 from shardplug_checkpoint._reader import Reader
 from shardplug_checkpoint._team import Team
@@ -70,9 +70,9 @@ def _steps(
     with _safetensors.new_file(draft) as descriptor:
         _safetensors.write(descriptor, plan.header)
         for stored in map(tensors.__getitem__, plan.starts):
-            whole = Box.whole(stored.shape)
-            for box in whole.parts(whole, _STEP // stored.dtype.itemsize) if whole.numel else ():
+            whole, limit = Box.whole(stored.shape), _STEP // stored.dtype.itemsize
+            for box in _boxes.parts(whole, whole, limit) if whole.numel() else ():
                 _safetensors.write(descriptor, _boxes.memory(reader.read(stored, box)))
-                yield box.numel * stored.dtype.itemsize
+                yield box.numel() * stored.dtype.itemsize
     os.replace(draft, out)
     _folder.sync_folder(os.path.dirname(out))

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from shardplug_checkpoint import _boxes, _folder, _values
-from shardplug_checkpoint._boxes import Box
 from shardplug_checkpoint._matching import Fill, Matching
 from shardplug_checkpoint._reader import STEP, Reader
 from shardplug_checkpoint._team import Team
@@ -40,8 +39,8 @@ def _check(reader: Reader, fills: list[Fill]) -> Iterator[int]:
             continue
         yield from reader.check(fill.stored, held)
         for name, other in fill.tied.items():
-            box = Box.around(held)
-            for part in box.parts(box, STEP // other.dtype.itemsize):
+            box = _boxes.around(held)
+            for part in _boxes.parts(box, box, STEP // other.dtype.itemsize):
                 one, two = (_boxes.memory(reader.read(x, part)) for x in (fill.stored, other))
                 if fill.stored.dtype != other.dtype or bytes(one) != bytes(two):
                     raise ValueError(

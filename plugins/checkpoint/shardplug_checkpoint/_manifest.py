@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardplug import Box
 from shardplug.errors import CheckpointError
 from shardplug_checkpoint import _values
-from shardplug_checkpoint._boxes import Box, check_tiling
+from shardplug_checkpoint._boxes import check_tiling
 
 NAME = "manifest.json"
 FORMAT = "shardplug checkpoint"
@@ -78,7 +79,8 @@ def dumps(save_id: str, files: dict[str, File], tensors: list[Stored], state: An
 
     def describe(piece: Piece) -> dict[str, Any]:
         fields = piece._asdict()
-        return {**fields.pop("box")._asdict(), **fields}
+        box = fields.pop("box")
+        return {"offsets": box.offsets, "sizes": box.sizes, **fields}
 
     head = {"format": FORMAT, "version": VERSION, "sha256": _BLANK, "id": save_id}
     fields = {key: json.dumps(value) for key, value in head.items()}
@@ -184,7 +186,7 @@ def _stored(name: str, row: dict[str, Any], files: dict[str, File], block_size: 
         piece = Piece(box, *(fields[field] for field in Piece._fields[1:]))
         _require(piece.file in files, f"{name!r} is in {piece.file!r}, not in one of its own files")
         _require(_are_sizes(*box.offsets, *box.sizes, piece.start), f"{name!r} has a bad piece")
-        size, file = box.numel * dtype.itemsize, files[piece.file]
+        size, file = box.numel() * dtype.itemsize, files[piece.file]
         inside = file.header_size <= piece.start < piece.start + size <= file.size
         _require(inside, f"{name!r} lies outside the data of {piece.file}")
         blocks = len(bytes.fromhex(piece.crc32)) / 4

@@ -9,9 +9,9 @@ from io import FileIO
 import torch
 from torch import Tensor
 
+from shardplug import Box
 from shardplug.errors import CheckpointError
 from shardplug_checkpoint import _boxes, _manifest
-from shardplug_checkpoint._boxes import Box
 from shardplug_checkpoint._manifest import Piece, Stored
 from shardplug_checkpoint._windows import Window, windows
 
@@ -53,14 +53,14 @@ class Reader:
     def check(self, stored: Stored, wanted: Iterable[Box]) -> Iterator[int]:
         """Read all that `fill` will for these boxes, yielding the number of bytes at each step."""
         for window, _ in self._read_windows(stored, wanted):
-            yield sum(part.numel for part in window.wanted) * stored.dtype.itemsize
+            yield sum(part.numel() for part in window.wanted) * stored.dtype.itemsize
 
     def fill(self, stored: Stored, outs: Mapping[Box, Tensor]) -> Iterator[int]:
         """Copy each box into its tensor, yielding the number of bytes after each step."""
         for window, values in self._read_windows(stored, outs):
             for part, box in window.wanted.items():
                 _copy(part, values, window.box, outs[box], box)
-                yield part.numel * stored.dtype.itemsize
+                yield part.numel() * stored.dtype.itemsize
 
     def read(self, stored: Stored, wanted: Box) -> Tensor:
         """A box as a new tensor on the host."""
@@ -81,15 +81,16 @@ class Reader:
             values = torch.empty(window.box.sizes, dtype=stored.dtype, device="cpu")
             for piece in window.pieces:
                 if shared := window.box.overlap(piece.box):
-                    for part in shared.parts(piece.box, STEP // width):
+                    for part in _boxes.parts(shared, piece.box, STEP // width):
                         _copy(part, self._part(stored, piece, part), part, values, window.box)
             yield window, values
 
     def _part(self, stored: Stored, piece: Piece, box: Box) -> Tensor:
         """A box of a piece, as a view of the buffer, into which its whole blocks are read."""
-        block, width, span = self.manifest.block_size, stored.dtype.itemsize, box.span(piece.box)
+        block, width = self.manifest.block_size, stored.dtype.itemsize
+        span = _boxes.span(box, piece.box)
         start = span.start * width // block * block
-        stop = min(-(-span.stop * width // block) * block, piece.box.numel * width)
+        stop = min(-(-span.stop * width // block) * block, piece.box.numel() * width)
         with self._open(piece.file) as file:
             file.seek(piece.start + start)
             data = self._next(file, stop - start)
@@ -98,7 +99,7 @@ class Reader:
             if f"{zlib.crc32(data[at : at + block]):08x}" != piece.crc32[index : index + 8]:
                 raise self._damaged(piece.file, f"{stored.name!r} does not match its checksum")
         values = self._buffer[: len(data)].view(stored.dtype)
-        return values.as_strided(box.sizes, piece.box.strides, span.start - start // width)
+        return values.as_strided(box.sizes, _boxes.strides(piece.box), span.start - start // width)
 
     def _next(self, file: FileIO, size: int) -> memoryview:
         """The file's next `size` bytes, in the buffer."""
@@ -134,7 +135,7 @@ class Reader:
 def _copy(part: Box, values: Tensor, values_box: Box, out: Tensor, out_box: Box) -> None:
     """Copy a part between two tensors, each of which holds a box around it."""
     with torch.inference_mode(out.is_inference()):
-        source, view = part.view(values, values_box), part.view(out, out_box)
+        source, view = part.of(values, values_box.offsets), part.of(out, out_box.offsets)
         if out.dtype == values.dtype and not (out.is_conj() or out.is_neg()):
             _boxes.bits(view).copy_(_boxes.bits(source))
         else:

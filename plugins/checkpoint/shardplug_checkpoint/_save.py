@@ -13,9 +13,9 @@ from typing import Any
 from torch import Tensor
 
 import shardplug
+from shardplug import Box
 from shardplug.errors import MismatchError
 from shardplug_checkpoint import _boxes, _folder, _manifest, _safetensors, _values
-from shardplug_checkpoint._boxes import Box
 from shardplug_checkpoint._manifest import File, Piece, Stored
 from shardplug_checkpoint._team import Team
 from shardplug_checkpoint._values import Path, name_of
@@ -120,7 +120,7 @@ def _find_parts(
             tied[tie] = name
             ranks = defaultdict(list)
             for rank, (_, boxes) in enumerate(reports):
-                for offsets, sizes in boxes[index]:
+                for offsets, sizes, _ in boxes[index]:
                     ranks[Box(tuple(offsets), tuple(sizes))].append(rank)
             _check_cover(name_of(key), x, ranks)
             holders.update({(name, box): ranks[box] for box in sorted(ranks)})
@@ -131,7 +131,7 @@ def _find_parts(
 
 def _check_cover(name: str, x: Tensor, boxes: Iterable[Box]) -> None:
     """Raise unless the boxes that the team holds make up the tensor exactly."""
-    if sum(box.numel for box in boxes) < x.numel():
+    if sum(box.numel() for box in boxes) < x.numel():
         raise ValueError(
             f"cannot save {name!r}: some of its shards are on ranks outside the process group. "
             "Pass a group that has all of its ranks"
@@ -150,9 +150,9 @@ def _choose_writers(
 ) -> dict[Part, int]:
     """A rank for each part. One that several hold goes to whichever has least to write."""
     loads, writers = [0] * size, {}
-    for name, box in sorted(holders, key=lambda part: (len(holders[part]), -part[1].numel)):
+    for name, box in sorted(holders, key=lambda part: (len(holders[part]), -part[1].numel())):
         rank = writers[name, box] = min(holders[name, box], key=loads.__getitem__)
-        loads[rank] += box.numel * tensors[name].itemsize
+        loads[rank] += box.numel() * tensors[name].itemsize
     return writers
 
 
@@ -192,8 +192,8 @@ class _Writer:
         """A part's bytes. Its checksums are noted once they have all gone by."""
         view, sums, room = self._views[entry], list[int](), 0
         whole = Box.whole(view.shape)
-        for box in whole.parts(whole, _STEP // view.itemsize):
-            chunk = rest = _boxes.memory(box.view(view, whole))
+        for box in _boxes.parts(whole, whole, _STEP // view.itemsize):
+            chunk = rest = _boxes.memory(box.of(view))
             while rest:
                 if not room:
                     sums.append(0)

@@ -1,4 +1,4 @@
-"""Plans the reading of a stored tensor, with work in step with its pieces and the boxes wanted.
+"""Plans the reading of a stored tensor, in time nearly linear in its pieces and the boxes wanted.
 
 To compare every piece with every box would take the product of their numbers. So would a copy for
 each overlap, where rows were saved and columns are wanted. Instead, the tensor is cut in two again
@@ -8,10 +8,11 @@ and again, with the pieces and boxes on each side, until a side can be read in o
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from shardplug_checkpoint._boxes import Box
+from shardplug import Box, BoxTree
+from shardplug_checkpoint import _boxes
 from shardplug_checkpoint._manifest import Piece, Stored
 
-_MOST_CROSSED = 4  # boxes that a cut may part, where one window could hold them instead
+_MOST_CROSSED = 4  # a cut that goes through more wanted boxes is avoided if one window will do
 
 
 class Window(NamedTuple):
@@ -25,20 +26,20 @@ class Window(NamedTuple):
 
 def windows(stored: Stored, wanted: Iterable[Box], limit: int, block: int) -> Iterator[Window]:
     """Windows of at most `limit` elements that cover the boxes. Files are read by the `block`."""
-    pending = [(stored.pieces, {box: box for box in wanted if box.numel})]
+    by_box = {piece.box: piece for piece in stored.pieces}
+    tree = BoxTree(list(by_box))
+    pending = [{box: box for box in wanted if box.numel()}]
     while pending:
-        pieces, parts = pending.pop()
-        if not parts:
+        if not (parts := pending.pop()):
             continue
-        box = Box.around(parts)
-        for dim, (at, size) in enumerate(zip(*box, strict=True)):
-            pieces = [x for x in pieces if at - x.box.sizes[dim] < x.box.offsets[dim] < at + size]
+        box = _boxes.around(parts)
+        pieces = [by_box[found] for found in sorted(tree.overlapping(box))]
         window = Window(box, pieces, parts)
         cut = _cut_between(window, limit) if pieces[1:] else _cut_within(window, limit, block)
         if cut is None:
             yield window
         else:
-            pending += [(pieces, side) for side in reversed(_sides(parts, *cut))]
+            pending += reversed(_sides(parts, *cut))
 
 
 def _cut_between(window: Window, limit: int) -> tuple[int, int] | None:
@@ -50,17 +51,17 @@ def _cut_between(window: Window, limit: int) -> tuple[int, int] | None:
     dim = starts.index(max(starts, key=len))
     at = starts[dim][len(starts[dim]) // 2]
     crossed = [part for part in window.wanted if 0 < at - part.offsets[dim] < part.sizes[dim]]
-    return None if len(crossed) > _MOST_CROSSED and window.box.numel <= limit else (dim, at)
+    return None if len(crossed) > _MOST_CROSSED and window.box.numel() <= limit else (dim, at)
 
 
 def _cut_within(window: Window, limit: int, block: int) -> tuple[int, int] | None:
-    """Where to halve a window in one piece, or None if it is small and skips no more than it saves.
+    """Where to halve a window that lies in one piece, or None if it is better read at once.
 
     Parts that are read together share blocks, but the gaps between them are read as well.
     """
     box, piece = window.box, window.pieces[0].box
-    if (span := len(box.span(piece))) <= limit:
-        apart = sum(len(part.span(piece)) + block for part in window.wanted) - block
+    if (span := len(_boxes.span(box, piece))) <= limit:
+        apart = sum(len(_boxes.span(part, piece)) + block for part in window.wanted) - block
         if span <= apart:
             return None
     dim = next(dim for dim, size in enumerate(box.sizes) if size > 1)
@@ -78,5 +79,6 @@ def _sides(parts: dict[Box, Box], dim: int, at: int) -> tuple[dict[Box, Box], di
         elif start >= at:
             after[part] = box
         else:
-            before[part.narrow(dim, start, at)] = after[part.narrow(dim, at, stop)] = box
+            before[_boxes.narrow(part, dim, start, at)] = box
+            after[_boxes.narrow(part, dim, at, stop)] = box
     return before, after
