@@ -54,22 +54,11 @@ def swap_contents(one: Tensor, other: Tensor) -> None:
     """Exchange two tensors' data and autograd history. The Python objects stay who they are."""
     torch._C._swap_tensor_impl(one, other)
     with as_local():
-        _reattach_hooks(one, other)
-
-
-def swap_tensors(one: Tensor, other: Tensor) -> None:
-    """Exchange classes and attributes too. Raises RuntimeError if the data is referred to."""
-    with as_local():
-        torch.utils.swap_tensors(one, other)
-        _reattach_hooks(one, other)
-
-
-def _reattach_hooks(*tensors: Tensor) -> None:
-    # The dicts of hooks stay with the objects, even if empty, but autograd left with the data.
-    for tensor in tensors:
-        for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-            if (hooks := getattr(tensor, name)) is not None:
-                setattr(tensor, name, hooks)
+        # Each object keeps its dicts of hooks. Assigning them connects them to its new data.
+        for tensor in (one, other):
+            for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+                if (hooks := getattr(tensor, name)) is not None:
+                    setattr(tensor, name, hooks)
 
 
 def has_hooks(tensor: Tensor) -> bool:
@@ -296,24 +285,6 @@ def custom_op_spellings(op: Any) -> tuple[Any, ...]:
     overload = getattr(packet, packet.overloads()[0])
     definition = custom_ops.OPDEFS.get(overload._name)
     return (overload, packet) if definition is None else (overload, packet, definition)
-
-
-def shard_api() -> Any:
-    """The module of torch's own ShardedTensor, which is slow to import."""
-    from torch.distributed._shard import sharded_tensor
-
-    return sharded_tensor
-
-
-def new_torch_sharded(shards: list[Any], metadata: Any, process_group: Any) -> Any:
-    """Torch's own ShardedTensor over these local shards, with no communication."""
-    make = shard_api().ShardedTensor._init_from_local_shards_and_global_metadata
-    return make(shards, metadata, process_group)
-
-
-def torch_sharded_group(tensor: Any) -> Any:
-    """The process group of one of torch's own ShardedTensors."""
-    return tensor._process_group
 
 
 def when_imported(name: str, action: Callable[[Any], object]) -> None:

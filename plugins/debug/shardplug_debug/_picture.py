@@ -1,4 +1,4 @@
-"""Draws who holds what, from the layout alone."""
+"""Draws which rank holds which part of a tensor, from its layout alone."""
 
 import itertools
 import math
@@ -6,17 +6,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from shardplug._layout.layout import Layout
-from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.sharded import layout_of
+from shardplug import Layout, PartialTensor, layout_of
 
-_MOST = 8  # rows or columns, beyond which the middle ones are left out
-_Run = tuple[int, int] | None
+_MOST = 8  # With more rows, columns or ranks than this, some are left out.
+_Run = tuple[int, int] | None  # A range of indices, or None for the ranges that are left out.
 
 
 @dataclass(frozen=True, repr=False)
 class Picture:
-    """Text in a terminal, and a coloured table in a notebook."""
+    """A drawing that shows as text in a terminal, and as a coloured table in a notebook."""
 
     title: str
     columns: tuple[str, ...] = ()
@@ -50,7 +48,7 @@ class Picture:
 
 
 def picture(x: Tensor | Layout) -> Picture:
-    """A picture of which rank holds which part of a tensor. It sends nothing.
+    """Draw which rank holds which part of a tensor. It sends nothing.
 
     Print it, or let a notebook show it. Ranks have their global numbers, as in placements.
     """
@@ -67,7 +65,7 @@ def picture(x: Tensor | Layout) -> Picture:
     if not shape:
         return Picture(f"[]: rank {ranks[layout.boxes[0].rank]} holds it")
 
-    # The dims that are cut come first, and the last dims make up the two.
+    # Two dims are drawn: the split ones, and if there are fewer than two, the last ones.
     cut = [d for d, size in enumerate(shape) if any(box.sizes[d] != size for box in layout.boxes)]
     dims = sorted(list(dict.fromkeys([*cut, *reversed(range(len(shape)))]))[:2])
     down, across = dims if len(dims) == 2 else (None, dims[0])
@@ -99,7 +97,7 @@ def picture(x: Tensor | Layout) -> Picture:
 
 
 def _runs(layout: Layout, dim: int | None) -> list[_Run]:
-    """The stretches of a dim within which no shard starts or ends. None stands for several."""
+    """Return the ranges of a dim within which no shard starts or ends."""
     if dim is None:
         return [(0, 1)]
     edges = sorted({layout.shape[dim], *(box.offsets[dim] for box in layout.boxes)})

@@ -1,4 +1,4 @@
-"""Different tensors in the same memory, as `load_state_dict(assign=True)` leaves tied weights.
+"""Finds different tensors in the same memory, which `load_state_dict(assign=True)` makes of ties.
 
 Sharding one of them would silently end the tie, so it is refused.
 """
@@ -8,52 +8,40 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from shardplug_modules import paths
 
-
-def refuse(targets: Iterable[Tensor], tensors: Mapping[str, Tensor]) -> None:
-    """Raise if one of `targets` shares memory with another of `tensors`, which has them all."""
-    names = {id(x): path for path, x in paths.distinct(tensors).items()}
-    wanted = set(map(id, targets))
-    for one, other in _overlapping(tensors.values()):
-        if id(one) in wanted or id(other) in wanted:
-            raise error(names[id(other)], names[id(one)])
-
-
-def between(inside: Mapping[str, Tensor], outside: Mapping[str, Tensor]) -> dict[str, str]:
-    """The paths in `outside` that share memory with a different tensor inside, and its path."""
-    inner = {id(x): path for path, x in inside.items()}
-    outer = {id(x): path for path, x in outside.items()}
+def between(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> dict[str, str]:
+    """Map each path in `theirs` to the path of a different tensor in `ours` that it overlaps."""
+    our_paths, their_paths = ({id(x): path for path, x in each.items()} for each in (ours, theirs))
     return {
-        outer[id(one)]: inner[id(other)]
-        for pair in _overlapping([*inside.values(), *outside.values()])
+        their_paths[id(one)]: our_paths[id(other)]
+        for pair in _overlapping([*ours.values(), *theirs.values()])
         for one, other in (pair, pair[::-1])
-        if id(one) in outer and id(other) in inner
+        if id(one) in their_paths and id(other) in our_paths
     }
 
 
-def error(path: str, other: str) -> ValueError:
-    return ValueError(
-        f"{path!r} and {other!r} share memory, which sharding would end. Tie them by "
-        "assigning one to the other, or give one a clone"
-    )
+def refuse(aliases: Mapping[str, str]) -> None:
+    """Raise if there are any of these aliases, which are given as `between` returns them."""
+    if aliases:
+        other, path = min(aliases.items())
+        raise ValueError(
+            f"{path!r} and {other!r} share memory, which sharding would end. Tie them by "
+            "assigning one to the other, or give one a clone"
+        )
 
 
 def _overlapping(tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the pairs of plain tensors that overlap, in one sweep over their addresses."""
     plain = {
         id(x): x
         for x in tensors
         if type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and not x.is_nested
     }
-    earlier: list[tuple[Tensor, int]] = []
+    earlier: list[tuple[Tensor, int]] = []  # each with the address at which it ends
     for x in sorted(plain.values(), key=Tensor.data_ptr):
         if x.numel() and (start := x.data_ptr()):
             earlier = [(other, end) for other, end in earlier if end > start]
             yield from ((other, x) for other, _ in earlier if other.device == x.device)
-            earlier.append((x, start + _solid_length(x) * x.itemsize))
-
-
-def _solid_length(x: Tensor) -> int:
-    """How many elements of memory `x` is sure to cover. Others may lie in a slice's holes."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return extent if extent <= x.numel() else 1
+            span = 1 + sum((size - 1) * x.stride(dim) for dim, size in enumerate(x.shape))
+            # Other tensors may lie in the gaps of a strided slice, so only its start counts.
+            earlier.append((x, start + (span if span <= x.numel() else 1) * x.itemsize))

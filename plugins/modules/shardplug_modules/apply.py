@@ -1,18 +1,12 @@
-"""`shard_module` and `shard_parameter`."""
+"""Carries out a plan: `shard_module` and `shard_parameter`."""
 
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from shardplug._collectives.group import Group
-from shardplug._layout.layout import Layout
-from shardplug._layout.specs import ShardingSpec
-from shardplug._plan import Sharder, ShardingPlan
-from shardplug._plugins.registry import op_table
-from shardplug._runtime import group_of, plugin_facts
-from shardplug._tensor.create import shard_tensor
-from shardplug._tensor.sharded import from_layout, layout_of
+import shardplug
+from shardplug import Group, Layout, Sharder, ShardingPlan, ShardingSpec, layout_of, shard_tensor
 from shardplug_modules import aliases, checks, edits, local, meta, paths, special
 from shardplug_modules.broadcast import broadcast_
 from shardplug_modules.edits import Editor
@@ -34,18 +28,18 @@ def shard_parameter(
         checks.check_call(module, src_rank, group)
         if not isinstance(param_name, str) or "*" in param_name:
             raise TypeError(f"param_name must be the name of one parameter, not {param_name!r}")
-        every = paths.tensors_of(module)
-        paths.find(module, param_name, every, wants_tensor=True)
-        tensor = every[param_name]
-        tensors = {param_name: tensor}
-        facts.update(checks.tensor_facts(tensors), src_rank=src_rank)
+        tensors = paths.tensors_of(module)
+        paths.find_tensors(module, param_name, tensors)  # raises if there is no such tensor
+        tensor = tensors[param_name]
+        target = {param_name: tensor}
+        facts.update(checks.tensor_facts(target), src_rank=src_rank)
         layouts = {param_name: checks.layout_for(param_name, tensor, sharding_spec, group)}
-        aliases.refuse([tensor], every)
-        facts.update(checks.Steps(layouts).facts())
-    nowhere, _ = meta.survey(tensors, group, src_rank)
+        aliases.refuse(aliases.between(target, tensors))
+        facts.update(checks.ResolvedPlan(layouts).facts())
+    all_meta, _ = meta.find(target, group, src_rank)
     editor = Editor(module, group, src_rank)
     with editor.editing():
-        meta.initialise(editor.roots, _shard_tensors(editor, tensors, layouts, nowhere))
+        meta.initialise(editor.roots, _shard_tensors(editor, target, layouts, all_meta))
 
 
 def shard_module(
@@ -60,74 +54,75 @@ def shard_module(
     group, src_rank = _inherit(process_group, src_rank)
     with group.agreeing("shard_module") as facts:
         checks.check_call(module, src_rank, group)
-        facts.update(plugin_facts(), src_rank=src_rank)
+        plugins = shardplug.op_table().fingerprint.items()
+        facts.update({f"the plugin {name!r}": each for name, each in plugins}, src_rank=src_rank)
         facts.update(checks.module_facts(module))
-        steps = checks.resolve(module, plan, src_rank, group)
-        facts.update(steps.facts())
-    tensors = paths.distinct(paths.tensors_of(module))
-    nowhere, unsent = meta.survey(tensors, group, src_rank)
+        resolved = checks.resolve(module, plan, src_rank, group)
+        facts.update(resolved.facts())
+    tensors = paths.distinct_tensors(module)
+    all_meta, some_meta = meta.find(tensors, group, src_rank)
     editor = Editor(module, group, src_rank)
-    # A call from a sharder leaves what concerns the whole module to the call around it.
-    whole = editor.outer is None or editor.outer.group is not group
-    apart = {*steps.layouts, *nowhere, *unsent, *local.private_paths(module)}
-    sent = {path: x for path, x in tensors.items() if path not in apart}
-    if sends := whole and src_rank is not None:
-        special.check(sent, group)
-    device = meta.device_for(steps.layouts.values(), tensors.values())
-    targets = [*steps.layouts, *steps.sharders]
-    generator = local.common_generator(module, targets, group, src_rank or 0, device)
-    with editor.editing(), generator if whole else nullcontext():
-        blanks = _shard_tensors(editor, tensors, steps.layouts, nowhere)
-        if sends:  # before the sharders, so that they see the same values on every rank
-            special.broadcast(editor, list(sent.values()))
-        for path, sharder in steps.sharders.items():
+    # If a sharder made this call, the outer call broadcasts and allocates for the whole module.
+    outermost = editor.outer is None or editor.outer.group is not group
+    skipped = {*resolved.layouts, *all_meta, *some_meta, *local.per_rank_paths(module)}
+    replicated = {path: x for path, x in tensors.items() if path not in skipped}
+    if broadcasts := outermost and src_rank is not None:
+        special.check(replicated, group)
+    device = meta.device_for(resolved.layouts.values(), tensors.values())
+    targets = [*resolved.layouts, *resolved.sharders]
+    shared_rng = local.shared_rng_state(module, targets, group, src_rank or 0, device)
+    with editor.editing(), shared_rng if outermost else nullcontext():
+        blanks = _shard_tensors(editor, tensors, resolved.layouts, all_meta)
+        if broadcasts:  # before the sharders, so that they see the same values on every rank
+            special.broadcast(editor, list(replicated.values()))
+        for path, sharder in resolved.sharders.items():
             _run_sharder(editor, path, sharder)
-        if whole:
+        if outermost:
             blanks += _materialise(editor)
         meta.initialise(editor.roots, blanks)
-        for path, spec in steps.outputs.items():
+        for path, spec in resolved.outputs.items():
             watch_output(module.get_submodule(path), spec=spec, group=group)
-        for path in steps.local_outputs:
+        for path in resolved.local_outputs:
             watch_output(module.get_submodule(path), local=True)
         if editor.outer is None:
             watch_output(module)
-            if group.spot_checks:
-                made = (module.get_submodule(p).named_parameters(p) for p in steps.sharders)
-                group.spot_checks.watch(module, [path for each in made for path, _ in each])
-            for hook in op_table().hooks("shardplug_module_sharded").values():
+            if group.spot_checks:  # a sharder may mean its own parameters to differ by rank
+                made = (module.get_submodule(p).named_parameters(p) for p in resolved.sharders)
+                group.spot_checks.watch(module, exempt=[path for each in made for path, _ in each])
+            for hook in shardplug.op_table().hooks("shardplug_module_sharded").values():
                 hook(module)
     return module
 
 
 def _inherit(process_group: Any, src_rank: int | None) -> tuple[Group, int | None]:
-    """Inside a sharder, the defaults stand for the outer call's arguments."""
+    """Return the group and source rank. Inside a sharder, they default to the outer call's."""
     outer = edits.current.get()
-    group = outer.group if outer and process_group is None else group_of(process_group)
+    group = outer.group if outer and process_group is None else shardplug.group_of(process_group)
     return group, outer.src_rank if outer and outer.group is group and src_rank == 0 else src_rank
 
 
 def _shard_tensors(
-    editor: Editor, tensors: dict[str, Tensor], layouts: dict[str, Layout], nowhere: set[str]
+    editor: Editor, tensors: dict[str, Tensor], layouts: dict[str, Layout], all_meta: set[str]
 ) -> list[Tensor]:
-    """Give the tensors their layouts. Returns those that were made blank, for want of values."""
+    """Give the tensors their layouts. Return those that still need to be initialised."""
     blanks = []
     for path, layout in layouts.items():
         old = tensors[path]
         before = layout_of(old)
-        if before and before.bare is layout.bare and path not in nowhere:
+        if before and before.bare is layout.bare and path not in all_meta:
             editor.sharded[id(old)] = old
             continue
         if before and id(old) in editor.sharded and len(places := editor.places(old)) > 1:
             first, *_, last = places.values()
             raise checks.conflict(last, layout, first, before)
-        if path in nowhere:
+        if path in all_meta:
             device = meta.device_for([layout, *layouts.values()], tensors.values())
-            data = from_layout(meta.blank(layout.local_shape, old.dtype, device), layout)
+            data = meta.blank_like(old, layout, device)
         else:
             data = shard_tensor(old.detach(), layout.sharding_spec, editor.src_rank, editor.group)
         new = editor.replace(old, data)
         editor.sharded[id(new)] = new
-        if path in nowhere:
+        if path in all_meta:
             blanks.append(new)
     return blanks
 
@@ -143,8 +138,8 @@ def _run_sharder(editor: Editor, path: str, sharder: Sharder) -> None:
     what = f"{type(sharder).__name__}.shard on {path!r}"
     if sharder.rank_local:
         _refuse_ties(editor, path, old)
-    editor.protect(old)
-    # With no group of its own, it would take the world for the group of this call.
+    editor.snapshot(old)
+    # A sharder with no group of its own uses this call's while it runs, and not the world.
     if borrows := sharder.process_group is None:
         vars(sharder)["process_group"] = editor.group.process_group
     try:
@@ -160,8 +155,8 @@ def _run_sharder(editor: Editor, path: str, sharder: Sharder) -> None:
             raise TypeError(f"{what} must return a module, but it returned {new!r}")
         facts["the class of the result"] = type(new).__name__
         after = paths.tensors_of(new)
-        if aliased and (parted := aliased.keys() - aliases.between(after, rest).keys()):
-            raise aliases.error(paths.join(path, aliased[min(parted)]), min(parted))
+        kept = aliases.between(after, rest) if aliased else {}
+        aliases.refuse({k: paths.join(path, name) for k, name in aliased.items() if k not in kept})
     editor.rebind(old, new)
     for name, other in ties.items():
         tied = before[name]
@@ -176,7 +171,7 @@ def _run_sharder(editor: Editor, path: str, sharder: Sharder) -> None:
 
 
 def _ties(editor: Editor, module: nn.Module) -> dict[str, str]:
-    """The module's tensors that a module outside it has too, each with its path there."""
+    """Map the name of each tensor that is tied to one outside the module to its path there."""
     inside = set(module.modules())
     outside = {
         id(x): path
@@ -192,12 +187,12 @@ def _ties(editor: Editor, module: nn.Module) -> dict[str, str]:
 def _refuse_ties(editor: Editor, path: str, module: nn.Module) -> None:
     """Refuse a rank-local module whose tensors or children are also used outside it.
 
-    Whatever uses them there takes its plain tensors to be the same on every rank.
+    The code outside would assume that its plain tensors are the same on every rank.
     """
     names = {id(x): name for name, x in paths.tensors_of(module).items()}
-    homes = [home for home, each in paths.modules_of(editor.root).items() if each is module]
+    homes = tuple(f"{p}." for p, each in paths.modules_of(editor.root).items() if each is module)
     for other, x in paths.tensors_of(editor.root).items():
-        if id(x) in names and not any(paths.is_inside(other, home) for home in homes):
+        if id(x) in names and not other.startswith(homes):
             raise ValueError(
                 f"cannot shard {path!r}: it gives each rank a batch of its own, but its "
                 f"{names[id(x)]!r} is tied to {other!r}. Give each a tensor of its own"
@@ -205,16 +200,14 @@ def _refuse_ties(editor: Editor, path: str, module: nn.Module) -> None:
 
 
 def _materialise(editor: Editor) -> list[Tensor]:
-    """Give memory to what is still on the meta device. Returns what no rank has values for."""
-    tensors = paths.distinct(paths.tensors_of(editor.root))
-    nowhere, unsent = meta.survey(tensors, editor.group, editor.src_rank)
+    """Allocate what is still on the meta device. Return the tensors that no rank has values for."""
+    tensors = paths.distinct_tensors(editor.root)
+    all_meta, some_meta = meta.find(tensors, editor.group, editor.src_rank)
     device = meta.device_for(filter(None, map(layout_of, tensors.values())), tensors.values())
     for path, x in tensors.items():
         if x.is_meta:
-            layout = layout_of(x)
-            data = meta.blank(layout.local_shape if layout else x.shape, x.dtype, device)
-            tensors[path] = editor.replace(x, from_layout(data, layout) if layout else data)
+            tensors[path] = editor.replace(x, meta.blank_like(x, layout_of(x), device))
     if editor.src_rank is not None:
-        sent = [y for path, x in tensors.items() if path in unsent for y in special.memory(x)]
+        sent = [y for path, x in tensors.items() if path in some_meta for y in special.memory(x)]
         broadcast_(sent, editor.group, editor.src_rank)
-    return [x for path, x in tensors.items() if path in nowhere]
+    return [x for path, x in tensors.items() if path in all_meta]

@@ -6,20 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardplug import format_bytes
-from shardplug._layout.budget import Budget
-from shardplug._layout.metadata import ShardMetadata, TensorProperties
-from shardplug._layout.specs import ShardingSpec
-from shardplug._plan import Sharder, ShardingPlan
-from shardplug._plugins.registry import op_table
-from shardplug._runtime import group_of
-from shardplug._tensor.placing import special_kind
-from shardplug._tensor.sharded import layout_of
+import shardplug
+from shardplug import Budget, Sharder, ShardingPlan, ShardingSpec, format_bytes, special_kind
 from shardplug.errors import PlanError
-from shardplug_modules import checks, local, paths
+from shardplug_modules import checks, paths
 from shardplug_modules.special import nbytes
 
-#: A module, by path, and a sharder that accepts it.
+#: A module's path, the module, and a sharder that accepts it.
 _Offer = tuple[str, nn.Module, Sharder]
 
 
@@ -30,7 +23,7 @@ def auto_plan(
     memory_per_rank: int | None = None,
     world_size: int | None = None,
 ) -> ShardingPlan:
-    """A plan from the installed sharders. What none of them splits stays whole, with a note.
+    """Make a plan from the installed sharders. What none of them splits stays whole, with a note.
 
     `memory_per_rank` limits the bytes of parameters and buffers; `PlanError` says if they cannot
     fit. With `world_size`, the plan is for that many ranks, and no process group is needed.
@@ -48,7 +41,7 @@ def auto_plan(
             raise ValueError(f"{path!r} has no shape yet: run the module once before planning")
     limit = None if memory_per_rank is None else int(memory_per_rank)
     if world_size is None:
-        group = group_of(process_group)
+        group = shardplug.group_of(process_group)
         ranks, process_group = tuple(group.ranks), group.process_group
     else:
         ranks = tuple(range(int(world_size)))
@@ -64,10 +57,10 @@ def auto_plan(
 
 
 def _offers(root: nn.Module, process_group: Any) -> tuple[list[_Offer], str]:
-    """Whom to ask about what, in order, and why anything else stays whole."""
-    names = dict.fromkeys(kind.name for kind in op_table().sharders)
-    kinds = map(op_table().sharder, names)
-    sharders = [kind(process_group=process_group, src_rank=0) for kind in kinds]
+    """Return the offers in the order to try them, and the note for a tensor that none splits."""
+    table = shardplug.op_table()
+    names = dict.fromkeys(kind.name for kind in table.sharders)
+    sharders = [table.sharder(name)(process_group=process_group, src_rank=0) for name in names]
     offers = [
         (path, module, sharder)
         for path, module in root.named_modules()
@@ -75,27 +68,27 @@ def _offers(root: nn.Module, process_group: Any) -> tuple[list[_Offer], str]:
         if sharder.accepts(module)
     ]
     offers.sort(key=lambda offer: -offer[2].priority)
-    # Other sharders take it that plain tensors are the same on every rank. Here they are not.
-    if local.rank_local_paths(root) or any(sharder.rank_local for *_, sharder in offers):
+    # Ordinary sharders need all ranks to have the same batch, so they cannot mix with these.
+    if shardplug.rank_local_modules(root) or any(sharder.rank_local for *_, sharder in offers):
         return [each for each in offers if each[2].rank_local], "each rank has a batch of its own"
     return offers, "no sharder splits it"
 
 
 class _Draft:
-    """A plan in the making. `unclaimed` is the note for a parameter that no sharder splits."""
+    """An unfinished plan. `unclaimed` is the note for a parameter that no sharder splits."""
 
     def __init__(self, root: nn.Module, ranks: tuple[int, ...], unclaimed: str = "") -> None:
         self.ranks, self.unclaimed = ranks, unclaimed
-        self.tensors = paths.distinct(paths.tensors_of(root))
+        self.tensors = paths.distinct_tensors(root)
         self.undecided = {id(x): x for x in self.tensors.values()}
-        self.held = [0] * len(ranks)  # the bytes of what is decided
+        self.held = [0] * len(ranks)  # each rank's bytes of the tensors that are decided
         self.plan: dict[str, ShardingSpec | Sharder | str] = {}
         self.outputs: dict[str, ShardingSpec] = {}
         self.local_outputs: list[str] = []
         self.notes: dict[str, str] = {}
         self.root_refusal = ""
         for x in self.tensors.values():
-            if layout := layout_of(x):
+            if layout := shardplug.layout_of(x):
                 self._settle(x, layout.shards)
 
     def fill(self, offers: Sequence[_Offer], limit: int | None, tight: bool) -> ShardingPlan:
@@ -108,7 +101,7 @@ class _Draft:
         }
         for path, module, sharder in offers:
             inside = {id(x) for x in paths.tensors_of(module).values()}
-            # Undecided buffers are no reason to ask again about a module that has its plan.
+            # Once all its parameters are decided, a module is not offered again for its buffers.
             deciding = set(map(id, module.parameters())) or inside
             if self.undecided.keys().isdisjoint(deciding):
                 continue
@@ -126,8 +119,8 @@ class _Draft:
             if id(x) in self.undecided:
                 self._settle(x)
                 if isinstance(x, nn.Parameter):
-                    odd = special_kind(x)
-                    self.notes[path] = f"it is {odd}" if odd else self.unclaimed
+                    kind = special_kind(x)
+                    self.notes[path] = f"it is {kind}" if kind else self.unclaimed
         order = {path: index for index, path in enumerate(self.tensors)}
         notes = dict(sorted(self.notes.items(), key=lambda note: order.get(note[0], -1)))
         outputs = self.outputs or None, self.local_outputs or None
@@ -138,18 +131,18 @@ class _Draft:
         if not isinstance(proposal, ShardingPlan):
             raise TypeError(f"propose must return a ShardingPlan or None, not {proposal!r}")
         tensors, modules = paths.tensors_of(module), paths.modules_of(module)
-        # The tensors that go with one that cannot be cut, such as its bias, must stay whole too.
-        if any(special_kind(tensors[path]) for path in checks.cut_by(module, proposal)):
+        # If one tensor cannot be sharded, those that go with it, such as its bias, stay whole too.
+        if any(special_kind(x) for _, x, _ in checks.specs_in(module, proposal)):
             return
         before = set(self.undecided)
         for key, value in proposal.plan.items():
             if isinstance(value, ShardingSpec):
-                for path in paths.find(module, key, tensors, wants_tensor=True):
-                    self._cut(paths.join(prefix, path), tensors[path], value)
+                for path in paths.find_tensors(module, key, tensors):
+                    self._plan_spec(paths.join(prefix, path), tensors[path], value)
             else:
-                for path in paths.find(module, key, modules):
+                for path in paths.find_modules(module, key, modules, "shard"):
                     sizes = proposal.bytes_per_rank
-                    self._hand_over(paths.join(prefix, path), modules[path], value, sizes)
+                    self._plan_sharder(paths.join(prefix, path), modules[path], value, sizes)
         for path, note in proposal.notes.items():
             x = tensors.get(path)
             if x is not None and id(x) in self.undecided:  # a note and no spec: it stays whole
@@ -163,13 +156,14 @@ class _Draft:
             for key in proposal.return_local_tensor or ():
                 self.local_outputs.append(paths.join(prefix, key))
 
-    def _cut(self, path: str, x: Tensor, spec: ShardingSpec) -> None:
+    def _plan_spec(self, path: str, x: Tensor, spec: ShardingSpec) -> None:
         """Plan a spec for a tensor, unless it is already decided."""
         if id(x) in self.undecided:
             self.plan[path] = spec
-            self._settle(x, spec.build_metadata(x.shape, TensorProperties(x.dtype)).shards_metadata)
+            metadata = spec.build_metadata(x.shape, shardplug.TensorProperties(x.dtype))
+            self._settle(x, metadata.shards_metadata)
 
-    def _hand_over(
+    def _plan_sharder(
         self, path: str, module: nn.Module, sharder: Sharder | str, sizes: Sequence[int] | None
     ) -> None:
         """Plan a sharder for a module, unless a part of it is already decided."""
@@ -179,7 +173,7 @@ class _Draft:
                 "to the root. Wrap it in a parent, such as nn.ModuleDict"
             )
             return
-        inside = paths.distinct(paths.tensors_of(module)).values()
+        inside = paths.distinct_tensors(module).values()
         if any(id(x) not in self.undecided for x in inside):
             return
         self.plan[path] = sharder
@@ -192,7 +186,7 @@ class _Draft:
         for x in inside:
             del self.undecided[id(x)]
 
-    def _settle(self, x: Tensor, shards: Iterable[ShardMetadata] | None = None) -> None:
+    def _settle(self, x: Tensor, shards: Iterable[shardplug.ShardMetadata] | None = None) -> None:
         """Count a tensor as decided: cut into `shards`, or else whole on every rank."""
         del self.undecided[id(x)]
         if shards is None:
@@ -209,11 +203,11 @@ def _peak(plan: ShardingPlan) -> int:
 
 
 def _shortfall(root: nn.Module, offers: list[_Offer], plan: ShardingPlan, limit: int) -> PlanError:
-    """The error, with a number of ranks that was tried and fits, if there is one."""
+    """Return the error for a plan that is too big. It names a number of ranks that fits, if any."""
     sizes = plan.bytes_per_rank or ()
     count, peak, remedy = len(sizes), _peak(plan), "More ranks would not help"
     for _ in range(12):
-        # As if everything could be split, which makes it a lower bound.
+        # The next count to try assumes that everything can be split, so it is a lower bound.
         count, last = max(count + 1, -(-count * peak // limit)), peak
         if count > 1024:
             break

@@ -5,16 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from shardplug._collectives.group import Group
-from shardplug._collectives.transport import as_bytes
+from shardplug import Group
 
 BUCKET_BYTES = 2**24
 
 
 def broadcast_(tensors: Iterable[Tensor], group: Group, src_rank: int) -> None:
     """Give each tensor `src_rank`'s values, in place."""
-    bucket: list[Tensor] = []  # runs of bytes, to be sent together
-    copies: list[tuple[Tensor, Tensor]] = []  # tensors that travel as contiguous copies
+    bucket: list[Tensor] = []  # flat byte views of the tensors, to be sent together
+    copies: list[tuple[Tensor, Tensor]] = []  # each non-contiguous tensor, and the copy sent for it
     room = BUCKET_BYTES
 
     def send() -> None:
@@ -30,7 +29,7 @@ def broadcast_(tensors: Iterable[Tensor], group: Group, src_rank: int) -> None:
                     piece.copy_(values)
         bucket.clear()
         for tensor, packed in copies:
-            if 0 in tensor.stride():  # expanded, so it has no room for other values
+            if 0 in tensor.stride():  # an expanded tensor has no room for distinct values
                 tensor.data = packed
             elif group.rank != src_rank:
                 tensor.data.copy_(packed)
@@ -39,7 +38,8 @@ def broadcast_(tensors: Iterable[Tensor], group: Group, src_rank: int) -> None:
     for tensor in tensors:
         data = tensor.data
         packed = data.resolve_conj().resolve_neg().contiguous()
-        rest = as_bytes(packed)
+        # Unlike view(-1), this gives a stride of 1 even to one element, as a change of dtype needs.
+        rest = packed.as_strided((packed.numel(),), (1,)).view(torch.uint8)
         while len(rest):
             if not room:
                 send()

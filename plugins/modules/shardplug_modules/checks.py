@@ -1,8 +1,8 @@
-"""Turns a plan into steps, refusing it whole if any part is wrong. Nothing here communicates."""
+"""Resolves the keys of a plan, and checks all of it before anything changes. It sends nothing."""
 
 import hashlib
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,23 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardplug import _torch
-from shardplug._collectives.group import Group
-from shardplug._layout.budget import Budget
-from shardplug._layout.layout import Layout
-from shardplug._layout.metadata import TensorProperties
-from shardplug._layout.specs import ShardingSpec
-from shardplug._patches import ddp
-from shardplug._plan import Sharder, ShardingPlan, ShardingPlanner
-from shardplug._plugins.registry import op_table
-from shardplug._tensor.placing import CONVERT, special_kind
-from shardplug._tensor.sharded import ShardedTensor, owning_group
+import shardplug
+from shardplug import Budget, Group, Layout, Sharder, ShardingPlan, ShardingSpec, special_kind
 from shardplug_modules import aliases, local, paths
 
 
 @dataclass
-class Steps:
-    """A plan with its keys resolved. A tensor or module with several paths is under just one."""
+class ResolvedPlan:
+    """A plan with real paths as keys. A shared tensor or module is sharded under only one."""
 
     layouts: dict[str, Layout] = field(default_factory=dict)
     sharders: dict[str, Sharder] = field(default_factory=dict)
@@ -34,7 +25,7 @@ class Steps:
     local_outputs: list[str] = field(default_factory=list)
 
     def facts(self) -> dict[str, Any]:
-        """What the ranks must agree on."""
+        """Describe the plan, for the ranks to compare."""
         return {
             **{f"the spec of {path!r}": list(x.shards) for path, x in self.layouts.items()},
             **{f"the sharder of {path!r}": type(x).__name__ for path, x in self.sharders.items()},
@@ -55,39 +46,40 @@ def check_call(module: object, src_rank: object, group: Group) -> None:
 
 
 def module_facts(root: nn.Module) -> dict[str, Any]:
-    """The module's structure, for the ranks to compare."""
-    private = local.private_paths(root)
+    """Describe the module's structure, for the ranks to compare."""
+    per_rank = local.per_rank_paths(root)
     tensors = {
         path: x
         for path, x in paths.tensors_of(root).items()
-        if path not in private or isinstance(x, ShardedTensor)
+        if path not in per_rank or isinstance(x, shardplug.ShardedTensor)
     }
     order = hashlib.blake2b(repr(list(tensors)).encode(), digest_size=4).hexdigest()
     return {**tensor_facts(tensors), "the order of the parameters, by its digest": order}
 
 
 def tensor_facts(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """Each tensor's shape, dtype and ties, for the ranks to compare."""
+    """Describe each tensor's shape, dtype and ties, for the ranks to compare."""
     facts, first = {}, dict[int, str]()
     for path, x in tensors.items():
         if nn.parameter.is_lazy(x):
             raise ValueError(f"{path!r} has no shape yet: run the module once before sharding it")
-        if (odd := special_kind(x)) and x.is_meta:
-            raise ValueError(f"{path!r} is {odd}, on the meta device: give it its values first")
+        if (kind := special_kind(x)) and x.is_meta:
+            raise ValueError(f"{path!r} is {kind}, on the meta device: give it its values first")
         tie = first.setdefault(id(x), path)
-        sharded = "sharded " if isinstance(x, ShardedTensor) else ""
+        sharded = "sharded " if isinstance(x, shardplug.ShardedTensor) else ""
         frozen = "" if x.requires_grad else "frozen "
         tied = "" if tie == path else f" tied to {tie!r}"
-        facts[repr(path)] = f"{sharded}{frozen}{x.dtype} {list(x.shape)}{tied}"
-        if odd:
-            facts[repr(path)] += f", {odd}"
+        special = f", {kind}" if kind else ""
+        facts[repr(path)] = f"{sharded}{frozen}{x.dtype} {list(x.shape)}{tied}{special}"
     return facts
 
 
-def resolve(root: nn.Module, plan: ShardingPlan, src_rank: int | None, group: Group) -> Steps:
-    """The steps that `plan` asks for, or an error if any of them cannot be taken."""
+def resolve(
+    root: nn.Module, plan: ShardingPlan, src_rank: int | None, group: Group
+) -> ResolvedPlan:
+    """Match the plan's keys to paths in `root`. Raise if any part of it cannot be carried out."""
     _check_types(plan)
-    modules, steps = paths.modules_of(root), Steps()
+    modules, resolved = paths.modules_of(root), ResolvedPlan()
     if src_rank is not None:
         _check_no_flat_shards(modules, group)
 
@@ -97,30 +89,30 @@ def resolve(root: nn.Module, plan: ShardingPlan, src_rank: int | None, group: Gr
         path, sharder = sharders[id(module)]
         _check_unowned(path, owned)
         if isinstance(sharder, str):
-            kind = op_table().sharder(sharder)
+            kind = shardplug.op_table().sharder(sharder)
             sharder = kind(process_group=group.process_group, src_rank=src_rank)
-        _foresee(path, module, sharder, group)
-        steps.sharders[path] = sharder
+        _check_proposal(path, module, sharder, group)
+        resolved.sharders[path] = sharder
 
-    steps.layouts = _layouts(root, plan, owned, group)
+    resolved.layouts = _layouts(root, plan, owned, group)
 
     chosen: dict[int, ShardingSpec] = {}
     for key, spec in (plan.output_plan or {}).items():
-        for path in paths.find(root, key, modules, verb="reshard the output of"):
+        for path in paths.find_modules(root, key, modules, "reshard the output of"):
             _check_unowned(path, owned)
             if chosen.setdefault(id(modules[path]), spec) != spec:
                 raise ValueError(f"output_plan gives the module {path!r} two different specs")
-            steps.outputs[path] = spec
+            resolved.outputs[path] = spec
     for key in plan.return_local_tensor or ():
-        for path in paths.find(root, key, modules, verb="return the local output of"):
+        for path in paths.find_modules(root, key, modules, "return the local output of"):
             _check_unowned(path, owned)
-            steps.local_outputs.append(path)
-    steps.local_outputs.sort()
-    return steps
+            resolved.local_outputs.append(path)
+    resolved.local_outputs.sort()
+    return resolved
 
 
 def _sharders(root: nn.Module, plan: ShardingPlan) -> dict[int, tuple[str, Sharder | str]]:
-    """By the id of each module that has a sharder: the path that named it, and the sharder."""
+    """Map the id of each module that has a sharder to the path that named it and the sharder."""
     modules = paths.modules_of(root)
     found: dict[int, tuple[str, Sharder | str]] = {}
     for key, sharder in plan.plan.items():
@@ -131,58 +123,49 @@ def _sharders(root: nn.Module, plan: ShardingPlan) -> dict[int, tuple[str, Shard
                 "Module path must not be empty for custom sharder! The root cannot be replaced: "
                 "name a submodule, or wrap the module in a parent"
             )
-        for path in paths.find(root, key, modules):
+        for path in paths.find_modules(root, key, modules, "shard"):
             first, rival = found.setdefault(id(modules[path]), (path, sharder))
             if rival != sharder:
                 raise ValueError(f"cannot shard {path!r}: it already has a sharder, as {first!r}")
     return found
 
 
+def specs_in(root: nn.Module, plan: ShardingPlan) -> Iterator[tuple[str, Tensor, ShardingSpec]]:
+    """Yield the path, tensor and spec for each tensor that the plan gives a spec."""
+    tensors = paths.tensors_of(root)
+    for key, spec in plan.plan.items():
+        if isinstance(spec, ShardingSpec):
+            yield from ((p, tensors[p], spec) for p in paths.find_tensors(root, key, tensors))
+
+
 def _layouts(
     root: nn.Module, plan: ShardingPlan, owned: list[str], group: Group
 ) -> dict[str, Layout]:
-    """The layout of each tensor that has a spec, under the tensor's first path."""
-    tensors = paths.tensors_of(root)
+    """Return the layout of each tensor that has a spec, under the tensor's first path."""
     found: dict[int, tuple[str, Layout]] = {}
-    for key, spec in plan.plan.items():
-        if not isinstance(spec, ShardingSpec):
-            continue
-        for path in paths.find(root, key, tensors, wants_tensor=True):
-            _check_unowned(path, owned)
-            layout = layout_for(path, tensors[path], spec, group)
-            first, other = found.setdefault(id(tensors[path]), (path, layout))
-            if other.bare is not layout.bare:
-                raise conflict(path, layout, first, other)
-    targets = {path: x for path, x in paths.distinct(tensors).items() if id(x) in found}
-    aliases.refuse(targets.values(), tensors)
+    for path, x, spec in specs_in(root, plan):
+        _check_unowned(path, owned)
+        layout = layout_for(path, x, spec, group)
+        first, other = found.setdefault(id(x), (path, layout))
+        if other.bare is not layout.bare:
+            raise conflict(path, layout, first, other)
+    tensors = paths.distinct_tensors(root)
+    targets = {path: x for path, x in tensors.items() if id(x) in found}
+    aliases.refuse(aliases.between(targets, tensors))
     return {path: found[id(x)][1] for path, x in targets.items()}
 
 
-def _check_plain(path: str, tensor: Tensor) -> None:
-    if odd := special_kind(tensor):
-        raise ValueError(
-            f"cannot shard {path!r}: it is {odd}, and only dense tensors can be sharded. {CONVERT}"
-        )
-
-
-def _foresee(path: str, module: nn.Module, sharder: Sharder, group: Group) -> None:
-    """Refuse a sharder that would cut a tensor that cannot be cut, before anything has changed."""
-    tensors = paths.tensors_of(module)
-    if any(map(special_kind, tensors.values())) and sharder.accepts(module):
-        budget = Budget(group.ranks, [0] * group.size, tight=True)
-        for name in cut_by(module, sharder.propose(module, budget)):
-            _check_plain(paths.join(path, name), tensors[name])
-
-
-def cut_by(module: nn.Module, plan: ShardingPlan | None) -> list[str]:
-    """The paths of the tensors to which a plan gives specs."""
-    tensors = paths.tensors_of(module)
-    keys = [key for key, x in plan.plan.items() if isinstance(x, ShardingSpec)] if plan else []
-    return [path for key in keys for path in paths.find(module, key, tensors, wants_tensor=True)]
+def _check_proposal(path: str, module: nn.Module, sharder: Sharder, group: Group) -> None:
+    """Refuse a sharder that would split a special tensor, which it would find out too late."""
+    if any(map(special_kind, paths.tensors_of(module).values())) and sharder.accepts(module):
+        proposal = sharder.propose(module, Budget(group.ranks, [0] * group.size, tight=True))
+        for name, x, _ in specs_in(module, proposal) if proposal else ():
+            if special_kind(x):
+                shardplug.check_shardable(x, paths.join(path, name), group)
 
 
 def _check_no_flat_shards(modules: Mapping[str, nn.Module], group: Group) -> None:
-    """The first FSDP keeps each rank's piece in a plain tensor, which a broadcast would ruin."""
+    """Refuse to broadcast over FSDP1's flat shards, which look like plain tensors."""
     fsdp = sys.modules.get("torch.distributed.fsdp")  # it is slow to import
     for path, module in modules.items():
         if fsdp and isinstance(module, fsdp.FullyShardedDataParallel):
@@ -195,7 +178,8 @@ def _check_no_flat_shards(modules: Mapping[str, nn.Module], group: Group) -> Non
 
 
 def _check_unowned(path: str, owned: list[str]) -> None:
-    if owner := next((each for each in owned if paths.is_inside(path, each)), None):
+    """Refuse a path inside one of the `owned` modules, which the plan gives to sharders."""
+    if owner := next((each for each in owned if path.startswith(f"{each}.")), None):
         raise RuntimeError(
             f"the plan names {path!r}, but a sharder owns {owner!r}. A key should not conflict "
             "with the submodule tree that a sharder works on: remove one of the two"
@@ -203,37 +187,28 @@ def _check_unowned(path: str, owned: list[str]) -> None:
 
 
 def layout_for(path: str, tensor: Tensor, spec: Any, group: Group) -> Layout:
-    """The layout that `spec` gives a parameter or buffer, if it can be sharded."""
-    start = f"cannot shard {path!r}"
-    if owning_group(tensor) not in (None, group):
-        raise ValueError(f"{start}: it is already sharded over another process group")
-    _check_plain(path, tensor)
-    if _torch.has_hooks(tensor):
-        raise ValueError(f"{start}: it would lose its gradient hooks. Register them afterwards")
-    if ddp.is_held(tensor):
-        raise RuntimeError(f"{start}: DistributedDataParallel holds it. Shard first, then wrap")
+    """Return the layout that `spec` gives a parameter or buffer, if it can be sharded."""
+    shardplug.check_shardable(tensor, path, group)
     try:
-        layout = Layout.of(spec, tensor.shape, group, TensorProperties.create_from_tensor(tensor))
-        layout.local_device(torch.device("cpu"))
+        properties = shardplug.TensorProperties.create_from_tensor(tensor)
+        layout = Layout.of(spec, tensor.shape, group, properties)
+        layout.local_device(torch.device("cpu"))  # raises if the device does not exist
     except (ValueError, TypeError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
-        raise kind(f"{start}: {error}") from error
+        raise kind(f"cannot shard {path!r}: {error}") from error
     return layout
 
 
 def conflict(path: str, layout: Layout, first: str, other: Layout) -> ValueError:
-    """The error for one tensor that is given two layouts."""
+    """Return the error for a tensor that is given two layouts."""
     why = "another key gives it" if path == first else f"it is tied to {first!r}, which gets"
     return ValueError(f"cannot shard {path!r} as {layout}: {why} {other}. Give it one spec")
 
 
 def _check_types(plan: object) -> None:
     if not isinstance(plan, ShardingPlan):
-        fix = (
-            "planner.build_plan(module)"
-            if isinstance(plan, ShardingPlanner)
-            else "ShardingPlan({...})"
-        )
+        is_planner = isinstance(plan, shardplug.ShardingPlanner)
+        fix = "planner.build_plan(module)" if is_planner else "ShardingPlan({...})"
         raise TypeError(
             f"expected a shardplug.ShardingPlan, not a {type(plan).__name__}: pass {fix}"
         )

@@ -1,21 +1,23 @@
-"""Changes to a module tree that keep its ties, and that can be taken back."""
+"""Edits a module tree so that tied tensors stay tied, and undoes the edits after an error."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from torch import Tensor, nn
 
-from shardplug import _torch
-from shardplug._collectives.group import Group
+from shardplug import Group
 from shardplug_modules import paths
+from shardplug_modules._torch import swap_tensors
 
 current: ContextVar["Editor | None"] = ContextVar("shardplug_editor", default=None)
 
 
 class Editor:
-    """One call of `shard_module` or `shard_parameter`. `outer` is the call around it, if any."""
+    """Makes the changes for one call of `shard_module` or `shard_parameter`.
+
+    If a sharder made the call, `outer` is the editor of the call that is running that sharder.
+    """
 
     def __init__(self, root: nn.Module, group: Group, src_rank: int | None) -> None:
         self.root, self.group, self.src_rank = root, group, src_rank
@@ -28,7 +30,7 @@ class Editor:
 
     @contextmanager
     def editing(self) -> Iterator[None]:
-        """Take back every change if the block raises."""
+        """Undo every change if the block raises."""
         token = current.set(self)
         try:
             yield
@@ -43,7 +45,7 @@ class Editor:
             self.outer._undo.callback(self._undo.close)
 
     def places(self, part: Tensor | nn.Module) -> dict[tuple[nn.Module, str], str]:
-        """Each owner and name under which a tensor or module hangs, with its path."""
+        """Return the path of each (module, attribute name) that holds a tensor or submodule."""
         found: dict[tuple[nn.Module, str], str] = {}
         for root in self.roots:
             every = paths.tensors_of(root) if isinstance(part, Tensor) else paths.modules_of(root)
@@ -52,7 +54,7 @@ class Editor:
         return found
 
     def rebind(self, old: Tensor | nn.Module, new: Tensor | nn.Module) -> None:
-        """Put `new` wherever `old` hangs."""
+        """Set every attribute that holds `old` to `new`."""
         for owner, name in self.places(old):
             setattr(owner, name, new)
             self._undo.callback(setattr, owner, name, old)
@@ -64,31 +66,25 @@ class Editor:
             return data
         new = nn.Parameter(data, old.requires_grad)
         vars(new).update({**vars(old), **vars(new)})
-        # As the same object, it stays tied to modules and optimizers that this call cannot see.
+        # Swapping keeps the Python object, which optimizers and other modules may refer to.
         try:
-            _torch.swap_tensors(old, new)
+            swap_tensors(old, new)
         except RuntimeError:  # a graph, a view or a weak reference holds the old data
             self.rebind(old, new)
             return new
         self._undo.callback(self._swap_back, old, new)
         return old
 
-    def protect(self, module: nn.Module) -> None:
+    def snapshot(self, module: nn.Module) -> None:
         """Save a subtree's attributes, children and hooks, to undo what a sharder does to them."""
         for each in module.modules():
-            for state in (
-                vars(each),
-                *(x for x in vars(each).values() if isinstance(x, dict | set)),
-            ):
-                self._undo.callback(_restore, state, state.copy())
+            for state in (vars(each), *vars(each).values()):
+                if isinstance(state, dict | set):
+                    self._undo.callback(state.update, state.copy())
+                    self._undo.callback(state.clear)  # callbacks run in reverse, so this is first
 
     def _swap_back(self, parameter: Tensor, original: Tensor) -> None:
         try:
-            _torch.swap_tensors(parameter, original)
+            swap_tensors(parameter, original)
         except RuntimeError:
             self.rebind(parameter, original)
-
-
-def _restore(state: Any, saved: Any) -> None:
-    state.clear()
-    state.update(saved)

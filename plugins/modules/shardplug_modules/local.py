@@ -1,4 +1,4 @@
-"""Rank-local modules: those with `rank_local = True`, whose inputs and outputs differ by rank."""
+"""What `shard_module` spares in rank-local modules, whose inputs and outputs differ by rank."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -6,47 +6,43 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from shardplug._collectives.group import Group
-from shardplug._tensor.sharded import ShardedTensor
+from shardplug import Group, ShardedTensor, rank_local_modules
 from shardplug_modules import paths
 
 
-def rank_local_paths(root: nn.Module) -> set[str]:
-    """The paths of the rank-local modules, and of every module and tensor in them."""
+def per_rank_paths(root: nn.Module) -> set[str]:
+    """Return the paths of the tensors that may differ by rank, and so must not be broadcast.
+
+    They are all the tensors of each rank-local module that already holds shards.
+    """
     found = set[str]()
-    for path, module in paths.modules_of(root).items():
-        if getattr(module, "rank_local", None) is True or (path and paths.parent(path) in found):
-            found.update([path], (name for name, _ in paths.own_tensors(module, path)))
+    for prefix, module in rank_local_modules(root).items():
+        tensors = paths.tensors_of(module, prefix)
+        if any(isinstance(x, ShardedTensor) for x in tensors.values()):
+            found.update(tensors)
     return found
 
 
-def private_paths(root: nn.Module) -> set[str]:
-    """What is in rank-local modules that already hold shards. Each rank's values are its own."""
-    local, private = rank_local_paths(root), set[str]()
-    for path, x in paths.tensors_of(root).items():
-        if path in local and isinstance(x, ShardedTensor):
-            while path and paths.parent(path) in local:
-                path = paths.parent(path)
-            private.add(path)
-    return {path for path in local if any(paths.is_inside(path, top) for top in private)}
-
-
 @contextmanager
-def common_generator(
+def shared_rng_state(
     root: nn.Module, targets: Collection[str], group: Group, src_rank: int, device: torch.device
 ) -> Iterator[None]:
-    """Give all ranks one generator state: for good, unless the targets end up all rank-local."""
+    """Give all ranks the generator state of `src_rank`, for a block that shards `targets`.
+
+    The ranks get their own states back if the block fails, or if it leaves every target rank-local.
+    """
     accelerator = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
     own = torch.get_rng_state()
     own_on_device = accelerator.get_rng_state(device) if accelerator else None
     group.broadcast_rng_state(src_rank, device)
-    keep = False
+    restore = True
     try:
         yield
-        keep = not targets or not rank_local_paths(root).issuperset(targets)
+        local = rank_local_modules(root)
+        restore = bool(targets) and all(x in local or paths.parent(x) in local for x in targets)
     finally:
-        # The source goes on from where it is, or it would draw the same numbers twice.
-        if not keep and group.rank != src_rank:
+        # The source keeps its new state, or it would draw the same numbers twice.
+        if restore and group.rank != src_rank:
             torch.set_rng_state(own)
             if accelerator:
                 accelerator.set_rng_state(own_on_device, device)

@@ -1,40 +1,41 @@
-"""Parameters and buffers that were built on the meta device, and so have no values."""
+"""Gives memory and values to parameters and buffers that were built on the meta device."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from shardplug._collectives.group import Group
-from shardplug._layout.layout import Layout
+from shardplug import Group, Layout, from_layout
 from shardplug.errors import MismatchError
 from shardplug_modules import paths
 
 
-def survey(
+def find(
     tensors: Mapping[str, Tensor], group: Group, src_rank: int | None
 ) -> tuple[set[str], set[str]]:
-    """The paths that have values on no rank, and those that have them on some but not all."""
-    lacking = [set(each) for each in group.exchange([p for p, x in tensors.items() if x.is_meta])]
-    nowhere, somewhere = set.intersection(*lacking), set.union(*lacking)
-    if stuck := (somewhere if src_rank is None else lacking[src_rank]) - nowhere:
-        path = min(stuck)
-        holders = [rank for rank, each in enumerate(lacking) if path not in each]
+    """Return the paths that are on the meta device on all ranks, and then on only some."""
+    by_rank = [set(each) for each in group.exchange([p for p, x in tensors.items() if x.is_meta])]
+    on_all, on_any = set.intersection(*by_rank), set.union(*by_rank)
+    if unsendable := (on_any if src_rank is None else by_rank[src_rank]) - on_all:
+        path = min(unsendable)
+        holder = next(rank for rank, each in enumerate(by_rank) if path not in each)
         raise MismatchError(
-            f"{path!r} has values on rank {holders[0]}, but is on the meta device elsewhere, and "
-            f"src_rank is {src_rank}. Pass src_rank={holders[0]}"
+            f"{path!r} has values on rank {holder}, but is on the meta device elsewhere, and "
+            f"src_rank is {src_rank}. Pass src_rank={holder}"
         )
-    return nowhere, somewhere - nowhere
+    return on_all, on_any - on_all
 
 
-def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Memory with no values yet. It holds NaN, so that a result shows if it is never filled."""
-    value = torch.nan if dtype.is_floating_point or dtype.is_complex else 0
-    return torch.full(shape, value, dtype=dtype, device=device)
+def blank_like(x: Tensor, layout: Layout | None, device: torch.device) -> Tensor:
+    """Allocate memory for `x`. It holds NaN, so that results show it if it is never initialised."""
+    value = torch.nan if x.dtype.is_floating_point or x.dtype.is_complex else 0
+    shape = layout.local_shape if layout else x.shape
+    data = torch.full(shape, value, dtype=x.dtype, device=device)
+    return from_layout(data, layout) if layout else data
 
 
-def device_for(layouts: Iterable[Layout], tensors: Iterable[Tensor] = ()) -> torch.device:
-    """Where this rank keeps the module: as its placements say, or with the tensors it has."""
+def device_for(layouts: Iterable[Layout], tensors: Iterable[Tensor]) -> torch.device:
+    """Return the device that the layouts' placements name, or else the one that the tensors use."""
     devices = [*(x.device for x in tensors), torch.get_default_device(), torch.device("cpu")]
     device = next(device for device in devices if device.type != "meta")
     placed = (x for x in layouts if any(shard.placement.device() for shard in x.shards))
@@ -42,10 +43,10 @@ def device_for(layouts: Iterable[Layout], tensors: Iterable[Tensor] = ()) -> tor
 
 
 def initialise(roots: Sequence[nn.Module], blanks: Iterable[Tensor]) -> None:
-    """Fill `blanks` by `reset_parameters`, from the leaves up, which is how constructors run.
+    """Fill `blanks` by calling `reset_parameters`, on children before parents as constructors do.
 
-    `roots` are the modules of nested calls, the outermost first. The modules above a sharder's
-    have their say too, as they would if the plan had named the tensor itself.
+    `roots` are the modules of the nested `shard_module` calls, the outermost first. So a tensor is
+    initialised in the same way whether a sharder or the outer plan sharded it.
     """
     if not (pending := set(map(id, blanks))):
         return
@@ -62,12 +63,11 @@ def initialise(roots: Sequence[nn.Module], blanks: Iterable[Tensor]) -> None:
 
     with torch.no_grad():
         for root in reversed(roots):
-            tensors = paths.distinct(paths.tensors_of(root))
-            visit(root, "", {id(x): path for path, x in tensors.items()})
+            visit(root, "", {id(x): path for path, x in paths.distinct_tensors(root).items()})
 
 
 def _reset(module: nn.Module, is_wanted: Callable[[Tensor], bool]) -> None:
-    """Run the module's `reset_parameters` on the wanted tensors. Dummies stand in for the rest."""
+    """Run `reset_parameters` on the wanted tensors, with meta tensors in place of the others."""
     # MultiheadAttention and Transformer have only the second name.
     reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
     tensors = paths.tensors_of(module) if reset else {}

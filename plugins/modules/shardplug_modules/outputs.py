@@ -1,24 +1,23 @@
-"""The forward hook that takes a module's pending sums, and reshards its output as planned."""
+"""The forward hook that reduces a module's partial outputs, and reshards them as planned.
+
+Pickled modules refer to `_Rule`, `_finish` and the attribute below, so these keep their names.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Size, Tensor, nn
 
-from shardplug._collectives.group import Group
-from shardplug._layout.caches import cached
-from shardplug._layout.layout import Layout
-from shardplug._layout.specs import ShardingSpec
-from shardplug._tensor.nested import replace_tensors
-from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.sharded import ShardedTensor, from_layout, to_local, unwrapped
+import shardplug
+from shardplug import Group, Layout, PartialTensor, ShardedTensor, ShardingSpec
+from shardplug.rules import cached, replace_tensors
 
 _ATTRIBUTE = "_shardplug_output"
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, since a user's spec may be unhashable
 class _Rule:
-    """Reshard to `spec`, if any. With `local`, then return this rank's part."""
+    """An output is resharded to `spec`, if given. With `local`, its local tensor is returned."""
 
     spec: ShardingSpec | None = None
     group: Group | None = None
@@ -29,7 +28,7 @@ class _Rule:
 
 
 def watch_output(module: nn.Module, **changes: Any) -> None:
-    """Reduce the module's pending sums as it returns, and apply these fields of a `_Rule`."""
+    """Give the module the hook, if it lacks it, and change these fields of its `_Rule`."""
     if _ATTRIBUTE not in vars(module):
         module.register_forward_hook(_finish)
     vars(module)[_ATTRIBUTE] = replace(vars(module).get(_ATTRIBUTE, _Rule()), **changes)
@@ -41,16 +40,22 @@ def _finish(module: nn.Module, args: object, output: Any) -> Any:
         return output
 
     def convert(x: Tensor) -> Tensor:
-        # Plain tensors beside others, such as a loss or a mask, are not what the spec is for.
+        # The spec is not meant for plain tensors inside a container, such as a loss or a mask.
         if rule.spec is not None and (x is output or isinstance(x, ShardedTensor | PartialTensor)):
-            layout = _layout_for(rule, x.shape)
-            local = to_local(x, layout).to(layout.local_device(x.device))
-            x = unwrapped(from_layout(local, layout), x)
+            x = _resharded(x, _layout_for(rule, x.shape))
         elif isinstance(x, PartialTensor):
             return x.reduce()
         return x.local_tensor() if rule.local and isinstance(x, ShardedTensor) else x
 
     return replace_tensors(output, convert)
+
+
+def _resharded(x: Tensor, layout: Layout) -> Tensor:
+    """Return `x` in this layout: an alias if no data has to move, and otherwise a copy."""
+    own = shardplug.layout_of(x)
+    if own and own.bare is layout.bare and layout.local_device(x.device) == x.device:
+        return shardplug.from_layout(shardplug.to_local(x, layout), layout)
+    return shardplug.reshard(x, layout)
 
 
 @cached

@@ -1,36 +1,37 @@
-"""Finding a module's parts by dotted path."""
+"""Finds the submodules, parameters and buffers of a module by their dotted paths."""
 
 import difflib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 
-def modules_of(root: nn.Module) -> dict[str, nn.Module]:
-    """Every module under every path to it."""
-    return dict(root.named_modules(remove_duplicate=False))
+def modules_of(root: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """Return the modules by path. One that is shared appears under each of its paths."""
+    return dict(root.named_modules(prefix=prefix, remove_duplicate=False))
 
 
 def own_tensors(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """A module's parameters and buffers, without those of its children."""
+    """Yield a module's parameters and buffers, without those of its children."""
     yield from module.named_parameters(prefix, recurse=False, remove_duplicate=False)
     yield from module.named_buffers(prefix, recurse=False, remove_duplicate=False)
 
 
-def tensors_of(root: nn.Module) -> dict[str, Tensor]:
-    """Every parameter and buffer under every path to it."""
-    return dict(pair for path, part in modules_of(root).items() for pair in own_tensors(part, path))
+def tensors_of(root: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    """Return the parameters and buffers by path. A tied one appears under each of its paths."""
+    modules = modules_of(root, prefix).items()
+    return dict(pair for path, module in modules for pair in own_tensors(module, path))
 
 
-def distinct(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Each tensor once, under its first path."""
+def distinct_tensors(root: nn.Module) -> dict[str, Tensor]:
+    """Return each parameter and buffer once, under its first path."""
     first: dict[int, str] = {}
-    return {path: x for path, x in tensors.items() if first.setdefault(id(x), path) == path}
+    return {p: x for p, x in tensors_of(root).items() if first.setdefault(id(x), p) == p}
 
 
 def join(prefix: str, path: str) -> str:
-    """The path from the root, for one that starts at the module `prefix`. Either may be empty."""
+    """Join two paths, either of which may be empty."""
     return f"{prefix}.{path}".strip(".")
 
 
@@ -39,26 +40,29 @@ def parent(path: str) -> str:
 
 
 def owner_of(root: nn.Module, path: str) -> tuple[nn.Module, str]:
-    """The module that has `path` as an attribute, and the attribute's name."""
+    """Return the module that has `path` as an attribute, and the attribute's name."""
     prefix, _, name = path.rpartition(".")
     return root.get_submodule(prefix), name
 
 
-def is_inside(path: str, subtree: str) -> bool:
-    return not subtree or path.startswith(subtree + ".")
-
-
-def find(
-    root: nn.Module,
-    key: str,
-    paths: Collection[str],
-    wants_tensor: bool = False,
-    verb: str = "shard",
-) -> list[str]:
-    """Those of `paths` that a plan's key names. If there is none, the error says why."""
+def find_tensors(root: nn.Module, key: str, paths: Collection[str]) -> list[str]:
+    """Return those of the tensors' `paths` that a plan's key names, or raise if there is none."""
     if found := _matches(key, paths):
         return found
-    raise _no_match(root, key, wants_tensor, verb)
+    start = f"cannot shard {key!r}:"
+    value = _follow(root, key, start)
+    own = [name for name, _ in own_tensors(value)] if isinstance(value, nn.Module) else []
+    hint = f". Did you mean {join(key, own[0])!r}?" if own else ""
+    raise ValueError(f"{start} a spec needs a parameter or buffer, but it is {_kind(value)}{hint}")
+
+
+def find_modules(root: nn.Module, key: str, paths: Collection[str], verb: str) -> list[str]:
+    """Return those of the modules' `paths` that a plan's key names, or raise if there is none."""
+    if found := _matches(key, paths):
+        return found
+    start = f"cannot {verb} {key!r}:"
+    value = _follow(root, key, start)
+    raise AttributeError(f"{start} it must name a module, but it is {_kind(value)}")
 
 
 def _matches(key: str, paths: Collection[str]) -> list[str]:
@@ -74,31 +78,26 @@ def _matches(key: str, paths: Collection[str]) -> list[str]:
     ]
 
 
-def _no_match(root: nn.Module, key: str, wants_tensor: bool, verb: str) -> Exception:
-    start = f"cannot {verb} {key!r}:"
+def _follow(root: nn.Module, key: str, start: str) -> object:
+    """Return the first attribute that a key leads to. An error's message begins with `start`."""
     found: list[Any] = [root]
     for part in key.split(".") if key else ():
         owners = [each for each in found if isinstance(each, nn.Module)]
         if not owners:
-            return AttributeError(f"{start} what comes before {part!r} is not a module")
-        members = [pair for owner in owners for pair in _members(owner).items()]
+            raise AttributeError(f"{start} what comes before {part!r} is not a module")
+        members = [pair for x in owners for pair in (*x.named_children(), *own_tensors(x))]
         found = [value for name, value in members if part in ("*", name)]
         found = found or [getattr(owner, part) for owner in owners if hasattr(owner, part)]
         if not found:
             names = list(dict.fromkeys(name for name, _ in members))
-            return AttributeError(
+            raise AttributeError(
                 f"{start} {type(owners[0]).__name__} has no {part!r}. {_hint(part, names)}"
             )
-    what = "None" if found[0] is None else f"a {type(found[0]).__name__}"
-    if not wants_tensor:
-        return AttributeError(f"{start} it must name a module, but it is {what}")
-    own = [name for name, _ in own_tensors(found[0])] if isinstance(found[0], nn.Module) else []
-    hint = f". Did you mean {join(key, own[0])!r}?" if own else ""
-    return ValueError(f"{start} a spec needs a parameter or buffer, but it is {what}{hint}")
+    return found[0]
 
 
-def _members(module: nn.Module) -> dict[str, object]:
-    return dict(module.named_children()) | dict(own_tensors(module))
+def _kind(value: object) -> str:
+    return "None" if value is None else f"a {type(value).__name__}"
 
 
 def _hint(part: str, names: list[str]) -> str:

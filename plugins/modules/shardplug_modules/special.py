@@ -1,25 +1,24 @@
-"""Parameters and buffers that are not plain memory: sparse, quantized, or of a tensor subclass.
+"""Broadcasts and measures tensors of every kind: also sparse ones, quantized ones and subclasses.
 
-Most cannot be sharded, but those that stay whole must still end up equal on all ranks.
+Most of those cannot be sharded, but they must still end up equal on all ranks.
 """
 
+import dataclasses
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardplug import _torch
-from shardplug._collectives.group import Group
-from shardplug._drift.checksum import checksum
-from shardplug._tensor import nested
-from shardplug._tensor.placing import special_kind
-from shardplug._tensor.sharded import owning_group
+from shardplug import Group, PartialTensor, ShardedTensor, checksum, special_kind
 from shardplug.errors import MismatchError
+from shardplug_modules._torch import ignoring_subclasses
 from shardplug_modules.broadcast import broadcast_
 from shardplug_modules.edits import Editor
+
+_Distributed = ShardedTensor | PartialTensor
 
 
 def check(tensors: Mapping[str, Tensor], group: Group) -> None:
@@ -28,7 +27,7 @@ def check(tensors: Mapping[str, Tensor], group: Group) -> None:
         {path: [_piece(x), _unsent(x)] for path, x in tensors.items() if _is_subclass(x)}
     )
     for path in dict.fromkeys(path for report in reports for path in report):
-        first: dict[str, tuple[int, Any]] = {}
+        first: dict[str, tuple[int, Any]] = {}  # for each piece, the first rank and its report
         for rank, report in enumerate(reports):
             piece, unsent = report.get(path, ["", []])
             other, theirs = first.setdefault(piece, (rank, unsent))
@@ -42,14 +41,14 @@ def check(tensors: Mapping[str, Tensor], group: Group) -> None:
 
 
 def broadcast(editor: Editor, tensors: list[Tensor]) -> None:
-    """Give tensors of every kind the values of the editor's source. Sharded ones are left alone."""
+    """Give the tensors the values that they have on `editor.src_rank`, unless they are sharded."""
     group, src_rank = editor.group, editor.src_rank
     if group.size == 1 or src_rank is None:
         return
     plain = []
     for x in tensors:
-        if _is_packed(x):  # its size may differ by rank, so it travels in torch's file format
-            mine = _saved(x)
+        if _is_encoded(x):  # its size may differ by rank, so it travels in torch's file format
+            mine = _serialised(x)
             size = group.exchange(len(mine))[src_rank]
             sent = group.broadcast(mine if len(mine) == size else mine.new_empty(size), src_rank)
             if not torch.equal(sent, mine):
@@ -61,9 +60,9 @@ def broadcast(editor: Editor, tensors: list[Tensor]) -> None:
 
 
 def nbytes(x: Tensor) -> int:
-    """The memory that a tensor of any kind takes if it is left whole."""
-    if _is_packed(x):
-        return len(_saved(x))
+    """Return the bytes that a tensor takes on this rank if it is not sharded."""
+    if _is_encoded(x):
+        return len(_serialised(x))
     if _is_dtensor(x):
         return int(x.to_local().nbytes)  # type: ignore[attr-defined]
     parts = _contents(x, {}) if special_kind(x) else [x]
@@ -71,19 +70,19 @@ def nbytes(x: Tensor) -> int:
 
 
 def _contents(value: Any, seen: dict[int, Any]) -> Iterator[Tensor | str]:
-    """The plain memory in a value, and a description of whatever else its meaning depends on."""
+    """Yield the plain tensors in a value, which can be sent, and a text for each other part."""
     if isinstance(value, int | float | complex | str | bytes | Enum | torch.dtype):
         yield repr(value)
         return
-    if id(value) in seen or callable(value) or owning_group(value):
+    if id(value) in seen or callable(value) or isinstance(value, _Distributed):
         return
     seen[id(value)] = value  # kept alive, so that nothing else gets its id
     if not isinstance(value, Tensor):
-        for _, item in nested.parts(value) or getattr(value, "__dict__", {}).items():
+        for item in _items(value):
             yield from _contents(item, seen)
     elif _is_dtensor(value):  # its ranks hold different pieces, so it is only compared
         yield _digest(value.to_local())  # type: ignore[attr-defined]
-    elif _is_packed(value):
+    elif _is_encoded(value):
         yield _digest(value)
     else:
         yield from memory(value)
@@ -94,11 +93,20 @@ def _contents(value: Any, seen: dict[int, Any]) -> Iterator[Tensor | str]:
             yield from _contents(object.__getstate__(value), seen)
 
 
+def _items(value: Any) -> Iterable[Any]:
+    """Return the items of a container, or the attributes of any other object."""
+    if isinstance(value, tuple | list | MutableMapping):
+        return value.values() if isinstance(value, Mapping) else value
+    if dataclasses.is_dataclass(value):
+        return (getattr(value, field.name, None) for field in dataclasses.fields(value))
+    return getattr(value, "__dict__", {}).values()
+
+
 def memory(x: Tensor) -> list[Tensor]:
-    """A plain tensor over the tensor's own memory. A subclass that only wraps others has none."""
+    """Return a plain alias of the tensor's own memory, or nothing if it only wraps others."""
     if not _is_subclass(x):
-        return [] if owning_group(x) else [x]
-    with _torch.as_local():
+        return [] if isinstance(x, _Distributed) else [x]
+    with ignoring_subclasses():
         if type(x).__torch_dispatch__ is Tensor.__torch_dispatch__:
             return [Tensor.detach(x)]
         if not x.data_ptr():
@@ -108,7 +116,7 @@ def memory(x: Tensor) -> list[Tensor]:
 
 
 def _unsent(x: Tensor) -> list[str] | None:
-    """What `broadcast` does not send, and so must already agree. None if it can see no data."""
+    """Describe what `broadcast` does not send, and so must agree. It is None if no data is seen."""
     parts = list(_contents(x, {}))
     if not _is_dtensor(x) and x.numel() and not any(isinstance(part, Tensor) for part in parts):
         return None
@@ -117,7 +125,7 @@ def _unsent(x: Tensor) -> list[str] | None:
 
 
 def _piece(x: Any) -> str:
-    """Which piece of a tensor this rank holds. Only a DTensor has more than one."""
+    """Name the piece of a DTensor that this rank holds. Any other tensor has only one piece."""
     if not _is_dtensor(x):
         return ""
     place = zip(x.device_mesh.get_coordinate() or (), x.placements, strict=False)
@@ -129,19 +137,19 @@ def _is_dtensor(x: Tensor) -> bool:
 
 
 def _is_subclass(x: Tensor) -> bool:
-    return type(x) not in (Tensor, nn.Parameter) and not owning_group(x)
+    return type(x) not in (Tensor, nn.Parameter) and not isinstance(x, _Distributed)
 
 
-def _is_packed(x: Tensor) -> bool:
+def _is_encoded(x: Tensor) -> bool:
     """Whether this is one of torch's own sparse, quantized or MKLDNN tensors."""
     return not _is_subclass(x) and special_kind(x) is not None
 
 
-def _saved(x: Tensor) -> Tensor:
+def _serialised(x: Tensor) -> Tensor:
     torch.save(x.detach().to_dense() if x.is_mkldnn else x.detach(), file := io.BytesIO())
     return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
 
 
 def _digest(x: Tensor) -> str:
-    parts = [_saved(x)] if _is_packed(x) else _contents(x, {})
+    parts = [_serialised(x)] if _is_encoded(x) else _contents(x, {})
     return ", ".join(checksum(part) if isinstance(part, Tensor) else part for part in parts)
