@@ -4,14 +4,15 @@ import contextlib
 import os
 import subprocess
 import sys
+from types import ModuleType
 
 import pytest
 from tests.plugins.conftest import site  # noqa: F401
 from tests.plugins.fakes import Site
 
-from shardplug import hookspecs
+from shardplug import hookspecs, read_commands
 from shardplug.cli import main
-from shardplug.errors import PluginWarning
+from shardplug.errors import PluginError, PluginWarning
 from shardplug_cli import _inventory as inventory
 
 GREET = """
@@ -116,3 +117,12 @@ def test_a_reader_that_leaves_does_not_hide_a_failure(site, capfd, argv, bufferi
     os.close(writing)
     with open(1, "w", buffering, closefd=False) as out, contextlib.redirect_stdout(out):
         assert main(argv) == status
+
+
+def test_commands_can_be_read_without_registering_the_plugin():
+    plugin = ModuleType("greeter")
+    exec(GREET, vars(plugin))
+    assert read_commands(plugin)["greet"].parse_args(["you"]).name == "you"
+    exec(GREET.replace('"greet"', '"run"'), vars(plugin))
+    with pytest.raises(PluginError, match="'run' is one of shardplug's own"):
+        read_commands(plugin)

@@ -227,3 +227,17 @@ def test_pytest_reports_failures_and_leaves_nothing_behind_when_killed(pytester)
     while any(map(running, pids)):
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def test_asking_for_the_groups_in_use_makes_none():
+    def ask():
+        assert shardplug.groups_in_use() == {}
+        group = shardplug.group_of()
+        assert shardplug.groups_in_use() == {dist.group.WORLD: group}
+        before = group.position
+        group.all_reduce(torch.ones(1))
+        return before, group.position
+
+    with RankPool(2) as pool:
+        (before, after), theirs = pool.run(ask)
+    assert before != after and (before, after) == theirs

@@ -4,6 +4,8 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -28,3 +30,63 @@ def test_plugins_use_no_private_name_of_shardplug():
     files = list(ROOT.glob("plugins/*/shardplug_*/**/*.py"))
     assert files
     assert [use for path in files for use in private_names(path, "shardplug")] == []
+
+
+def is_self(node):
+    return ast.unparse(node) in ("self", "cls", "super()")
+
+
+def private_members(tree):
+    """The underscore attributes that the classes in this code define, or set on their instances."""
+    names = set()
+    for kind in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
+        for item in kind.body:
+            if isinstance(item, ast.FunctionDef):
+                names.add(item.name)
+            elif isinstance(item, ast.Assign | ast.AnnAssign):
+                targets = item.targets if isinstance(item, ast.Assign) else [item.target]
+                parts = (part for target in targets for part in ast.walk(target))
+                names.update(part.id for part in parts if isinstance(part, ast.Name))
+        for node in ast.walk(kind):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                names.update([node.attr] if is_self(node.value) else [])
+    return {name for name in names if re.match(r"_[^\W_]", name)}
+
+
+def uses_of(members, tree):
+    """Where this code touches one of these attributes, other than one of its own on `self`."""
+    own = private_members(tree)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and node.attr in members:
+            if not (is_self(node.value) and node.attr in own):
+                yield f"{node.lineno}: {ast.unparse(node)}"
+        elif isinstance(node, ast.Constant) and node.value in members:  # for getattr or vars
+            yield f"{node.lineno}: {node.value!r}"
+
+
+@pytest.fixture(scope="module")
+def core_members():
+    trees = (ast.parse(path.read_text()) for path in ROOT.glob("core/**/*.py"))
+    return set().union(*map(private_members, trees))
+
+
+def test_plugins_touch_no_private_attribute_of_shardplugs_classes(core_members):
+    assert [
+        f"{path.relative_to(ROOT)}:{use}"
+        for path in ROOT.glob("plugins/*/shardplug_*/**/*.py")
+        for use in uses_of(core_members, ast.parse(path.read_text()))
+    ] == []
+
+
+@pytest.mark.parametrize(
+    ("code", "count"),
+    [
+        ("x._layout", 1),
+        ("getattr(x, '_layout', None)", 1),
+        ("class Mine(ShardedTensor):\n  def f(self): return self._layout", 1),
+        ("class Mine:\n  def f(self, x): self._layout = x._layout", 1),
+        ("class Mine:\n  def f(self, x): self._layout = x._version", 0),
+    ],
+)
+def test_a_private_attribute_is_noticed(core_members, code, count):
+    assert len(list(uses_of(core_members, ast.parse(code)))) == count

@@ -5,6 +5,7 @@ import torch.distributed as dist
 from tests.plugins.fakes import op_source
 
 import shardplug
+from shardplug import settings
 from shardplug._plugins.settings_check import setting_faults
 
 
@@ -37,3 +38,10 @@ def test_a_setting_that_will_not_work_warns_at_first_use(monkeypatch, name, valu
     with pytest.warns(UserWarning, match=message) as caught:
         shardplug.group_of(process_group)
     assert len(caught) == 1
+
+
+def test_a_tool_can_ask_what_is_disabled(monkeypatch):
+    monkeypatch.setenv("SHARDPLUG_DISABLE", "My_Ops typo")
+    assert settings.is_disabled("my-ops") and settings.is_disabled("some-wheel:my-ops")
+    assert not settings.is_disabled("ops")
+    assert settings.unknown_disabled(["my-ops", "ops"]) == ["typo"]

@@ -1,6 +1,8 @@
 """The code in docs/modules.md and docs/testing.md runs."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,3 +32,8 @@ def test_the_pool_on_the_testing_page():
     names = {}
     exec(examples("testing.md")[1], names)
     assert names["pool"].world_size == 2
+
+
+def test_the_checker_on_the_testing_page():
+    # In a process of its own, as importing torch's samples changes its global settings.
+    subprocess.run([sys.executable, "-c", examples("testing.md")[2]], check=True, timeout=300)

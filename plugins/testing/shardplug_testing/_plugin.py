@@ -86,7 +86,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
 
 class _Test:
-    """Unpickles as the test. So its module loads first, and what that registers is kept."""
+    """Unpickles as the test function, so plugins that its module registers outlast the test."""
 
     def __init__(self, *address: Any) -> None:
         self.address = address
@@ -122,7 +122,7 @@ def _pickled(item: pytest.Function, name: str) -> bytes:
 
 
 def _files(item: pytest.Function) -> dict[str, str | list[str]]:
-    """Where the test's module, the conftests and their packages are. sys.path may not tell."""
+    """The files of the test's module, conftests and their packages, which sys.path may lack."""
     plugins = item.config.pluginmanager.get_plugins()
     conftests = [p for p in plugins if str(getattr(p, "__file__", "")).endswith("conftest.py")]
     files: dict[str, str | list[str]] = {}

@@ -169,5 +169,5 @@ def _repeat_warning(text: str, pickled_category: bytes, filename: str, line: int
     message = text
     with contextlib.suppress(TypeError):  # its constructor may take other arguments
         message = category(text)
-    # The rank's filters let it through, so those here have no second say.
+    # The rank's filters have already let it through, so this process's filters are not applied.
     warnings.showwarning(message, category, filename, line)

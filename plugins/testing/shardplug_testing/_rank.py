@@ -58,14 +58,14 @@ def _write_to(folder: Path, rank: int) -> None:
 def _answer(call: bytes, filters: list[bytes], world: dist.ProcessGroup) -> Outcome:
     """Make a pickled call under the caller's warning filters, and undo what it registered."""
     try:
-        _reset()  # what a module draws as it loads is the same on every rank
+        _reset()  # unpickling imports modules, which must draw the same numbers on every rank
         function, args, kwargs = pickle.loads(call)
         _reset()
         plugins, transports = _plugins(), op_table().hooks("shardplug_transport")
         with warnings.catch_warnings(record=True) as caught:
             warnings.resetwarnings()
             for entry in filters:
-                with contextlib.suppress(ImportError, AttributeError):  # a class that is not here
+                with contextlib.suppress(ImportError, AttributeError):  # a class may not import
                     warnings.filters.append(pickle.loads(entry))  # type: ignore[attr-defined]
             value = dumps(function(*args, **kwargs))
         shown = [(str(w.message), dumps(w.category), w.filename, w.lineno) for w in caught]

@@ -22,22 +22,17 @@ class Outcome:
     failure: str = ""
     """A summary line, and then the traceback."""
     knock_on: bool = False
-    """The failure only says that a peer failed."""
+    """Whether the failure only reports that another rank failed."""
     position: object = None
-    """Equal on ranks that are in step, and None if the group is beyond use."""
+    """A value that is equal on ranks that are in step, or None if the group is unusable."""
     warnings: list[tuple[str, bytes, str, int]] = field(default_factory=list)
     """Each one's text, pickled category, file and line."""
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Such as "rank 1" or "ranks 0, 2"."""
+    """Name the ranks, as in "rank 1" or "ranks 0, 2"."""
     numbers = [str(rank) for rank in sorted(ranks)]
     return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
-
-
-def name_signal(number: int) -> str:
-    """Such as "SIGKILL", or "SIG40" for a real-time signal, which has no name."""
-    return next((known.name for known in signal.Signals if known == number), f"SIG{number}")
 
 
 def fold(texts: dict[int, str]) -> list[tuple[str, str]]:
@@ -62,14 +57,15 @@ def describe_failures(outcomes: dict[int, Outcome], size: int) -> str:
 
 
 def describe_death(code: int | None) -> str:
-    """What became of a process that never answered."""
+    """Say how a process ended before it answered, given its exit code if that is known."""
     if code is not None and code < 0:
-        return f"the process died of {name_signal(-code)}"
+        names = {known.value: known.name for known in signal.Signals}  # real-time ones have none
+        return f"the process died of {names.get(-code, f'SIG{-code}')}"
     return "the process exited" + ("" if code is None else f" with status {code}")
 
 
 def describe_hang(stacks: dict[int, str], size: int, timeout: float) -> str:
-    """Where each unfinished rank is."""
+    """Report a timeout, with the stack of each rank that did not finish."""
     lines = [f"{name_ranks(stacks)} of {size} did not finish in {timeout:g} s"]
     lines += [f"\n{who}, innermost call first:\n{stack}" for who, stack in fold(stacks)]
     if finished := set(range(size)) - set(stacks):

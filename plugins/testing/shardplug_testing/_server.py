@@ -60,7 +60,7 @@ class Server:
             return self._connection.recv(), ours
 
     def end(self, pid: int) -> int | None:
-        """Kill a rank and whatever it started. Returns its exit code, if that can be had."""
+        """Kill a rank and whatever it started. Returns its exit code, if it is known."""
         with contextlib.suppress(OSError, EOFError), self._request():
             self._connection.send(pid)
             return self._connection.recv()
@@ -104,7 +104,7 @@ def main() -> NoReturn:
     try:
         for name in _PRELOAD:
             import_module(name)
-        gc.freeze()  # keeps collections in the ranks short, and their pages shared
+        gc.freeze()  # the ranks' garbage collections then skip these objects, whose pages stay shared
         while True:
             if pid := connection.recv():
                 ranks.remove(pid)

@@ -13,6 +13,7 @@ from shardplug import (
     Ranks,
     ShardingSpec,
     ShardMetadata,
+    Split,
     group_of,
 )
 
@@ -82,7 +83,7 @@ def count_sharded(case: Case) -> int:
 def distinct(
     cases: Iterable[Case], shapes: Sequence[Sequence[int]], group: Ranks, by_class: bool = False
 ) -> Iterator[Case]:
-    """The first case for each way of cutting. With `by_class`, the specs' classes count too."""
+    """Drop cases that repeat earlier layouts. With `by_class`, the specs' classes must match."""
     seen = set()
     for case in cases:
         cuts = tuple(
@@ -96,7 +97,7 @@ def distinct(
 
 @functools.lru_cache(1024)
 def keyed_specs(shape: tuple[int, ...], ranks: tuple[int, ...]) -> dict[_Key, ShardingSpec]:
-    """Every kind of cut, on every dim."""
+    """A spec for every kind of cut on every dim of this shape."""
     if not shape:
         return {("on one rank", 0): EnumerableShardingSpec([ShardMetadata((), (), ranks[-1])])}
     specs = {
@@ -108,8 +109,8 @@ def keyed_specs(shape: tuple[int, ...], ranks: tuple[int, ...]) -> dict[_Key, Sh
     if len(long) > 1 and len(ranks) > 1:
         quarters = [
             {long[0]: rows, long[-1]: columns}
-            for rows in _runs(_dealt(shape[long[0]], 2))
-            for columns in _runs(_dealt(shape[long[-1]], 2))
+            for rows in _runs(_even_sizes(shape[long[0]], 2))
+            for columns in _runs(_even_sizes(shape[long[-1]], 2))
         ]
         owners = [ranks[index % len(ranks)] for index in (0, 1, 3, 2)]
         specs["grid", 0] = _enumerated(shape, quarters, owners)
@@ -127,15 +128,14 @@ def _splits(
     if count > 1:
         ones = [int(index < length - 1) for index in range(count - 1)]
         yield "unequal", cut([*ones, length - sum(ones)], ranks)
-        yield "empty", cut([0, *_dealt(length, count - 1)], ranks)
+        yield "empty", cut([0, *_even_sizes(length, count - 1)], ranks)
         yield "reversed", ChunkShardingSpec(dim, ranks[::-1])
         yield "subset", ChunkShardingSpec(dim, ranks[:-1])
-        yield "several", cut(_dealt(length, 2 * count), [*ranks, *ranks])
+        yield "several", cut(_even_sizes(length, 2 * count), [*ranks, *ranks])
 
 
-def _dealt(length: int, count: int) -> list[int]:
-    """`count` sizes that add up to `length` and differ by at most one."""
-    return [length // count + (index < length % count) for index in range(count)]
+def _even_sizes(length: int, count: int) -> tuple[int, ...]:
+    return Split.even(length, Ranks(range(count))).sizes
 
 
 def _runs(sizes: Sequence[int]) -> list[_Run]:

@@ -1,4 +1,4 @@
-"""Chooses, from the sweep and from a plugin's own specs, the cases for one sample."""
+"""Chooses the ways to shard one sample's tensors, from the kit's specs and the plugin's own."""
 
 import contextlib
 import inspect
@@ -21,10 +21,10 @@ _AWKWARD, _USUAL = ("unequal", "empty", "several"), ("even", "reversed", "subset
 
 
 def general(shapes: Sequence[tuple[int, ...]], size: int, depth: int, turn: int = 0) -> list[Case]:
-    """Each dim of each operand cut in `depth` ways, and some combinations. The simplest are first.
+    """Cases that cut each dim of each operand in `depth` ways, and some that cut several operands.
 
-    The kinds of cut take turns, so that even at depth 1 every dim is cut unequally, with an empty
-    shard and in several shards a rank, on one or other of 2, 3 and 4 ranks.
+    The simplest come first. The kinds of cut rotate with the number of ranks. So even at depth 1,
+    2, 3 and 4 ranks between them cut every dim in each of the three awkward ways.
     """
     group = Ranks(range(size))
     cases = []
@@ -66,7 +66,7 @@ def narrowed(
 def _instances(
     kind: type[ShardingSpec], shape: tuple[int, ...], group: Ranks, hook: SpecHook | None
 ) -> Iterator[ShardingSpec]:
-    """The specs of this class that fit: the plugin's, the sweep's and those that can be guessed."""
+    """Specs of this class for the shape: the plugin's, the kit's, and any that can be guessed."""
     given = list(hook(shape, group.ranks) or ()) if hook else []
     if wrong := [spec for spec in given if not isinstance(spec, ShardingSpec)]:
         raise TypeError(f"shardplug_sample_specs gives ShardingSpecs, not {wrong[0]!r}")
@@ -82,7 +82,7 @@ def _instances(
 def _guesses(
     kind: type[ShardingSpec], shape: tuple[int, ...], group: Ranks
 ) -> Iterator[ShardingSpec]:
-    """Instances of a class whose constructor has parameters with the usual names."""
+    """Specs of a class whose constructor takes `dim`, `placements` or `ranks`."""
     ranks = list(group.ranks)
     for dim in range(len(shape)):
         for owners in (ranks, ranks[::-1], ranks[1:], ranks * 2):

@@ -18,22 +18,22 @@ from shardplug_testing._pool import RankPool
 from shardplug_testing._report import RankError
 from shardplug_testing._sweep import Case
 
-_CALLS = 3  # of a case that is repeated, to reach what dispatch and rules cache
-_SHRINK_DEPTH = 6
+_CALLS = 3  # how often a repeated case runs, so that it also tests what dispatch has cached
+_SHRINK_DEPTH = 6  # the depth at which every kind of cut is tried
 # How many tries shrinking gets. After an error the ranks have to restart, and a hang is waited out.
 _SHRINK_TRIES = {"differs": 80, "raises": 8, "hangs": 0}
 
 
 @dataclass
 class CheckResult:
-    """What was found of one implementation."""
+    """The outcome of checking one implementation."""
 
     op: str
     spec: str | None
     source: str
     status: Literal["passed", "failed", "unchecked"] = "unchecked"
     cases: int = 0
-    """The calls that it served, and got right."""
+    """How many cases it served and got right."""
     gradients: bool = False
     """Whether gradients were compared as well as values."""
     notes: list[str] = field(default_factory=list)
@@ -54,7 +54,7 @@ class _Failure:
 
     @property
     def symptom(self) -> tuple[object, ...]:
-        """What a smaller case must share, lest it show another fault, such as an empty shard's."""
+        """What a smaller case must share with this one, to count as showing the same fault."""
         text = self.message if self.kind == "differs" else ""
         return self.kind, "gradient" in text, "nan" in text
 
@@ -74,10 +74,10 @@ class Checker:
         timeout: float = 60,
     ) -> None:
         self._plugin, self._depth = plugin, depth
-        # The group's own limit comes first, because its error says who waits for whom.
+        # The group times out before the pool, because its error says who waits for whom.
         env = {"SHARDPLUG_FALLBACK": "warn", "SHARDPLUG_TIMEOUT": str(timeout / 2)}
         self._pools = {size: RankPool(size, env=env, timeout=timeout) for size in sorted(ranks)}
-        # Some dense kernels corrupt memory on arguments that do not fit, as shrinking may give.
+        # Shrinking makes up arguments, on which a dense kernel may crash. They are tried here.
         self._scratch = RankPool(1, timeout=timeout)
         self._specs = plugin.hooks.get("shardplug_sample_specs")
         self._calls = self._given_calls()
@@ -90,7 +90,7 @@ class Checker:
             pool.close()
 
     def _given_calls(self) -> list[functools.partial[object]]:
-        """The plugin's `shardplug_samples`, validated."""
+        """The calls that the plugin's `shardplug_samples` gives. Raises if any is invalid."""
         hook = self._plugin.hooks.get("shardplug_samples")
         torch.manual_seed(0)
         try:
@@ -149,7 +149,7 @@ class Checker:
             (large, 2 * self._depth),
             (small, self._depth),
         ):
-            useful = 0  # the samples that it has served
+            useful = 0  # how many samples it has served
             for sample in itertools.islice(source, 20 * wanted):
                 before, tried = result.cases, tried + 1
                 for size in self._pools:
@@ -188,6 +188,7 @@ class Checker:
     def _cases(
         self, op: Implementation, sample: Sample, size: int, depth: int, turn: int
     ) -> list[Case]:
+        """The cases to run on `size` ranks. Each `turn` chooses other kinds of cut."""
         shapes = [tuple(x.shape) for x in sample.tensors]
         if op.spec is None:
             found = cases.general(shapes, size, depth, turn)
@@ -199,17 +200,17 @@ class Checker:
                     None, f"shardplug_sample_specs, for {shapes}: {error!r}"
                 ) from error
         found = [case for case in found if not any(case[at] for at in sample.scalars)]
-        # What was cached from a layout's first call must be right at its later ones.
+        # Repeat every sixth case, as what its first call cached must be right in later calls.
         return found + found[turn % 2 :: 6] * (_CALLS - 1)
 
     def _run(
         self, op: Implementation, sample: Sample, layouts: list[Case], size: int
     ) -> trial.Verdict | _Failure:
+        """Run the cases on `size` ranks, and work out which one failed if any did."""
         if not layouts:
             return trial.Verdict()
-        address = self._plugin.name, self._plugin.implementations.index(op)
         try:
-            verdict, *others = self._pools[size].run(trial.run, *address, sample, layouts)
+            verdict, *others = self._pools[size].run(trial.run, *self._address(op), sample, layouts)
         except RankError as error:
             # The report does not say which case it was. Try each alone: once, and then repeated.
             if len(set(map(id, layouts))) > 1:
@@ -231,7 +232,7 @@ class Checker:
         return verdict
 
     def _shrunk(self, op: Implementation, failure: _Failure) -> _Failure:
-        """Take any fewer ranks or smaller sample that fails in the same way, until none does."""
+        """Move to fewer ranks or a smaller sample for as long as that fails in the same way."""
         tries = _SHRINK_TRIES[failure.kind]
         while tries:
             fewer = ((failure.sample, size) for size in self._pools if size < failure.size)
@@ -252,7 +253,7 @@ class Checker:
 
     def _smaller(self, op: Implementation, sample: Sample) -> Iterator[Sample]:
         """Simpler forms of a sample that dense torch still accepts."""
-        address = self._plugin.name, self._plugin.implementations.index(op), sample.spelling
+        address = *self._address(op), sample.spelling
         for tensors in _simpler([x.detach() for x in sample.tensors]):
             pairs = zip(tensors, sample.tensors, strict=True)
             inputs = sample.holding(x.detach().requires_grad_(y.requires_grad) for x, y in pairs)
@@ -262,6 +263,10 @@ class Checker:
                 continue
             if found:
                 yield found
+
+    def _address(self, op: Implementation) -> tuple[str, int]:
+        """How a rank finds the implementation in its own op table."""
+        return self._plugin.name, self._plugin.implementations.index(op)
 
 
 def _simpler(tensors: list[Tensor]) -> Iterator[list[Tensor]]:

@@ -25,15 +25,15 @@ Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 #: An OpInfo entry, and one set of its arguments.
 _Offer = tuple[Any, Inputs]
 
-#: Ops whose values mean nothing.
+#: Ops whose results are uninitialised, so that only their shapes and dtypes can be compared.
 UNINITIALISED = ("empty_like", "new_empty", "new_empty_strided")
 _DTYPES = (torch.float32, torch.int64, torch.complex64)
-_LARGEST = 20_000  # elements in one of OpInfo's samples
+_LARGEST = 20_000  # the most elements that a sample from OpInfo may have
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One call. Its tensors require gradients just where dense torch gives them."""
+    """One call of an op. Its tensors require gradients only where dense torch computes them."""
 
     spelling: int
     """An index into the op's spellings."""
@@ -41,14 +41,14 @@ class Sample:
     draws: bool = False
     """Whether the dense call uses the random generator."""
     scalars: tuple[int, ...] = ()
-    """The places of the tensors that torch reads as numbers, which no implementation sees."""
+    """The indices of the tensors that torch reads as numbers, so that they must stay plain."""
 
     @property
     def tensors(self) -> list[Tensor]:
         return list(tensors_in(self.inputs))
 
     def holding(self, tensors: Iterable[Any]) -> Inputs:
-        """The same arguments around other tensors."""
+        """The same arguments, with these tensors in place of its own."""
         queue = iter(tensors)
         return map_tensors(lambda _: next(queue), self.inputs)
 
@@ -58,7 +58,7 @@ def database() -> list[Any]:
     """OpInfo's entries. Importing them takes seconds, and changes torch's global settings."""
     with warnings.catch_warnings(action="ignore"):
         from torch.testing._internal import common_methods_invocations as module
-    # This wrapper hides that a call draws random numbers, which is how such samples are found.
+    # This wrapper restores the generator, which would hide that a call draws random numbers.
     mock.patch.object(module, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k)).start()
     return module.op_db
 
@@ -76,7 +76,7 @@ def inputs_of(given: Any) -> Inputs:
 
 
 def own_copy(x: Tensor) -> Tensor:
-    """Contiguous, as `shard_tensor` makes it, since `view` and `as_strided` depend on that."""
+    """A contiguous copy, as `shard_tensor` makes, since `view` and `as_strided` depend on that."""
     options = {"memory_format": torch.contiguous_format} if x.layout is torch.strided else {}
     return x.detach().clone(**options).requires_grad_(x.requires_grad)
 
@@ -96,7 +96,7 @@ def draws(function: Callable[..., Any], inputs: Inputs) -> bool:
 
 
 def prepared(op: Implementation, spelling: int, inputs: Inputs) -> Sample:
-    """A sample from these arguments. Raises what the dense call raises."""
+    """Make a Sample by studying the dense call on these arguments. Raises what that call does."""
     function, sample = op.spellings[spelling], Sample(spelling, map_tensors(own_copy, inputs))
     tensors = sample.tensors
     if not tensors or any(x.layout is not torch.strided or x.is_nested for x in tensors):
@@ -112,7 +112,7 @@ def prepared(op: Implementation, spelling: int, inputs: Inputs) -> Sample:
     if any(x.numel() != copy.numel() for x, copy in zip(tensors, copies, strict=True)):
         raise ValueError("it resizes an argument, which a sharded tensor cannot follow")
     found = _differentiable(function, sample, wanted)
-    if found is None:  # such as batch norm's running mean, which refuses to require one
+    if found is None:  # some tensor may not require a gradient, such as batch norm's running mean
         found = [x for x in wanted if _differentiable(function, sample, [x])]
     for x in found:
         x.requires_grad_()
@@ -139,7 +139,7 @@ def _is_read_as_number(op: Implementation, sample: Sample, at: int) -> bool:
 
 
 def _differentiable(function: Any, sample: Sample, wanted: list[Tensor]) -> list[Tensor] | None:
-    """Those of `wanted` that get a gradient, or None if asking for them all raises."""
+    """The tensors in `wanted` that get a gradient, or None if asking for all of them raises."""
     leaves = {x: x.detach().requires_grad_() for x in wanted}
     args, kwargs = map_tensors(lambda x: leaves.get(x, x).clone(), sample.inputs)
     before = {x: x.grad_fn for x in tensors_in((args, kwargs))}
@@ -156,7 +156,7 @@ def _differentiable(function: Any, sample: Sample, wanted: list[Tensor]) -> list
 
 
 def from_plugin(op: Implementation, calls: Iterable[functools.partial[Any]]) -> Iterator[Sample]:
-    """The plugin's samples of `op`. Unless one says which, all that can have gradients do."""
+    """The plugin's samples of `op`. If no tensor requires a gradient, all that can are made to."""
     for call in calls:
         if call.func in op.spellings:
             inputs = map_tensors(own_copy, (call.args, call.keywords))
@@ -167,7 +167,7 @@ def from_plugin(op: Implementation, calls: Iterable[functools.partial[Any]]) -> 
 
 
 def from_opinfo(op: Implementation) -> tuple[Iterator[Sample], Iterator[Sample]]:
-    """OpInfo's samples that suit `op`: those with a first tensor to split, and the others."""
+    """OpInfo's samples for `op`: those whose first tensor can be split, and then the others."""
     is_torchs = op.name.startswith("torch.") and not re.match(r"torch\.ops\.(?!aten\.)", op.name)
     entries = _entries_for(op.name) if is_torchs else []
     for dtype in _DTYPES:
@@ -181,7 +181,7 @@ def from_opinfo(op: Implementation) -> tuple[Iterator[Sample], Iterator[Sample]]
 
 
 def _usable(op: Implementation, offers: list[_Offer]) -> Iterator[Sample]:
-    """The offers that dense torch takes. Every third prefers the second spelling, the method."""
+    """The offers that dense torch accepts. Every third tries the op's method form first."""
     count = 0
     for entry, inputs in offers:
         arguments = _arguments_for(op, entry, inputs)
@@ -227,7 +227,7 @@ class _Recorder(TorchFunctionMode):
 
 
 def _entries_for(name: str) -> list[Any]:
-    """The entries for this op, or failing that for one of its relations, such as `x_` for `x`."""
+    """OpInfo's entries for this op, or else for a related one, such as `add` for `add_`."""
     path = name.removeprefix("torch.").removeprefix("Tensor.").removeprefix("_foreach_")
     last = path.rpartition(".")[2]
     stem = re.sub(r"^(_|native_|unsafe_)|_(with_indices|nd|loss)$", "", last.removesuffix("_"))
@@ -256,7 +256,7 @@ def _entry_inputs(entry: Any, dtype: torch.dtype) -> Iterator[Inputs]:
 
 
 def _large_and_small(offers: list[_Offer]) -> tuple[list[_Offer], list[_Offer]]:
-    """The offers whose first tensor can be split, and the others. Forms of call take turns."""
+    """The offers whose first tensor can be split, and the others. Overloads alternate in each."""
     random.Random(0).shuffle(offers)
     large: dict[str, list[_Offer]] = defaultdict(list)
     small: dict[str, list[_Offer]] = defaultdict(list)

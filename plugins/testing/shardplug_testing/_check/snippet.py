@@ -93,7 +93,7 @@ def _spec(spec: Any, imports: set[str]) -> str:
 
 
 def _literal(value: Any, imports: set[str], variables: Sequence[str] = ()) -> str:
-    """`repr(value)` if that runs, and otherwise the value pickled."""
+    """Source code for a value: its repr if that evaluates, and otherwise its pickle."""
     text, kind = repr(value), type(value)
     scope = {"torch": torch, "inf": math.inf, "nan": math.nan, **dict.fromkeys(variables)}
     needs_import = text.startswith(f"{kind.__name__}(") and kind.__module__ != "builtins"
