@@ -104,7 +104,7 @@ def main() -> NoReturn:
     try:
         for name in _PRELOAD:
             import_module(name)
-        gc.freeze()  # the ranks' garbage collections then skip these objects, whose pages stay shared
+        gc.freeze()  # the ranks' garbage collector then skips these objects, and copies no pages
         while True:
             if pid := connection.recv():
                 ranks.remove(pid)
