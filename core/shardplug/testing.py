@@ -1,5 +1,6 @@
 """The test kit, which the bundled package `shardplug_testing` implements. See docs/testing.md."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import shardplug_testing
@@ -12,4 +13,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(shardplug_testing, name)
+        value = globals()[name] = getattr(shardplug_testing, name)
+        if name not in ("RankError", "RankPool"):  # those two must not import torch
+            import_module("shardplug._api").keep_eager("shardplug_testing", [])
+        return value

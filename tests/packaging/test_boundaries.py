@@ -1,12 +1,17 @@
 """The rules about private names that import-linter cannot see, as they are not imports."""
 
 import ast
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 
+import shardplug
+
 ROOT = Path(__file__).parents[2]
+# Attributes that a package reads from torch's objects, and whose names shardplug also uses.
+TORCHS_OWN = {"shardplug_interop": {"_process_group"}}
 
 
 def private_names(path, package):
@@ -60,13 +65,22 @@ def uses_of(members, tree):
         if isinstance(node, ast.Attribute) and node.attr in members:
             if not (is_self(node.value) and node.attr in own):
                 yield f"{node.lineno}: {ast.unparse(node)}"
-        elif isinstance(node, ast.Constant) and node.value in members:  # for getattr or vars
-            yield f"{node.lineno}: {node.value!r}"
+        elif isinstance(node, ast.Call | ast.Subscript):
+            found = re.match(
+                r"(?:\w{3}attr\(.*, |vars\(.*\)(?:\[|\.get\())'(\w+)'", ast.unparse(node)
+            )
+            if found and found[1] in members:
+                yield f"{node.lineno}: {ast.unparse(node)}"
 
 
 @pytest.fixture(scope="module")
 def core_members():
-    trees = (ast.parse(path.read_text()) for path in ROOT.glob("core/**/*.py"))
+    """The underscore attributes of the public classes, which are those that a plugin is handed."""
+    public = [getattr(m, name) for m in (shardplug, shardplug.rules) for name in m.__all__]
+    classes = {base for kind in public if inspect.isclass(kind) for base in kind.__mro__}
+    trees = (
+        ast.parse(inspect.getsource(c)) for c in classes if c.__module__.startswith("shardplug.")
+    )
     return set().union(*map(private_members, trees))
 
 
@@ -74,7 +88,9 @@ def test_plugins_touch_no_private_attribute_of_shardplugs_classes(core_members):
     assert [
         f"{path.relative_to(ROOT)}:{use}"
         for path in ROOT.glob("plugins/*/shardplug_*/**/*.py")
-        for use in uses_of(core_members, ast.parse(path.read_text()))
+        for use in uses_of(
+            core_members - TORCHS_OWN.get(path.parent.name, set()), ast.parse(path.read_text())
+        )
     ] == []
 
 
@@ -83,6 +99,7 @@ def test_plugins_touch_no_private_attribute_of_shardplugs_classes(core_members):
     [
         ("x._layout", 1),
         ("getattr(x, '_layout', None)", 1),
+        ("vars(x)['_layout']", 1),
         ("class Mine(ShardedTensor):\n  def f(self): return self._layout", 1),
         ("class Mine:\n  def f(self, x): self._layout = x._layout", 1),
         ("class Mine:\n  def f(self, x): self._layout = x._version", 0),

@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 
 
-def parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """A container's keys and items, or None for anything else."""
+def container_items(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The keys and items of a container that `replace_tensors` looks into, or else None."""
     if isinstance(value, tuple | list):
         return enumerate(value)
     if isinstance(value, MutableMapping):
@@ -35,7 +35,7 @@ def replace_tensors(
     """
     if isinstance(value, Tensor):
         return change(value)
-    if (items := parts(value)) is None or id(value) in above:
+    if (items := container_items(value)) is None or id(value) in above:
         return value
     above = (*above, id(value))
     both = ((key, old, replace_tensors(old, change, in_place, above)) for key, old in items)

@@ -8,7 +8,7 @@ returns a function marked by `sharded_op`, to be bound to a name in a plugin.
 from shardplug._layout.caches import cached
 from shardplug._tensor.calls import map_tensors, tensors_in
 from shardplug._tensor.guards import guarded_copy
-from shardplug._tensor.nested import replace_tensors
+from shardplug._tensor.nested import container_items, replace_tensors
 from shardplug._tensor.random import random_like
 from shardplug.rules._dims import Dims, Label, broadcast
 from shardplug.rules._kinds import along, batched, composite, einsum, elementwise, labelled
@@ -24,6 +24,7 @@ __all__ = [
     "broadcast",
     "cached",
     "composite",
+    "container_items",
     "einsum",
     "elementwise",
     "guarded_copy",

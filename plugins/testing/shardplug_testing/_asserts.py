@@ -10,9 +10,8 @@ from torch import Tensor
 
 import shardplug
 from shardplug import CollectiveCount, Group, Layout, ShardingSpec, checksum, count_collectives
-from shardplug._tensor.nested import parts
 from shardplug.errors import MismatchError
-from shardplug.rules import View, replace_tensors
+from shardplug.rules import View, container_items, replace_tensors
 from shardplug_testing._sweep import Case, sample_cases
 
 _KINDS = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
@@ -188,7 +187,7 @@ def _snapshot(value: Any) -> Any:
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     """What is inside nested containers, under names such as "inputs[0]['mask']"."""
-    if (items := parts(value)) is None:
+    if (items := container_items(value)) is None:
         yield name, value
     for key, item in items or ():
         yield from _leaves(item, f"{name}[{key!r}]")
