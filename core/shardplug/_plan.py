@@ -29,7 +29,7 @@ class ShardingPlan:
     notes: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     """Remarks for the reader, by path, such as why a parameter stays whole."""
     bytes_per_rank: Sequence[int] | None = field(default=None, kw_only=True)
-    """What each rank will hold, if the plan's author worked that out."""
+    """The bytes that each rank will hold, if the plan's author worked that out."""
 
     def __str__(self) -> str:
         rows = [(key, _describe(value)) for key, value in self.plan.items()]
@@ -52,25 +52,25 @@ class ShardingPlanner(ABC):
 
     @abstractmethod
     def build_plan(self, module: nn.Module) -> ShardingPlan:
-        """The plan. Every rank must give the same one, and `module` must not change."""
+        """Return the same plan on every rank, without changing `module`."""
 
 
 class Sharder(ABC):
     """Shards one module, with everything under it.
 
-    A plan holds an instance. A plugin offers the class, and then sets `name`: a plan that uses the
-    name builds it with the `process_group` and `src_rank` that `shard_module` was given.
+    A plan can hold an instance, or the `name` of a class that a plugin offers. `shard_module` then
+    builds that class with its own `process_group` and `src_rank`.
     """
 
     name: ClassVar[str]
-    #: Classes, or their names ("LlamaMLP", or with the module path), which need no import.
+    #: The module classes that it suits. A name, such as "LlamaMLP", saves importing the class.
     module_types: ClassVar[tuple[type[nn.Module] | str, ...]] = ()
     #: The highest wins, among sharders with the same name or that accept the same module.
     priority: ClassVar[int] = 0
     #: Whether it makes rank-local modules. If so, `auto_plan` uses no other kind beside it.
     rank_local: ClassVar[bool] = False
 
-    # Also on the class, for a subclass whose __init__ does not call this one.
+    # These defaults serve a subclass whose __init__ does not call this one.
     process_group: ProcessGroup | None = None
     src_rank: int | None = 0
 
@@ -88,7 +88,7 @@ class Sharder(ABC):
         )
 
     def propose(self, module: nn.Module, budget: Budget) -> ShardingPlan | None:
-        """For `auto_plan`: a plan for a module that it accepts, or None to pass.
+        """Give `auto_plan` a plan for a module that this sharder accepts, or None to decline.
 
         The key "" is `module` itself. It must not change `module`, communicate or need ranks.
         """
@@ -96,11 +96,11 @@ class Sharder(ABC):
 
     @abstractmethod
     def shard(self, module: nn.Module) -> nn.Module:
-        """Shard `module` on every rank. Returns it, or a new module to take its place."""
+        """Shard `module` on every rank. Return it, or a new module to take its place."""
 
 
 def _describe(value: object) -> str:
-    """A spec, a sharder or a sharder's name, in one line."""
+    """Describe a spec, a sharder or a sharder's name in one line."""
     if isinstance(value, ChunkShardingSpec):
         return f"dim {value.dim} in chunks on {', '.join(value.placements)}"
     if isinstance(value, EnumerableShardingSpec):

@@ -1,6 +1,7 @@
-"""The plain parameters that a module gets after it is sharded, which no broadcast has equalised.
+"""Compares the plain parameters that a module gets after it is sharded, which were not broadcast.
 
-They may meet no sharded op: a LoRA layer adds only its result to one, and that starts as zeros.
+The checks of operands can miss them. A LoRA layer's weights never enter a sharded op. Only its
+output does, and that starts as zeros on every rank.
 """
 
 from collections.abc import Iterable, Mapping
@@ -27,11 +28,11 @@ class KnownParameters:
         return KnownParameters, (self.exempt,)  # a copy of the root has other parameters
 
     def accept_all(self, root: nn.Module) -> None:
-        """Take the parameters that the root has now to be the same on every rank."""
+        """Assume that the root's present parameters are the same on every rank."""
         self._ids = _torch.parameter_ids(root)
 
     def new_ones(self, root: nn.Module) -> dict[str, Tensor]:
-        """The plain parameters, by path, that have come since `accept_all`."""
+        """Return the plain parameters that were added since `accept_all`, by path."""
         if self._ids.issuperset(_torch.parameter_ids(root)):
             return {}
         rank_local = rank_local_modules(root).values()

@@ -1,8 +1,8 @@
-"""Keeps torch's own ways of dealing out parameters off those that are already split.
+"""Stops FSDP, ZeRO and DTensor from taking over parameters that are already sharded.
 
 FSDP and DTensor put a tensor of their own in a parameter's place, which would make it whole again.
 ZeRO keeps the parameter, but has each rank update different ones. That is safe only if no two of
-its ranks split one between them.
+its ranks hold shards of the same parameter.
 """
 
 import functools
@@ -44,7 +44,7 @@ def _wrap(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
 
 
 def _check_first(owner: Any, name: str, check: Callable[..., None]) -> None:
-    """Have `check` see each call first. It gets the arguments by name."""
+    """Run `check` before each call of a method or function, with its arguments by name."""
     signature = inspect.signature(getattr(owner, name))
 
     def wrap(original: Any) -> Any:
@@ -58,9 +58,9 @@ def _check_first(owner: Any, name: str, check: Callable[..., None]) -> None:
 
 
 def _guard_fsdp(fsdp: Any) -> None:
-    marks = sys.modules["torch.distributed._composable.contract"]
+    contract = sys.modules["torch.distributed._composable.contract"]
 
-    def wrap(find_modules: Any) -> Any:
+    def wrap_fsdp2(find_modules: Any) -> Any:
         def finding(roots: Any, ignored_params: Any = None, *args: Any, **kwargs: Any) -> Any:
             modules = find_modules(roots, ignored_params, *args, **kwargs)
             taken = {x for each in modules for x in each.parameters(recurse=False)}
@@ -70,7 +70,7 @@ def _guard_fsdp(fsdp: Any) -> None:
             except RuntimeError:
                 # torch has already marked the modules as done, and would refuse a second try.
                 for root in roots:
-                    for key in (marks.STATE_KEY, marks.REGISTRY_KEY):
+                    for key in (contract.STATE_KEY, contract.REGISTRY_KEY):
                         vars(root)[key].popitem()
                         if not vars(root)[key]:
                             del vars(root)[key]
@@ -79,7 +79,7 @@ def _guard_fsdp(fsdp: Any) -> None:
 
         return finding
 
-    def wrap_first_version(note_ignored: Any) -> Any:
+    def wrap_fsdp1(note_ignored: Any) -> Any:
         def noting(state: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             result = note_ignored(state, module, *args, **kwargs)
             taken = set(module.parameters()) - state._ignored_params
@@ -88,8 +88,9 @@ def _guard_fsdp(fsdp: Any) -> None:
 
         return noting
 
-    _wrap(sys.modules[f"{fsdp.__name__}._fully_shard._fsdp_init"], "_get_managed_modules", wrap)
-    _wrap(fsdp._init_utils, "_init_ignored_module_states", wrap_first_version)
+    fsdp2_init = sys.modules[f"{fsdp.__name__}._fully_shard._fsdp_init"]
+    _wrap(fsdp2_init, "_get_managed_modules", wrap_fsdp2)
+    _wrap(fsdp._init_utils, "_init_ignored_module_states", wrap_fsdp1)
 
 
 def _guard_zero(module: Any) -> None:
@@ -111,7 +112,7 @@ def _guard_zero(module: Any) -> None:
 def _guard_dtensor(api: Any) -> None:
     def check_tensor(tensor: Tensor, **_: Any) -> None:
         _refuse("distribute_tensor", [tensor], "Convert it with shardplug.to_dtensor")
-        summed(tensor)  # otherwise the first rank would deal out its own term
+        summed(tensor)  # otherwise the first rank would distribute its own term of the sum
 
     def check_module(module: nn.Module, **_: Any) -> None:
         _refuse("distribute_module", named_tensors(module).values(), "Leave its module out")
@@ -135,7 +136,7 @@ def _guard_styles(api: Any) -> None:
 
 
 def install() -> None:
-    """Wrap them, if they are ever imported."""
+    """Guard each of these parts of torch, if the program ever imports it."""
     _torch.when_imported("torch.distributed.fsdp", _guard_fsdp)
     _torch.when_imported("torch.distributed.optim.zero_redundancy_optimizer", _guard_zero)
     _torch.when_imported("torch.distributed.tensor", _guard_dtensor)

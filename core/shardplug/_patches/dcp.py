@@ -25,10 +25,10 @@ def install() -> None:
 
 
 def _held(x: Any) -> dict[Box, Tensor]:
-    """Views of the blocks that this rank answers for."""
+    """Return a view of each block that this rank saves or loads."""
     whole = Box((0,) * x.ndim, tuple(x.shape), 0)
     if (layout := layout_of(x)) is None:
-        # All ranks plan together, so the sum is taken now: later, only one of them reads it.
+        # The all-reduce must run now, while all ranks plan. Later only one rank reads the sum.
         return {whole: summed(x).detach()}
     local = x.local_tensor().detach()
     return layout.pieces(local) if x.numel() else {whole: local.new_empty(x.shape)}

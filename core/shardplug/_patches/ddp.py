@@ -1,4 +1,4 @@
-"""Keeps DistributedDataParallel, which copies and averages whole parameters, off the shards."""
+"""Stops DistributedDataParallel from broadcasting or averaging shards that differ by rank."""
 
 import functools
 import gc
@@ -14,16 +14,20 @@ from shardplug._runtime import group_of
 from shardplug._tensor.sharded import layout_of
 
 _wrappers: WeakSet[DistributedDataParallel] = WeakSet()
-# `import shardplug` does not import this file, so a wrapper may be older than the code below.
+# This file loads at shardplug's first use, by when the program may already have made a wrapper.
 _may_have_missed_some = dist.is_initialized()
 
 
 def is_held(tensor: Tensor) -> bool:
-    """Whether a live wrapper synchronises this tensor."""
+    """Whether a live DistributedDataParallel wrapper synchronises this tensor."""
     global _may_have_missed_some
     if _may_have_missed_some:
         _may_have_missed_some = False
-        _wrappers.update(_instances(DistributedDataParallel))
+        classes = [DistributedDataParallel]
+        for each in classes:
+            classes += each.__subclasses__()
+        # Every instance refers to its class, so the garbage collector can find them.
+        _wrappers.update(x for x in gc.get_referrers(*classes) if type(x) in classes)
     return any(
         x is tensor and path not in wrapper.parameters_to_ignore
         for wrapper in _wrappers
@@ -32,16 +36,11 @@ def is_held(tensor: Tensor) -> bool:
     )
 
 
-def _instances(base: type) -> list[Any]:
-    """The live objects of a class or of its subclasses. Each refers to its class."""
-    classes = [base]
-    for each in classes:
-        classes += each.__subclasses__()
-    return [x for x in gc.get_referrers(*classes) if type(x) in classes]
-
-
 def _guard(wrapper: DistributedDataParallel, module: nn.Module) -> None:
-    """Runs as the wrapper stores its module: it knows its group by then, and has sent nothing."""
+    """Have the wrapper skip rank-local shards, and refuse any others that its ranks split.
+
+    This runs as the wrapper stores its module. By then it knows its group, and has sent nothing.
+    """
     _wrappers.add(wrapper)
     ranks = set(dist.get_process_group_ranks(wrapper.process_group))
     rank_local = rank_local_modules(module)
@@ -77,26 +76,21 @@ def _skip(wrapper: DistributedDataParallel, path: str) -> None:
     wrapper.parameters_to_ignore.update((path, f".{path}"))
 
 
-def _noting_copies(set_state: Any) -> Any:
-    """A copied or unpickled wrapper gets its module from `__setstate__`, which runs no hook."""
-
-    @functools.wraps(set_state)
-    def noting(wrapper: DistributedDataParallel, state: Any) -> None:
-        set_state(wrapper, state)
-        _wrappers.add(wrapper)
-
-    return noting
-
-
-def _set_attribute(wrapper: DistributedDataParallel, name: str, value: Any) -> None:
-    # Not torch's hook for all modules, which would break the graphs of compiled plain models.
-    if name == "module" and isinstance(value, nn.Module):
-        _guard(wrapper, value)
-    super(DistributedDataParallel, wrapper).__setattr__(name, value)
-
-
 def install() -> None:
     """Wrap the two ways in which a wrapper gets its module."""
     kind: Any = DistributedDataParallel
-    kind.__setattr__ = _set_attribute
-    kind.__setstate__ = _noting_copies(kind.__setstate__)
+    original_set_state = kind.__setstate__
+
+    # Torch has a registration hook for all modules, but it would break compiled graphs.
+    def set_attribute(wrapper: DistributedDataParallel, name: str, value: Any) -> None:
+        if name == "module" and isinstance(value, nn.Module):
+            _guard(wrapper, value)
+        super(DistributedDataParallel, wrapper).__setattr__(name, value)
+
+    # A copied or unpickled wrapper gets its module without an assignment.
+    @functools.wraps(original_set_state)
+    def set_state(wrapper: DistributedDataParallel, state: Any) -> None:
+        original_set_state(wrapper, state)
+        _wrappers.add(wrapper)
+
+    kind.__setattr__, kind.__setstate__ = set_attribute, set_state

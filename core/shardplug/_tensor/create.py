@@ -1,4 +1,4 @@
-"""Making sharded tensors. Every rank of the group makes the same call."""
+"""The functions that make sharded tensors. Every rank of the group makes the same call."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -29,7 +29,7 @@ from shardplug.errors import MismatchError
 def shard_tensor(
     tensor: Tensor, sharding_spec: ShardingSpec, src_rank: int | None = 0, process_group: Any = None
 ) -> ShardedTensor:
-    """A sharded copy of `src_rank`'s tensor: a new leaf with the same `requires_grad`.
+    """Return a sharded copy of `src_rank`'s tensor, as a new leaf with the same `requires_grad`.
 
     The other ranks pass a tensor of the same shape and dtype, which may be on the meta device.
     With `src_rank=None`, each rank cuts its own copy and no data is sent.
@@ -61,43 +61,44 @@ def shard_tensor(
 
 
 def from_local(tensor: Tensor, dim: int, process_group: Any = None) -> ShardedTensor:
-    """Each rank's tensor, joined along `dim` in rank order. Differentiable.
+    """Join the ranks' tensors along `dim`, in rank order, without moving them. Differentiable.
 
     The pieces may differ in size along `dim`. A contiguous piece is aliased, not copied.
     """
     group = group_of(process_group)
     plain = isinstance(tensor, Tensor) and not owning_group(tensor)
-    odd = special_kind(tensor) if plain else f"a {type(tensor).__name__}"
+    refused = special_kind(tensor) if plain else f"a {type(tensor).__name__}"
     tracked = plain and tensor.requires_grad and torch.is_grad_enabled()
-    mine = odd or [list(tensor.shape), tensor.dtype, dim, tracked]
-    reports = group.exchange(mine)
+    reports = group.exchange(refused or [list(tensor.shape), tensor.dtype, dim, tracked])
     if group.spot_checks:
         group.spot_checks.has_local_data = True
     for rank, report in enumerate(reports):
         if isinstance(report, str):
             raise TypeError(f"from_local needs a plain tensor, but rank {rank} passed {report}")
+    shapes, dtypes, dims, tracking = zip(*reports, strict=True)
     # A piece with nothing in it, such as torch.tensor([]), takes its shape and dtype from the rest.
-    filled = {rank: report for rank, report in enumerate(reports) if report[0] != [0]}
-    shape, dtype, dim, _ = next(iter(filled.values()), reports[0])
+    filled = [rank for rank, shape in enumerate(shapes) if shape != [0]]
+    shape, dtype, dim, _ = reports[filled[0] if filled else 0]
     if not isinstance(dim, int) or not -len(shape) <= dim < len(shape):
         raise ValueError(f"from_local cannot join along dim {dim!r} of the shape {shape}")
     dim %= len(shape)
 
-    def signature(shape: list[int], dtype: str, along: object, _: bool) -> object:
-        sizes = [size for index, size in enumerate(shape) if index != dim]
-        return sizes, len(shape), dtype, along in (dim, dim - len(shape))
+    def fits(rank: int) -> bool:
+        other = shapes[rank]
+        alike = len(other) == len(shape) and other == [*shape[:dim], other[dim], *shape[dim + 1 :]]
+        return alike and dtypes[rank] == dtype and dims[rank] in (dim, dim - len(shape))
 
-    if any(signature(*report) != signature(shape, dtype, dim, False) for report in filled.values()):
+    if not all(map(fits, filled)):
         found = "; ".join(
-            f"rank {rank} has {report[1]} of shape {report[0]} and dim {report[2]}"
-            for rank, report in enumerate(reports)
+            f"rank {rank} has {dtypes[rank]} of shape {shapes[rank]} and dim {dims[rank]}"
+            for rank in range(group.size)
         )
         raise MismatchError(f"from_local: pieces may differ only in size along dim {dim}: {found}")
-    split = Split([(report[0][dim], rank) for rank, report in filled.items()], group)
+    split = Split([(shapes[rank][dim], rank) for rank in filled], group)
     layout = Layout([*shape[:dim], split.length, *shape[dim + 1 :]], dim, split)
     if group.rank not in filled:
         tensor = tensor.to(_dtype(dtype)).view(layout.local_shape)
-    if not tracked and any(report[3] for report in reports):
+    if not tracked and any(tracking):
         # Otherwise this rank would miss the collectives of the backward pass.
         tensor = tensor.detach().requires_grad_().clone()
     return from_layout(tensor, layout)
@@ -106,7 +107,7 @@ def from_local(tensor: Tensor, dim: int, process_group: Any = None) -> ShardedTe
 def init_from_local_shards(
     local_shards: Sequence[Shard], *global_size: Any, process_group: Any = None
 ) -> ShardedTensor:
-    """A new leaf from copies of each rank's shards. With no size given, it is just big enough."""
+    """Copy the ranks' shards into a new leaf. By default its size is the least that holds them."""
     group = group_of(process_group)
     with group.agreeing("init_from_local_shards") as facts:
         facts["size"] = size = _size(global_size)
@@ -116,19 +117,18 @@ def init_from_local_shards(
             if shard.metadata.placement.rank() != group.ranks[group.rank]:
                 raise ValueError(f"rank {group.ranks[group.rank]} cannot supply {shard.metadata}")
     mine = [
-        [*vars(shard.metadata).values(), [t.dtype, t.requires_grad, t.device.type]]
-        for shard in local_shards
-        for t in [shard.tensor]
+        (vars(s.metadata), [s.tensor.dtype, s.tensor.requires_grad, s.tensor.device.type])
+        for s in local_shards
     ]
-    reports = [report for reports in group.exchange(mine) for report in reports]
-    spec = EnumerableShardingSpec([ShardMetadata(*report[:3]) for report in reports])
-    for shard_metadata, report in zip(spec.shards, reports, strict=True):
-        if report[3] != reports[0][3]:
+    reports = [report for each in group.exchange(mine) for report in each]
+    spec = EnumerableShardingSpec([ShardMetadata(**fields) for fields, _ in reports])
+    dtype, requires_grad, kind = expected = reports[0][1]
+    for metadata, (_, found) in zip(spec.shards, reports, strict=True):
+        if found != expected:
             raise MismatchError(
-                f"shards must agree in dtype, requires_grad and device type, but {shard_metadata} "
-                f"has {report[3]} and {spec.shards[0]} has {reports[0][3]}"
+                f"shards must agree in dtype, requires_grad and device type, but {metadata} "
+                f"has {found} and {spec.shards[0]} has {expected}"
             )
-    dtype, requires_grad, kind = reports[0][3]
     device = local_shards[0].tensor.device if local_shards else torch.device(kind)
     layout = Layout.of(spec, size or bounding_shape(spec.shards), group)
     local = torch.empty(layout.local_shape, dtype=_dtype(dtype), device=layout.local_device(device))
@@ -206,7 +206,7 @@ def full(
     dtype: torch.dtype | None = None,
     **options: Any,
 ) -> ShardedTensor:
-    """A sharded tensor filled with one value. It takes the options of `empty`."""
+    """Return a sharded tensor filled with one value. It takes the options of `empty`."""
     with group_of(options.get("process_group")).agreeing("full") as facts:
         value = torch.full((), fill_value, dtype=dtype, device="cpu")
         facts["fill_value"] = repr(value.item())
@@ -215,6 +215,7 @@ def full(
 
 
 def _size(size: tuple[Any, ...]) -> list[int]:
+    """Read a size that was passed as one sequence, or as separate integers."""
     return list(torch.Size(size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size))
 
 

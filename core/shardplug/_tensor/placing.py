@@ -1,4 +1,4 @@
-"""The checks that all ranks make together before a tensor takes a spec."""
+"""The checks that all ranks make together before a tensor is sharded by a spec."""
 
 import inspect
 from typing import Any
@@ -21,25 +21,28 @@ CONVERT = "Leave it whole, or convert it first, as by dequantize(), to_dense() o
 
 
 def agreed_layout(what: str, x: Tensor, spec: ShardingSpec, group: Group, **more: Any) -> Layout:
-    """The layout that `spec` gives `x`, once all ranks are known to have the same one."""
+    """Return the layout that `spec` gives `x`. Raise unless all ranks agree on it and on `more`."""
     with group.agreeing(what) as facts:
         if not isinstance(x, Tensor):
             raise TypeError(f"{what} needs a tensor, not {type(x).__name__}")
         if x.layout is not torch.strided or x.is_quantized or x.is_nested:
             raise ValueError(f"{what} needs a dense tensor, not a sparse, quantized or nested one")
-        if odd := special_kind(x):
-            raise ValueError(f"{what} needs a plain tensor, not {odd}. {CONVERT}")
+        if kind := special_kind(x):
+            raise ValueError(f"{what} needs a plain tensor, not {kind}. {CONVERT}")
         if more.get("src_rank") is not None:
             check_rank("src_rank", more["src_rank"], group)
         layout = Layout.of(spec, x.shape, group, TensorProperties.create_from_tensor(x))
-        layout.local_device(x.device)
+        layout.local_device(x.device)  # raises if the device does not exist
         facts.update(shape=list(x.shape), dtype=x.dtype, requires_grad=x.requires_grad, **more)
         facts["the spec"] = f"{type(spec).__name__} with {list(layout.shards)}"
     return layout
 
 
 def special_kind(x: Tensor) -> str | None:
-    """What `x` is, if a cut of its memory would lose its values or the way that it computes."""
+    """Return a phrase such as "a quantized tensor" if `x` cannot be sharded, and otherwise None.
+
+    Slicing the memory of such a tensor would lose its values, or the ops that its class overrides.
+    """
     kinds = [kind for kind in type(x).__mro__ if kind not in nn.Parameter.__mro__]
     if kinds and kinds[0].__module__.partition(".")[0] == "shardplug":
         return None
@@ -55,7 +58,7 @@ def special_kind(x: Tensor) -> str | None:
 
 
 def check_rank(name: str, rank: object, group: Group) -> int:
-    """`rank`, if it numbers a rank of the group."""
+    """Return `rank`, or raise if it is not a rank within the group."""
     if not isinstance(rank, int) or not 0 <= rank < group.size:
         raise ValueError(f"{name} must be a rank in the group, 0 to {group.size - 1}, not {rank!r}")
     return rank

@@ -1,7 +1,7 @@
 """Random values that do not depend on the layout.
 
-Each rank draws the whole tensor's values, a block at a time, and keeps its own. So time is that of
-the whole tensor, memory is that of a shard, and all generators advance alike.
+Each rank draws the whole tensor's values, a block at a time, and keeps its own. That takes as long
+as a dense fill but needs only a shard's memory, and it advances all ranks' generators alike.
 """
 
 import math
@@ -24,7 +24,7 @@ def random_like(
     *,
     in_place: bool = False,
 ) -> ShardedTensor:
-    """A new tensor laid out as `x`, holding what `fill` would put in the dense one.
+    """Return a new tensor laid out as `x`, holding what `fill` would put in the dense one.
 
     `fill` draws in place into a flat, plain tensor, as `Tensor.uniform_` does. With `in_place`,
     the values go into the memory of `x`, which must be contiguous. That records no gradient.
@@ -37,7 +37,7 @@ def random_like(
         local = torch.empty_strided(
             layout.local_shape, layout.local_strides, dtype=dtype or x.dtype, device=x.device
         )
-    # Dense kernels fill in the order of memory.
+    # Dense kernels fill a tensor in memory order, so the dims are permuted into that order.
     order = layout.order or range(len(layout.shape))
     shape = [layout.shape[dim] for dim in order]
     held = {
@@ -59,6 +59,7 @@ def random_like(
 def _blocks(
     like: Tensor, total: int, fill: Callable[[Tensor], object]
 ) -> Iterator[tuple[int, Tensor]]:
+    """Draw `total` values, and yield each block of them with the position at which it starts."""
     if like.is_meta or not total:
         fill(like.new_empty(0))  # it still checks its arguments
         return
@@ -71,7 +72,7 @@ def _blocks(
 
 
 def _boxes(start: int, stop: int, shape: list[int]) -> Iterator[Box]:
-    """A run of row-major positions, as a few boxes in order."""
+    """Yield, in order, the few boxes that cover a range of positions in the flattened tensor."""
     if not shape:
         yield Box((), (), 0)
         return
