@@ -1,4 +1,4 @@
-"""Tensors inside a module's output: in tuples, lists, dicts and dataclasses.
+"""Finds the tensors in a module's output, inside tuples, lists, dicts and dataclasses.
 
 An output is the user's object. So unlike `calls.map_tensors`, which is for the arguments of ops,
 this keeps each container's class and survives cycles. Torch's pytree skips unregistered classes.
@@ -29,9 +29,10 @@ def replace_tensors(
     in_place: bool = False,
     above: tuple[int, ...] = (),
 ) -> Any:
-    """`value` with each tensor changed. Only containers whose items change are copied.
+    """Return `value` with `change` applied to each tensor in it.
 
-    With `in_place`, only such tuples are. `above` has the ids of the containers that `value` is in.
+    A container is copied only if its items change. With `in_place` it is updated instead, unless it
+    is a tuple. `above` has the ids of the enclosing containers, so that a cycle ends.
     """
     if isinstance(value, Tensor):
         return change(value)

@@ -3,9 +3,8 @@
 Most of those cannot be sharded, but they must still end up equal on all ranks.
 """
 
-import dataclasses
 import io
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from shardplug import Group, PartialTensor, ShardedTensor, checksum, special_kind
 from shardplug.errors import MismatchError
+from shardplug.rules import container_items
 from shardplug_modules._torch import ignoring_subclasses
 from shardplug_modules.broadcast import broadcast_
 from shardplug_modules.edits import Editor
@@ -78,7 +78,7 @@ def _contents(value: Any, seen: dict[int, Any]) -> Iterator[Tensor | str]:
         return
     seen[id(value)] = value  # kept alive, so that nothing else gets its id
     if not isinstance(value, Tensor):
-        for item in _items(value):
+        for _, item in container_items(value) or getattr(value, "__dict__", {}).items():
             yield from _contents(item, seen)
     elif _is_dtensor(value):  # its ranks hold different pieces, so it is only compared
         yield _digest(value.to_local())  # type: ignore[attr-defined]
@@ -91,15 +91,6 @@ def _contents(value: Any, seen: dict[int, Any]) -> Iterator[Tensor | str]:
             yield from _contents([[getattr(value, name) for name in names], context], seen)
         elif _is_subclass(value):
             yield from _contents(object.__getstate__(value), seen)
-
-
-def _items(value: Any) -> Iterable[Any]:
-    """Return the items of a container, or the attributes of any other object."""
-    if isinstance(value, tuple | list | MutableMapping):
-        return value.values() if isinstance(value, Mapping) else value
-    if dataclasses.is_dataclass(value):
-        return (getattr(value, field.name, None) for field in dataclasses.fields(value))
-    return getattr(value, "__dict__", {}).values()
 
 
 def memory(x: Tensor) -> list[Tensor]:
