@@ -20,11 +20,14 @@ _WITHOUT_TORCH = {
 }
 # The names that the bundled tools implement. The tools use only the public API, as plugins do.
 _TOOLS = {
-    **dict.fromkeys(("auto_plan", "shard_module", "shard_parameter"), "shardplug_modules"),
-    **dict.fromkeys(("picture", "trace"), "shardplug_debug"),
-    **dict.fromkeys(("from_dtensor", "from_torch_sharded"), "shardplug_interop"),
-    **dict.fromkeys(("to_dtensor", "to_torch_sharded"), "shardplug_interop"),
-    "compile_module": "shardplug_compile",
+    name: f"shardplug_{tool}"
+    for tool, names in {
+        "compile": "compile_module",
+        "debug": "CollectiveCount count_collectives picture trace",
+        "interop": "from_dtensor from_torch_sharded to_dtensor to_torch_sharded",
+        "modules": "auto_plan shard_module shard_parameter",
+    }.items()
+    for name in names.split()
 }
 
 if TYPE_CHECKING:

@@ -2,7 +2,6 @@
 
 from shardplug import _patches
 from shardplug._checkpoint import load, save
-from shardplug._collectives.counting import CollectiveCount, count_collectives
 from shardplug._collectives.group import Group
 from shardplug._collectives.transport import Transport
 from shardplug._drift.checksum import checksum
@@ -36,6 +35,7 @@ from shardplug._tensor.create import (
     shard_tensor,
     zeros,
 )
+from shardplug._tensor.observers import Call, Observer
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.placing import special_kind
 from shardplug._tensor.sharded import (
@@ -54,12 +54,13 @@ __all__ = [
     "Box",
     "BoxTree",
     "Budget",
+    "Call",
     "ChunkShardingSpec",
-    "CollectiveCount",
     "EnumerableShardingSpec",
     "Group",
     "Implementation",
     "Layout",
+    "Observer",
     "OpTable",
     "PartialTensor",
     "Plugin",
@@ -78,7 +79,6 @@ __all__ = [
     "check_shardable",
     "check_torch",
     "checksum",
-    "count_collectives",
     "empty",
     "format_bytes",
     "format_table",

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._library import custom_ops
+from torch._library.effects import EffectType
 from torch._prims_common import canonicalize_dim
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad, function
 from torch.utils import _python_dispatch
 
@@ -132,35 +134,14 @@ def exclude_from_compiler(package: str, classes: list[Any], codes: list[types.Co
     when_imported("torch._dynamo", exclude)
 
 
-def tracing_errors() -> tuple[type[Exception], ...]:
-    """What `torch.compile` raises when it cannot make a function one graph."""
-    from torch._dynamo import exc
-
-    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+def mode_may_replay() -> bool:
+    """Whether a dispatch mode may keep ops' results to reuse, as in selective checkpointing."""
+    return bool(watched() and torch._C._autograd._top_saved_tensors_default_hooks(False))
 
 
-def guarding_hooks() -> Any:
-    """A context in which the compiler notices hooks that a module gets later, or alone has."""
-    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
-
-
-def is_symbolic(node: Any) -> bool:
-    """Whether a traced node's value, or its shape, may differ from call to call."""
-    value = node.meta.get("example_value")
-    leaves = torch.utils._pytree.tree_leaves(value)
-    facts = (fact for x in leaves for fact in (x.shape if isinstance(x, Tensor) else [x]))
-    return any(isinstance(fact, torch.SymInt | torch.SymFloat | torch.SymBool) for fact in facts)
-
-
-def skips_dispatch(target: Any) -> bool:
-    """Whether this is what the compiler records for `.data` or a `torch.func` transform."""
-    module = getattr(target, "__module__", None) or ""
-    return module.startswith(("torch._C._autograd", "torch._C._functorch", "torch._functorch"))
-
-
-def hooks_saved_tensors() -> bool:
-    """Whether something, such as activation checkpointing, takes what autograd saves."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+def is_traced(tensor: Tensor) -> bool:
+    """Whether this is one of the fake tensors with which a compiler traces."""
+    return bool(watched()) and is_fake(tensor)
 
 
 @contextlib.contextmanager
@@ -174,22 +155,9 @@ def without_saved_tensor_hooks() -> Iterator[None]:
         yield
 
 
-def without_memory(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A tensor that has only this metadata. Reading it would crash."""
-    empty = torch.empty(0, dtype=dtype, device=device)
-    return torch.ops.aten._reshape_alias(empty, shape, strides).detach()
-
-
-def keep_in_order(op: Any) -> None:
-    """Make a `custom_op` an effect, which compilers run once and in the program's order."""
-    from torch._library.effects import EffectType
-
-    op.register_effect(EffectType.ORDERED)
-
-
-def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """The dicts that hold a module's own parameters and buffers."""
-    return module._parameters, module._buffers
+def keep_in_order(library: Any, op: Any) -> None:
+    """Make an op an effect, which compilers run once and in the program's order."""
+    library._register_effectful_op(op, EffectType.ORDERED)
 
 
 def parameter_ids(root: torch.nn.Module) -> set[int]:
@@ -287,20 +255,25 @@ def custom_op_spellings(op: Any) -> tuple[Any, ...]:
     return (overload, packet) if definition is None else (overload, packet, definition)
 
 
+_on_import: dict[str, list[Callable[[Any], object]]] = {}
+
+
 def when_imported(name: str, action: Callable[[Any], object]) -> None:
     """Apply `action` to a module that is too slow to import just in case."""
-
-    def find_spec(wanted: str, path: Any, target: Any = None) -> Any:
-        spec: Any = PathFinder.find_spec(wanted, path) if wanted == name else None
-        if spec is not None:
-            run = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (run(module), action(module))
-        return spec
-
     if name in sys.modules:
         action(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, types.SimpleNamespace(find_spec=find_spec))
+        return
+    if not _on_import:
+        sys.meta_path.insert(0, types.SimpleNamespace(find_spec=_find_spec))
+    _on_import.setdefault(name, []).append(action)
+
+
+def _find_spec(name: str, path: Any, target: Any = None) -> Any:
+    spec: Any = PathFinder.find_spec(name, path) if name in _on_import else None
+    if spec is not None:
+        run = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: [f(module) for f in (run, *_on_import[name])]
+    return spec
 
 
 # Functions that read facts which are the same for a local tensor and the whole.

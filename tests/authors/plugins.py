@@ -85,8 +85,8 @@ h = sharded_op(odd, spec=Odd)(lambda x: +x)
 i = sharded_op(unknown, spec=Unknown)(lambda x: +x)
 j = sharded_op(torch.cos, priority=-500)(lambda input: input.tan())  # `ops` would come first
 k = sharded_op(torch.sin)(lambda input: input.cos() * input.tan())
-m = rules.elementwise(stale)
-m.replay = lambda args, kwargs: lambda args, kwargs: args[0]  # wrong from the second call on
+seen = []  # `m` is wrong from a layout's second call on
+m = sharded_op(stale)(lambda x: +x if layout_of(x) in seen else (seen.append(layout_of(x)), -x)[1])
 n = sharded_op(rough)(lambda x: 1e-3 - x if x.dtype is torch.float32 else NotImplemented)
 o = sharded_op(masked)(lambda x: x.detach() * torch.empty_like(x).uniform_().detach() + 0 * x)
 

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 
 import shardplug
 from shardplug import ChunkShardingSpec, EnumerableShardingSpec, ShardMetadata, picture
-from shardplug._tensor import dispatch
 from shardplug.errors import FallbackWarning
 
 ROWS, COLUMNS = ChunkShardingSpec(0, [0, 1]), ChunkShardingSpec(1, [0, 1])
@@ -67,7 +66,7 @@ def test_one_rank_may_trace_and_it_leaves_nothing_behind():
     kinds = (shardplug.ShardedTensor, shardplug.PartialTensor)
 
     def state():
-        calls = [found.call for found in dispatch.registry.implementations(torch.sum)]
+        calls = [found.call for found in shardplug.op_table().implementations(torch.sum)]
         return [vars(kind)["__torch_function__"] for kind in kinds], calls
 
     before = state()

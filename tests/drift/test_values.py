@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import shardplug
 from shardplug import ShardingPlan, full_tensor
-from shardplug._tensor import replays
+from shardplug._tensor import cache
 from shardplug.errors import MismatchError
 
 
@@ -178,7 +178,7 @@ def test_the_end_of_a_deep_model_is_checked_whatever_its_last_call_was(monkeypat
             return self.layer(x + late)
 
     if not native and rank():  # the two ways to replay must count alike
-        monkeypatch.setattr(replays, "replay", replays._replay)
+        monkeypatch.setattr(cache, "repeat", cache._repeat)
     model = split(Deep())
     for depth in (40, 40, 40, 7, 90, 90):
         model(batch(0), depth, 0)

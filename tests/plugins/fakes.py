@@ -5,6 +5,7 @@ import textwrap
 from types import SimpleNamespace
 
 from shardplug import sharded_op
+from shardplug._plugins.spellings import packer
 
 HEADER = "import torch, shardplug\nfrom shardplug import Sharder, hookimpl, sharded_op\n"
 
@@ -17,7 +18,7 @@ def answering(answer, op, **options):
 
 
 def call(registry, func, *args, **kwargs):
-    return registry.implementations(func)[0].call((), args, kwargs, None)
+    return registry.table().implementations(func)[0].call((), packer(func)(args), kwargs, None)
 
 
 def transports(registry):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import shardplug
 from shardplug import ChunkShardingSpec, full_tensor
-from shardplug._tensor import replays
+from shardplug._tensor import cache
 from shardplug.testing import assert_equals_dense
 
 ROWS = ChunkShardingSpec(0, [0, 1])
@@ -17,9 +17,9 @@ ROWS = ChunkShardingSpec(0, [0, 1])
 
 def use(way, monkeypatch):
     if way == "Python":
-        monkeypatch.setattr(replays, "call_key", replays._call_key)
-        monkeypatch.setattr(replays, "replay", replays._replay)
-    elif replays.replay is replays._replay:
+        monkeypatch.setattr(cache, "call_key", cache._call_key)
+        monkeypatch.setattr(cache, "repeat", cache._repeat)
+    elif cache.repeat is cache._repeat:
         pytest.skip("the C extension is not built")
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardplug import _torch, settings
-from shardplug._collectives import agreement, counting
+from shardplug._collectives import agreement, ops
 from shardplug._collectives.health import Health
 from shardplug._collectives.transport import ProcessGroupTransport, Transport
 from shardplug._layout.ranks import Ranks
@@ -22,6 +22,11 @@ from shardplug._torch import profiling
 from shardplug.errors import CollectiveError, MismatchError
 
 _CHECKS = {"all_gather": "check", "all_to_all": "spot_check"}  # their names, by what carries them
+
+_numbers = itertools.count()
+
+observers: list[Any] = []
+"""The active Observers, which hear of each collective here and of each call in dispatch."""
 
 requirements: list[Callable[[], None]] = []
 """What must pass before a Group is made, and so before any tensor is sharded."""
@@ -45,6 +50,9 @@ class Group(Ranks):
         self.checking = settings.check()
         self.spot_checks: Any = None  # a `SpotChecks`, unless they are off or there is one rank
         self._busy = threading.Lock()
+        # Torch gives a destroyed group's name to a new one, whose data this must never carry.
+        self._name = f"group {next(_numbers)}"
+        ops.groups[self._name] = self
 
     def __repr__(self) -> str:
         return f"Group(ranks={list(self.ranks)}, transport={self.transport.name!r})"
@@ -69,6 +77,13 @@ class Group(Ranks):
         """For a transport that cannot go on: break the group on every rank, and raise."""
         self.health.give_up(reason)
 
+    def report_error(self, error: BaseException) -> None:
+        """Tell the other ranks that sharded work has raised here, so that they do not wait for it.
+
+        If every rank reports an error, the group stays usable. Dispatch reports those of ops.
+        """
+        self.health.record(error)
+
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum a contiguous tensor over the ranks, in place."""
         if not tensor.is_contiguous():
@@ -76,8 +91,7 @@ class Group(Ranks):
         if tensor.is_conj() or tensor.is_neg():  # its memory does not hold its values
             tensor.detach().copy_(self.all_reduce(_packed(tensor, tensor.numel())))
         elif self.size > 1:
-            data = tensor.detach() if tensor.requires_grad else tensor
-            self._run("all_reduce", tensor.nbytes, data)
+            ops.all_reduce_(tensor.detach() if tensor.requires_grad else tensor, self._name)
         return tensor
 
     def reduce_scatter(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:
@@ -85,17 +99,16 @@ class Group(Ranks):
         tensor = _packed(tensor, self._total(sizes))
         if self.size == 1:
             return tensor.flatten().clone()
-        out = tensor.new_empty(sizes[self.rank])
-        self._run("reduce_scatter", tensor.nbytes, out, tensor, sizes)
-        return out
+        return ops.reduce_scatter(tensor, sizes, self._name)
 
     def all_gather(self, tensor: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
         """Every rank's elements in rank order. `sizes` is needed where their numbers differ."""
-        return self._gather(tensor, sizes or [tensor.numel()] * self.size, counted=True)
+        return self._gather(tensor, sizes or [tensor.numel()] * self.size, is_data=True)
 
     def all_to_all(self, tensor: Tensor, sizes: Sequence[int], out_sizes: Sequence[int]) -> Tensor:
         """Send the i-th run of `tensor` to rank i. Returns the runs that arrive, in rank order."""
-        tensor, total = _packed(tensor, self._total(sizes)), self._total(out_sizes)
+        tensor = _packed(tensor, self._total(sizes))
+        self._total(out_sizes)  # checks them
         if sizes[self.rank] != out_sizes[self.rank]:
             raise ValueError(
                 f"rank {self.rank} sends itself {sizes[self.rank]} elements, "
@@ -103,9 +116,7 @@ class Group(Ranks):
             )
         if self.size == 1:
             return tensor.flatten().clone()
-        out, sent = tensor.new_empty(total), tensor.nbytes - sizes[self.rank] * tensor.itemsize
-        self._run("all_to_all", sent, out, tensor, out_sizes, sizes)
-        return out
+        return ops.all_to_all(tensor, sizes, out_sizes, self._name)
 
     def broadcast(self, tensor: Tensor, src_rank: int) -> Tensor:
         """A copy of `src_rank`'s tensor. The others' give only the shape, dtype and device."""
@@ -172,12 +183,13 @@ class Group(Ranks):
             raise ValueError(f"expected a size of 0 or more for each of {self.size} ranks: {sizes}")
         return sum(sizes)
 
-    def _gather(self, tensor: Tensor, sizes: Sequence[int], counted: bool = False) -> Tensor:
+    def _gather(self, tensor: Tensor, sizes: Sequence[int], is_data: bool = False) -> Tensor:
         total, tensor = self._total(sizes), _packed(tensor, sizes[self.rank])
         if self.size == 1:
             return tensor.flatten().clone()
-        out = tensor.new_empty(total)
-        self._run("all_gather", tensor.nbytes if counted else None, out, tensor, sizes)
+        if is_data:
+            return ops.all_gather(tensor, sizes, self._name)
+        self._run("all_gather", None, out := tensor.new_empty(total), tensor, sizes)
         return out
 
     def _check(self, kind: str, out: Tensor, args: Sequence[Any]) -> None:
@@ -197,7 +209,8 @@ class Group(Ranks):
                     )
 
     def _run(self, kind: str, sent: int | None, out: Tensor, *args: Any) -> None:
-        # One function, since every further call would show in a small all-reduce's time.
+        """Run any collective. `sent` is in bytes, or None if it only compares the ranks."""
+        # It is one function, since every further call would show in a small all-reduce's time.
         if out.is_meta:
             return
         if self.checking and sent is not None:
@@ -207,7 +220,7 @@ class Group(Ranks):
             self.give_up(f"two threads of rank {self.rank} used the group at once")
         try:
             self.health.begin(name := _CHECKS[kind] if sent is None else kind)
-            if profiling():
+            if sent is None and profiling():  # the others are ops, which the profiler lists
                 with torch.profiler.record_function(f"shardplug::{name}"):
                     getattr(transport, kind)(out, *args)
             else:
@@ -227,8 +240,8 @@ class Group(Ranks):
             raise
         finally:
             self._busy.release()
-        if counting.active:
-            counting.note(None if sent is None else kind, sent or 0)
+        for observer in observers:
+            observer.collective(self, None if sent is None else kind, sent or 0)
 
 
 def _packed(tensor: Tensor, numel: int) -> Tensor:

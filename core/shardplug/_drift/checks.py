@@ -149,10 +149,19 @@ class SpotChecks:
         if root not in self._roots:
             self._roots[root] = _History(next(self._numbers))
 
-    def operands(self, use: Use, first: Any, arguments: Any) -> None:
-        """Hear of a sharded op with plain operands. `first` is the first argument that has one."""
+    def note_op(self, op: Any, operands: Sequence[Tensor], device: torch.device) -> None:
+        """Count work that bypasses dispatch as one use of `op`, with these plain operands."""
+        if operands:
+            self.note_use(Use(op, device, list), operands)
+
+    def note_use(self, use: Use, arguments: Sequence[Any]) -> None:
+        """Count a sharded op, and check it if that is due. `arguments` hold its plain operands."""
+        if self.skip[0]:
+            self.skip[0] -= 1
+            return
         if this_thread.depth or _torch.backward_id() >= 0:
             return
+        first = arguments[0]
         counts = self._uses.get(use.op) or self._uses.setdefault(use.op, [0, 1])
         counts[0] += 1
         is_data = type(first) is not nn.Parameter
@@ -190,7 +199,7 @@ class SpotChecks:
         """Check the end of a root's call, by which dropout has had its effect."""
         progress, unused, self.skip[0] = call.progress[self], self.skip[0], 0
         if error is not None:
-            self.group.health.record(error)  # if the others did not fail, they must not wait
+            self.group.report_error(error)  # if the others did not fail, they must not wait
             return
         progress.history.ops = progress.ops - unused
         if progress.latest is None:
@@ -206,7 +215,7 @@ class SpotChecks:
 
     def gradient(self, grad: Tensor) -> None:
         """Hear of a plain gradient that enters sharded work."""
-        if (backward := _torch.backward_id()) > self._backward:
+        if (backward := _torch.backward_id()) > self._backward and not _torch.is_traced(grad):
             # A wrapper such as PEFT's calls the root's `forward`, which runs none of its hooks.
             roots = [] if self._root_called else list(self._roots)
             self._backward, self._due, self._root_called = backward, True, False

@@ -21,7 +21,7 @@ def _reporting(run: Any) -> Any:
             return run(roots, *args, **kwargs)
         except Exception as error:
             for group in set(_groups_behind(roots)):
-                group.health.record(error)
+                group.report_error(error)
             raise
 
     return reporting

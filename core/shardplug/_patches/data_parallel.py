@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from shardplug import _torch
 from shardplug._modules import named_tensors
 from shardplug._tensor.sharded import layout_of
-from shardplug._tensor.sums import summed
+from shardplug._tensor.sums import reduced
 
 _USE_DDP = "For data parallelism, use DistributedDataParallel over one rank from each replica"
 
@@ -112,7 +112,7 @@ def _guard_zero(module: Any) -> None:
 def _guard_dtensor(api: Any) -> None:
     def check_tensor(tensor: Tensor, **_: Any) -> None:
         _refuse("distribute_tensor", [tensor], "Convert it with shardplug.to_dtensor")
-        summed(tensor)  # otherwise the first rank would distribute its own term of the sum
+        reduced(tensor)  # otherwise the first rank would distribute its own term of the sum
 
     def check_module(module: nn.Module, **_: Any) -> None:
         _refuse("distribute_module", named_tensors(module).values(), "Leave its module out")

@@ -11,7 +11,7 @@ from shardplug._layout.layout import Box
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor, from_layout, full_tensor, layout_of
-from shardplug._tensor.sums import summed
+from shardplug._tensor.sums import reduced
 from shardplug.errors import AliasError
 
 
@@ -29,7 +29,7 @@ def _held(x: Any) -> dict[Box, Tensor]:
     whole = Box((0,) * x.ndim, tuple(x.shape), 0)
     if (layout := layout_of(x)) is None:
         # The all-reduce must run now, while all ranks plan. Later only one rank reads the sum.
-        return {whole: summed(x).detach()}
+        return {whole: reduced(x).detach()}
     local = x.local_tensor().detach()
     return layout.pieces(local) if x.numel() else {whole: local.new_empty(x.shape)}
 

@@ -33,7 +33,7 @@ def _layouts(values: Any) -> list[Any]:
     for value in values:
         if isinstance(value, PartialTensor):
             with _torch.as_local():
-                value._sum.take()
+                value._sum.reduce()
     return [layout_of(value) for value in values]
 
 

@@ -25,7 +25,7 @@ from shardplug._tensor.calls import map_tensors, tensors_in
 from shardplug._tensor.guards import GuardedTensor, guard_views
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor, full_tensor
-from shardplug._tensor.sums import summed
+from shardplug._tensor.sums import reduced
 
 _OURS = ShardedTensor, PartialTensor
 _Base = _torch.TensorBase
@@ -164,7 +164,7 @@ def _refusing(what: str, remedy: str = "Pass it full_tensor(x)") -> Callable[[An
                 # Not an UnsupportedOpError, which nested tensors would catch.
                 raise TypeError(f"{what} would see only this rank's part of a tensor. {remedy}")
             if ours:
-                args, kwargs = summed((args, kwargs))
+                args, kwargs = reduced((args, kwargs))
             return func(*args, **kwargs)
 
         return refusing

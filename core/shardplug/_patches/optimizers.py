@@ -38,8 +38,7 @@ def _wrap(adam: Any) -> Any:
             adam(*fused, **options | {"fused": True})
             changed = list(itertools.chain(fused[0], *fused[2:5]))
             torch.autograd.graph.increment_version(changed)  # the kernel does not
-        if guards.watching:
-            guards.note_writes(changed)
+        guards.note_writes(Tensor.add_, (changed,), {})
         return None
 
     return step

@@ -16,7 +16,7 @@ SUPPORTED = "2.11 to 2.14"
 
 
 class _Silent(Ranks):
-    """Stands in for a Group of one rank and for its health, so that no process group is needed."""
+    """Stands in for a Group of one rank, so that no process group is needed."""
 
     checking, spot_checks = False, None
 
@@ -29,8 +29,7 @@ class _Silent(Ranks):
     def _process_group(self) -> None:
         return None
 
-    record = all_gather
-    health = property(lambda self: self)
+    report_error = all_gather
 
 
 @functools.cache

@@ -5,21 +5,17 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Any
 
 from shardplug import settings
 from shardplug._plugins import discovery
 from shardplug._plugins.manager import Manager
 from shardplug._plugins.marker import marks_of
 from shardplug._plugins.reader import Reader
-from shardplug._plugins.table import Implementation, OpTable, Plugin
+from shardplug._plugins.table import OpTable, Plugin
 from shardplug.errors import PluginError, PluginWarning
-
-Interceptor = Callable[[Any, tuple[Implementation, ...]], tuple[Implementation, ...]]
 
 
 class Registry:
@@ -34,7 +30,6 @@ class Registry:
         self._loaded: dict[str, Plugin] = {}
         self._table: OpTable | None = None
         self._callbacks: list[Callable[[], object]] = []
-        self._interceptors: list[Interceptor] = []
 
     def table(self) -> OpTable:
         with self._lock:
@@ -44,24 +39,6 @@ class Registry:
                 ordered = sorted(plugins, key=lambda plugin: (plugin.bundled, plugin.name))
                 self._table = OpTable(MappingProxyType({p.name: p for p in ordered}))
             return self._table
-
-    def implementations(self, func: Any) -> tuple[Implementation, ...]:
-        """The implementations of one spelling of an op, in the order to try them."""
-        found = self.table().implementations(func)
-        for interceptor in self._interceptors:
-            found = interceptor(func, found)
-        return found
-
-    @contextmanager
-    def intercepting(self, interceptor: Interceptor) -> Iterator[None]:
-        """For a while, let `interceptor(func, implementations)` say what dispatch is to try."""
-        self._interceptors.append(interceptor)
-        self._notify()
-        try:
-            yield
-        finally:
-            self._interceptors.remove(interceptor)
-            self._notify()
 
     def on_change(self, callback: Callable[[], object]) -> None:
         """Call `callback` whenever a plugin comes or goes."""
@@ -120,9 +97,6 @@ class Registry:
 
     def _changed(self) -> None:
         self._table = None
-        self._notify()
-
-    def _notify(self) -> None:
         for callback in self._callbacks:
             callback()
 

@@ -75,11 +75,13 @@ def show(parameters: Iterable[Argument | Parameter]) -> str:
 
 def _is_plainly_general(function: Any) -> bool:
     """A quick test for the general form. Plugins have thousands, and `inspect` takes 20 µs each."""
-    if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
+    is_function = inspect.isfunction(function)
+    body = function if is_function else type(function).__call__  # a rule is a callable object
+    if not inspect.isfunction(body) or hasattr(function, "__wrapped__"):
         return False
-    code = function.__code__
+    code = body.__code__
     unusual = code.co_flags & (_NOT_PLAIN | _NOT_FIXED) or code.co_kwonlyargcount
-    return not unusual and code.co_varnames[: code.co_argcount] == GENERAL
+    return not unusual and code.co_varnames[not is_function : code.co_argcount] == GENERAL
 
 
 def _takes(found: Overload, names: Sequence[str]) -> bool:

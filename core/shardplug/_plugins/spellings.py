@@ -113,30 +113,19 @@ def spellings(op: Any) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(family)) if op in family else (op,)
 
 
-def in_function_form(spelling: Any, call: Call) -> Call:
-    """Make `call`, which expects the arguments of `torch.X`, serve the spelling `Tensor.X` too."""
-    namespace, name = _home(spelling) or ("", "")
-    if namespace != "torch.Tensor" or name not in _VARARGS:
-        return call
-    fewest = _VARARGS[name]
+def packer(spelling: Any) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """A function that turns a method's arguments into those of `torch.X`, which takes a list.
 
-    def packed(args: tuple[Any, ...]) -> tuple[Any, ...]:
-        loose = len(args) > fewest and not isinstance(args[1], tuple | list)
+    For example, implementations see `x.permute(1, 0)` as `torch.permute(x, (1, 0))`.
+    """
+    namespace, name = _home(spelling) or ("", "")
+    fewest = _VARARGS.get(name) if namespace == "torch.Tensor" else None
+
+    def pack(args: tuple[Any, ...]) -> tuple[Any, ...]:
+        loose = fewest and len(args) > fewest and not isinstance(args[1], tuple | list)
         return (args[0], args[1:]) if loose else args
 
-    def packing(kinds: Any, args: tuple[Any, ...], kwargs: dict[str, Any], group: Any) -> Any:
-        return call(kinds, packed(args), kwargs, group)
-
-    # A rule's `replay` prepares a faster way to repeat a call, which needs the packing too.
-    def replay(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        run = vars(call)["replay"](packed(args), kwargs)
-        if not callable(run) or getattr(run, "fixed", None) is not None:
-            return run
-        return lambda args, kwargs: run(packed(args), kwargs)
-
-    if hasattr(call, "replay"):
-        vars(packing)["replay"] = replay
-    return packing
+    return pack
 
 
 def is_property(op: Any) -> bool:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from shardplug._layout.specs import ShardingSpec
 from shardplug._plan import Sharder
-from shardplug._plugins.spellings import in_function_form, op_name, qualified_name
+from shardplug._plugins.spellings import op_name, qualified_name
 from shardplug.errors import PluginConflictError
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class OpTable:
         for (priority, spec), group in groupby(candidates, lambda c: (c.priority, c.spec)):
             tied = list(group)
             names = list(dict.fromkeys(each.plugin for each in tied))
-            call = in_function_form(func, tied[0].call)
+            call = tied[0].call
             if len(names) > 1:
                 what = op_name(func) + (f" for {spec.__name__}" if spec else "")
                 call = _conflict(names, f"implement {what} at priority {priority}")

@@ -56,7 +56,7 @@ def shard_tensor(
                 held = tensor
             else:
                 held = torch.empty(source.local_shape, dtype=tensor.dtype, device=here)
-            local = moves.exchange(held.to(layout.local_device(here)), source, layout)
+            local = moves.redistribute(held.to(layout.local_device(here)), source, layout)
         return tag(local.contiguous().requires_grad_(tensor.requires_grad), layout)
 
 

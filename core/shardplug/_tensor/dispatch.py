@@ -1,7 +1,4 @@
-"""From a torch call on sharded or partial tensors to the implementation that serves it.
-
-Torch calls `_sharded`, `_guarded` or `_partial` as the `__torch_function__` of each class.
-"""
+"""From a torch call on sharded or partial tensors to the implementation that serves it."""
 
 import functools
 from typing import Any
@@ -9,16 +6,18 @@ from typing import Any
 from torch import Tensor
 
 from shardplug import _torch
-from shardplug._collectives.group import Group
+from shardplug._collectives.group import Group, observers
 from shardplug._drift.checks import this_thread
 from shardplug._plugins.registry import registry
-from shardplug._plugins.spellings import op_name
-from shardplug._tensor import attributes, guards, operands, replays
-from shardplug._tensor.calls import Args, Kwargs, tensors_in, written
+from shardplug._plugins.spellings import op_name, packer
+from shardplug._tensor import attributes, cache, guards, operands
+from shardplug._tensor.calls import Args, Kwargs, tensors_in
 from shardplug._tensor.foreign import with_whole_tensors
 from shardplug._tensor.guards import GuardedTensor
+from shardplug._tensor.observers import Call, observed
 from shardplug._tensor.out import into
 from shardplug._tensor.partial import PartialTensor, keep_pending
+from shardplug._tensor.runners import Rule
 from shardplug._tensor.scalars import with_numbers
 from shardplug._tensor.sharded import ShardedTensor, group_in, unwrapped
 from shardplug._tensor.sums import with_sums
@@ -31,41 +30,40 @@ _NUMPY_NAMES |= dict.fromkeys(("x", "a", "x1"), "input")
 
 
 class _Route:
-    """All that is decided once for a torch function."""
+    """What dispatch looks up once for each torch function."""
 
     def __init__(self, func: Any) -> None:
-        self.implementations = registry.implementations(func)
+        self.implementations = registry.table().implementations(func)
         self.attribute = attributes.handler_for(func)
         self.is_torch = _torch.is_torchs_own(func)
+        self.pack = packer(func)
         # NumPy's names are aliases only where the op has no parameter of that name.
         schemas = _torch.schemas(func) if _torch.is_builtin(func) else []
         own = {argument.name for schema in schemas for argument in schema.arguments}
         self.renames = {old: new for old, new in _NUMPY_NAMES.items() if own and old not in own}
-        # Only the first implementation is sure to be asked again, and only if it takes any spec.
-        first = self.implementations[0] if self.implementations else None
-        can_replay = first and first.spec is None and hasattr(first.call, "replay")
-        self.replayer: Any = first.call if first and can_replay else None
 
 
 _route = functools.lru_cache(maxsize=4096)(_Route)  # a program may make new functions for ever
 
 
-def _sharded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = None) -> Any:
+def _torch_function(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = None) -> Any:
+    """Torch calls this for any function that is given one of our tensors."""
     kwargs = kwargs or {}
-    result = replays.replay(func, args, kwargs)
-    return _decide(func, types, args, kwargs) if result is NotImplemented else result
+    result = cache.repeat(func, args, kwargs)
+    if result is not NotImplemented:
+        return result
+    route = _route(func)
+    call = Call(func, types, args, kwargs, route.implementations, route.attribute is None)
+    return observed(_SERVE[cls], call) if observers else _SERVE[cls](call)
 
 
-def _guarded(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = None) -> Any:
-    return guards.call_guarded(
-        lambda: _sharded(cls, func, types, args, kwargs),
-        (args, kwargs),
-        _route(func).attribute is not None,
-    )
+def _serve_guarded(call: Call) -> Any:
+    arguments = call.args, call.kwargs
+    return guards.call_guarded(lambda: _serve_sharded(call), arguments, not call.is_op)
 
 
-def _partial(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = None) -> Any:
-    kwargs = kwargs or {}
+def _serve_partial(call: Call) -> Any:
+    func, types, args, kwargs = call.func, call.types, call.args, call.kwargs
     if func in _torch.DROPPED:
         kwargs = _torch.with_dropped(func, kwargs)
     if attribute := _route(func).attribute:
@@ -76,12 +74,13 @@ def _partial(cls: type, func: Any, types: Args, args: Args = (), kwargs: Any = N
     return with_sums(func, types, args, kwargs) if result is NotImplemented else result
 
 
-def _decide(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
-    """Serve a call that has no Runner: bring it into one form, and try the implementations."""
-    route, given = _route(func), kwargs
+def _serve_sharded(call: Call) -> Any:
+    """Bring a call into the form that implementations expect. Most changes dispatch it again."""
+    func, types, args, kwargs = call.func, call.types, call.args, call.kwargs
+    route = _route(func)
     if func in _torch.DROPPED:
         kwargs = _torch.with_dropped(func, kwargs)
-    if route.attribute and not route.implementations:
+    if route.attribute and not call.implementations:
         return route.attribute(*args, **kwargs)
     if not route.is_torch and _torch.is_engines_own(func):
         with as_local():  # the tensors that autograd saved still have their class
@@ -98,52 +97,74 @@ def _decide(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
             kwargs = dict(kwargs)
             if (out := kwargs.pop("out")) is not None:
                 return into(out, func, args, kwargs)
-    if call := with_numbers(func, args, kwargs):
-        return func(*call[0], **call[1])
+    if converted := with_numbers(func, args, kwargs):
+        return func(*converted[0], **converted[1])
     if (group := group_in((*args, *kwargs.values()), None)) is None:
         raise UnsupportedOpError(f"{op_name(func)} takes its sharded tensors in an unknown form")
     try:
-        watch = operands.watcher(func, args, kwargs, group)
-        if group.checking:
-            operands.compare_exactly(func, args, kwargs, group)
-        elif route.replayer and kwargs is given and GuardedTensor not in types:
-            replays.learn(func, route.replayer, args, kwargs, watch)
-        if watch:
-            watch(args, kwargs)
-        # The ops that an implementation calls may differ by rank, so spot checks do not count them.
-        skip = group.spot_checks.skip if group.spot_checks else [0]
-        held, skip[0] = skip[0], 0
-        this_thread.depth += 1
-        try:
-            result = _serve(func, types, args, kwargs, group)
-        finally:
-            this_thread.depth -= 1
-            skip[0] = held
+        result = _checked_call(call, route, kwargs, group)
     except Exception as error:
-        group.health.record(error)
+        group.report_error(error)
         raise
-    if guards.watching:
-        guards.note_writes(written(func, args, kwargs))
+    guards.note_writes(func, args, kwargs)
     return unwrapped(result, (args, kwargs))
 
 
-def _serve(func: Any, types: Args, args: Args, kwargs: Kwargs, group: Group) -> Any:
+def _checked_call(call: Call, route: _Route, kwargs: Kwargs, group: Group) -> Any:
+    """Compare the plain operands between the ranks, if that is due, and then serve the call."""
+    watcher = operands.watcher(call.func, call.args, kwargs, group)
+    if group.checking:
+        operands.compare_exactly(call.func, call.args, kwargs, group)
+    elif kwargs is call.kwargs and GuardedTensor not in call.types:
+        _prepare_repeats(call, route, watcher)
+    if watcher:
+        watcher(call.args, kwargs)
+    # The ops that an implementation calls may differ by rank, so spot checks do not count them.
+    skip = group.spot_checks.skip if group.spot_checks else [0]
+    held, skip[0] = skip[0], 0
+    this_thread.depth += 1
+    try:
+        return _try_implementations(call, route, kwargs, group)
+    finally:
+        this_thread.depth -= 1
+        skip[0] = held
+
+
+def _prepare_repeats(call: Call, route: _Route, watcher: operands.Watcher | None) -> None:
+    """If a rule is sure to serve all calls like this one, open the fast path to them."""
+    first = call.implementations[0] if call.implementations else None
+    if not (first and first.spec is None and isinstance(first.call, Rule)):
+        return
+    call.served_by, args = first, route.pack(call.args)  # an error in preparing is its own
+    runner = cache.runner_for(first.call, args, call.kwargs)
+    if runner is None or runner._gathered_bytes:  # the limit on gathering is read at each call
+        return
+    if args is call.args or runner._fixed_args is not None:  # the fast path does not pack them
+        call.runner = runner
+        if call.implementations is route.implementations:
+            cache.allow_repeats(call.func, call.args, call.kwargs, first.call, runner, watcher)
+
+
+def _try_implementations(call: Call, route: _Route, kwargs: Kwargs, group: Group) -> Any:
     """The first implementation that does not decline, or else the core's answer or the fallback."""
-    route = _route(func)
     # Local ops still work once the process group is destroyed. `group_of` takes either.
     process_group = group._process_group() or group
-    for implementation in route.implementations:
+    args = route.pack(call.args)
+    for implementation in call.implementations:
         if implementation.spec is None or _has_spec(implementation.spec, args, kwargs):
-            result = implementation.call(types, args, kwargs, process_group)
+            call.served_by = implementation
+            result = implementation.call(call.types, args, kwargs, process_group)
             if result is not NotImplemented:
                 return result
+    call.served_by = None
     if route.attribute:
-        return route.attribute(*args, **kwargs)
+        return route.attribute(*call.args, **kwargs)
+    call.fell_back = True
     if fallback := registry.table().fallback:
-        return fallback(func, args, kwargs, process_group)
+        return fallback(call.func, call.args, kwargs, process_group)
     raise UnsupportedOpError(
-        f"no plugin implements {op_name(func)} for these tensors, and none provides a fallback. "
-        "`shardplug list-plugins` shows what is installed"
+        f"no plugin implements {op_name(call.func)} for these tensors, and none provides a "
+        "fallback. `shardplug list-plugins` shows what is installed"
     )
 
 
@@ -152,22 +173,16 @@ def _has_spec(spec: type, args: Args, kwargs: Kwargs) -> bool:
     return any(isinstance(x._layout.sharding_spec, spec) for x in sharded)
 
 
-def runner_for(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The Runner that would repeat a call which has just been made, if there is one."""
-    route = _route(func)
-    changed = func in _torch.DROPPED or not kwargs.keys().isdisjoint({"out", *route.renames})
-    changed = changed or with_numbers(func, args, kwargs) is not None
-    return route.replayer.replay(args, kwargs) if route.replayer and not changed else None
+_SERVE: dict[Any, Any] = {
+    ShardedTensor: _serve_sharded,
+    GuardedTensor: _serve_guarded,
+    PartialTensor: _serve_partial,
+}
 
 
 def install() -> None:
     """Give the tensor classes their dispatch."""
-    hooks: dict[Any, Any] = {
-        ShardedTensor: _sharded,
-        GuardedTensor: _guarded,
-        PartialTensor: _partial,
-    }
-    for kind, hook in hooks.items():
-        kind.__torch_function__ = classmethod(hook)
+    for kind in _SERVE:
+        kind.__torch_function__ = classmethod(_torch_function)
     registry.on_change(_route.cache_clear)
-    registry.on_change(replays.forget)
+    registry.on_change(cache.clear)

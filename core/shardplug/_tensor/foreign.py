@@ -11,7 +11,7 @@ from torch import Tensor
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in, written
 from shardplug._tensor.sharded import ShardedTensor, full_tensor, owning_group
-from shardplug._tensor.sums import summed
+from shardplug._tensor.sums import reduced
 
 
 def with_whole_tensors(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
@@ -22,7 +22,7 @@ def with_whole_tensors(func: Any, types: Args, args: Args, kwargs: Kwargs) -> An
     if not ours or not all(issubclass(kind, Tensor) for kind in types):  # such as a tracer's proxy
         return NotImplemented
     copies = {key: full_tensor(x) for key, x in ours.items() if isinstance(x, ShardedTensor)}
-    plain = {key: copies[key] if key in copies else summed(x) for key, x in ours.items()}
+    plain = {key: copies[key] if key in copies else reduced(x) for key, x in ours.items()}
     whole = map_tensors(lambda x: plain.get(id(x), x), (args, kwargs))
     result = func(*whole[0], **whole[1])
     if any(out._base is copy for out in tensors_in(result) for copy in copies.values()):

@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 
 from shardplug import _torch
-from shardplug._tensor.calls import tensors_in
+from shardplug._tensor.calls import Args, Kwargs, tensors_in, written
 from shardplug._tensor.sharded import ShardedTensor, tag
 from shardplug.errors import AliasError
 
 WriteBack = Callable[[ShardedTensor], object]
 
-# Until the first guard exists, nobody needs to hear of writes.
-watching = False
+# Until the first guarded copy exists, writes need not be counted.
+_any_guards = False
 
 
-def note_writes(tensors: list[Tensor]) -> None:
-    """Count writes on the storage too: `.data` and inference tensors escape autograd's count."""
-    with _torch.as_local():
-        for tensor in tensors:
-            if isinstance(tensor, ShardedTensor):
+def note_writes(func: Any, args: Args, kwargs: Kwargs) -> None:
+    """Count a call's writes on the storage, since autograd misses some, as those to `.data`."""
+    for tensor in written(func, args, kwargs) if _any_guards else ():
+        if isinstance(tensor, ShardedTensor):
+            with _torch.as_local():
                 storage: Any = tensor.untyped_storage()
-                storage.shardplug_writes = getattr(storage, "shardplug_writes", 0) + 1
+            storage.shardplug_writes = getattr(storage, "shardplug_writes", 0) + 1
 
 
 def _stamp(tensor: Tensor) -> tuple[object, ...]:
@@ -67,6 +67,7 @@ class _Guard:
 class GuardedTensor(ShardedTensor):
     """A guarded copy, or a view of one. As a subclass, it hears first of every call that has it."""
 
+    is_guarded_copy = True
     _guard: _Guard
 
 
@@ -78,8 +79,8 @@ def guarded_copy(
     After a write to it, `write_back(copy)` must update the base; with none, the write raises.
     After a write to the base, using it raises.
     """
-    global watching
-    watching = True
+    global _any_guards
+    _any_guards = True
     with _torch.as_local():
         alias = tag(copy.view(copy.shape), copy._layout)
     return _put_under(alias, _Guard(copy, base, name, write_back))

@@ -20,7 +20,7 @@ from shardplug._tensor import guards
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor, full_tensor, layout_of, tag, to_local
-from shardplug._tensor.sums import summed
+from shardplug._tensor.sums import reduced
 from shardplug._torch import as_local
 from shardplug.errors import UnsupportedOpError
 
@@ -34,8 +34,8 @@ def set_data(x: Tensor, value: Any) -> None:
         with torch.no_grad():
             _replace("assign .data", x, value, _set_data)
         return
-    summed(x)
-    value = full_tensor(value) if isinstance(value, ShardedTensor) else summed(value)
+    reduced(x)
+    value = full_tensor(value) if isinstance(value, ShardedTensor) else reduced(value)
     with as_local():
         _set_data(x, value)
 
@@ -46,7 +46,7 @@ def set_(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     The two then share memory, or `x` is a guarded copy. Only a parameter takes a simple copy, so
     that it stays split, or stays whole, and an optimizer's steps need not be passed on.
     """
-    args, kwargs = summed((args, kwargs))
+    args, kwargs = reduced((args, kwargs))
     source, *window = [*args, *kwargs.values()] or [x.new_empty(0)]
     is_parameter = x.requires_grad or isinstance(x, torch.nn.Parameter)
     if window or not isinstance(source, Tensor):
@@ -67,7 +67,7 @@ def set_(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             )
         args, kwargs = (full_tensor(source),), {}
     if isinstance(x, PartialTensor):
-        summed(x)
+        reduced(x)
     with as_local():
         return _set(x, *args, **kwargs)
 

@@ -1,6 +1,7 @@
 """Differentiable moves of local tensors between layouts. Callers have dispatch switched off.
 
-Each move names the move that is its gradient, so gradients of any order follow.
+The gradient of each move is another move, so gradients of any order follow. Eager and compiled
+code run these same functions, whose collectives are the ops in `_collectives/ops.py`.
 """
 
 import math
@@ -11,29 +12,30 @@ import torch
 from torch import Tensor
 
 from shardplug import _torch
+from shardplug._collectives import ops
 from shardplug._collectives.group import Group
 from shardplug._layout import transfer
 from shardplug._layout.caches import cached
 from shardplug._layout.layout import Layout, dense_strides
 
-Move = Callable[[Tensor], Tensor]
+_Function = Callable[[Tensor], Tensor]
 
 
-class Step(torch.autograd.Function):
-    """One move in the autograd graph. `run` must not return its argument or a view of it."""
+class Move(torch.autograd.Function):
+    """One move in the autograd graph. `forward` must not return its argument or a view of it."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, run: Move, back: Move) -> Tensor:
-        ctx.back = back
-        return run(x)
+    def forward(ctx: Any, x: Tensor, forward: _Function, backward: _Function) -> Tensor:
+        ctx.move_gradient = backward
+        return forward(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         with _torch.as_local():
-            return ctx.back(grad), None, None
+            return ctx.move_gradient(grad), None, None
 
 
-class _Tie(torch.autograd.Function):
+class _DependOn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *others: Tensor) -> Tensor:
         ctx.zeros = [other.new_zeros(()).expand(other.shape) for other in others]
@@ -44,11 +46,11 @@ class _Tie(torch.autograd.Function):
         return grad, *ctx.zeros
 
 
-def tie(x: Tensor, others: list[Tensor]) -> Tensor:
-    """`x`, from which a gradient reaches each of the others, even if it is only zeros."""
+def depend_on(x: Tensor, others: list[Tensor]) -> Tensor:
+    """An alias of `x` whose backward pass reaches each of the others, if only with zeros."""
     if not x.requires_grad or any(x is other for other in others):
         return x
-    return _Tie.apply(x, *(other for other in others if other.requires_grad))
+    return _DependOn.apply(x, *(other for other in others if other.requires_grad))
 
 
 def refuse_transforms() -> None:
@@ -59,72 +61,74 @@ def refuse_transforms() -> None:
         )
 
 
-def _step(x: Tensor, group: Group, run: Move, back: Move) -> Tensor:
+def _move(x: Tensor, group: Group, forward: _Function, backward: _Function) -> Tensor:
     refuse_transforms()
-    if _torch.watched():
-        with _torch.unwatched():  # a move writes its buffers, which a mode must not keep
-            return _step(x, group, run, back)
+    if _torch.mode_may_replay():
+        with _torch.unwatched():  # a move writes to its buffers, so the mode must not keep them
+            return _move(x, group, forward, backward)
     if not (x.requires_grad and torch.is_grad_enabled()):
-        return run(x)
-    out = Step.apply(x, run, back)
+        return forward(x)
+    out = Move.apply(x, forward, backward)
     if (node := out.grad_fn) is not None:
         node.shardplug_group = group  # so that an error in the backward pass reaches this group
     return out
 
 
-def _checked(grad: Tensor, group: Group) -> Tensor:
-    """The gradient of a plain value, which must be the same on every rank."""
+def _spot_checked(grad: Tensor, group: Group) -> Tensor:
+    """Show the spot checks the gradient of a plain tensor, which must be the same on every rank."""
     if group.spot_checks:
         group.spot_checks.gradient(grad)
     return grad
 
 
-def enter(x: Tensor, group: Group) -> Tensor:
-    """Hand a plain value to work that differs by rank, whose gradients must then be summed."""
-    return _step(x, group, Tensor.detach, lambda grad: total(grad, group))
+def sum_gradient(x: Tensor, group: Group) -> Tensor:
+    """An alias of a plain tensor, for work that differs by rank. Its gradient is all-reduced."""
+    return _move(x, group, Tensor.detach, lambda grad: all_reduce(grad, group))
 
 
-def total(x: Tensor, group: Group) -> Tensor:
+def all_reduce(x: Tensor, group: Group) -> Tensor:
     """The sum of the ranks' terms, as a new tensor."""
-    return _step(
+    return _move(
         x,
         group,
-        lambda x: group.all_reduce(x.clone(memory_format=torch.contiguous_format)),
-        lambda grad: enter(_checked(grad, group), group),
+        lambda x: ops.all_reduce(x, group._name),
+        lambda grad: sum_gradient(_spot_checked(grad, group), group),
     )
 
 
-def pend(x: Tensor, group: Group) -> Tensor:
-    """Mark a term of a sum. Taking the sum later changes the data, and not the graph."""
-    return _step(x, group, Tensor.detach, lambda grad: enter(_checked(grad, group), group))
+def mark_partial(x: Tensor, group: Group) -> Tensor:
+    """Record an all-reduce in the graph, but leave the data to be summed later, in place."""
+    return _move(
+        x, group, Tensor.detach, lambda grad: sum_gradient(_spot_checked(grad, group), group)
+    )
 
 
-def as_term(x: Tensor, group: Group) -> Tensor:
-    """Terms that sum to a plain value: itself on the first rank, and zeros on the others."""
-    return _step(
+def to_partial(x: Tensor, group: Group) -> Tensor:
+    """Terms that sum to a plain tensor: itself on the first rank, and zeros on the others."""
+    return _move(
         x,
         group,
         torch.zeros_like if group.rank else Tensor.clone,
-        lambda grad: _step(grad, group, Tensor.detach, lambda second: as_term(second, group)),
+        lambda grad: _move(grad, group, Tensor.detach, lambda second: to_partial(second, group)),
     )
 
 
-def cut(x: Tensor, layout: Layout) -> Tensor:
-    """A copy of this rank's part of a plain value."""
+def take_local(x: Tensor, layout: Layout) -> Tensor:
+    """A copy of this rank's part of a plain tensor."""
 
-    def run(whole: Tensor) -> Tensor:
+    def forward(whole: Tensor) -> Tensor:
         local = _new_local(whole, layout)
         for box, piece in layout.pieces(local).items():
             piece.copy_(box.of(whole))
         return local
 
-    return _step(x, layout.group, run, lambda grad: gather(grad, layout))
+    return _move(x, layout.group, forward, lambda grad: all_gather(grad, layout))
 
 
-def gather(x: Tensor, layout: Layout) -> Tensor:
+def all_gather(x: Tensor, layout: Layout) -> Tensor:
     """The whole tensor, on every rank."""
 
-    def run(local: Tensor) -> Tensor:
+    def forward(local: Tensor) -> Tensor:
         sizes = list(_sizes(layout))
         flat = layout.group.all_gather(local, sizes)
         if layout.split and not layout.order and _in_rank_order(layout):
@@ -135,13 +139,14 @@ def gather(x: Tensor, layout: Layout) -> Tensor:
                 box.of(whole).copy_(piece)
         return whole
 
-    return _step(x, layout.group, run, lambda grad: cut(_checked(grad, layout.group), layout))
+    group = layout.group
+    return _move(x, group, forward, lambda grad: take_local(_spot_checked(grad, group), layout))
 
 
-def scatter_sum(x: Tensor, layout: Layout) -> Tensor:
-    """This rank's part of a pending sum, without the rest of it."""
+def reduce_scatter(x: Tensor, layout: Layout) -> Tensor:
+    """This rank's part of the sum of the ranks' terms. The rest of the sum is never formed."""
 
-    def run(term: Tensor) -> Tensor:
+    def forward(term: Tensor) -> Tensor:
         parts = [box.of(term).flatten() for held in layout.boxes_by_rank for box in held]
         terms = torch.cat(parts or [term.flatten()])
         flat = layout.group.reduce_scatter(terms, list(_sizes(layout)))
@@ -149,14 +154,14 @@ def scatter_sum(x: Tensor, layout: Layout) -> Tensor:
         _unpack(flat, list(layout.pieces(local).values()))
         return local
 
-    return _step(x, layout.group, run, lambda grad: gather(grad, layout))
+    return _move(x, layout.group, forward, lambda grad: all_gather(grad, layout))
 
 
-def exchange(x: Tensor, source: Layout, target: Layout) -> Tensor:
+def redistribute(x: Tensor, source: Layout, target: Layout) -> Tensor:
     """A copy in another layout. Only the pieces that change owner are sent."""
     group = source.group
 
-    def run(old: Tensor) -> Tensor:
+    def forward(old: Tensor) -> Tensor:
         new = _new_local(old, target)
         kept, sent, sizes = _views(old, source, target)
         homes, arriving, out_sizes = _views(new, target, source)
@@ -164,15 +169,15 @@ def exchange(x: Tensor, source: Layout, target: Layout) -> Tensor:
             home.copy_(piece)
         if transfer.moved(source, target):
             flat = old.new_empty(sum(sizes))
-            for run, piece in zip(flat.split([p.numel() for p in sent] or [0]), sent, strict=False):
-                run.view(piece.shape).copy_(piece)
+            for slot, piece in zip(_slots(flat, sent), sent, strict=True):
+                slot.copy_(piece)
             _unpack(group.all_to_all(flat, sizes, out_sizes), arriving)
         return new
 
-    return _step(x, group, run, lambda grad: exchange(grad, target, source))
+    return _move(x, group, forward, lambda grad: redistribute(grad, target, source))
 
 
-def arranged(local: Tensor, layout: Layout) -> Tensor:
+def in_memory_order(local: Tensor, layout: Layout) -> Tensor:
     """`local`, or a copy if its memory is not in the order that a new tensor of `layout` has."""
     if layout.order is None:
         return local.contiguous()
@@ -192,7 +197,7 @@ def _new_local(like: Tensor, layout: Layout) -> Tensor:
 
 
 def _in_rank_order(layout: Layout) -> bool:
-    """Whether the ranks' local tensors, end to end, are the whole."""
+    """Whether the ranks' local tensors, laid end to end, have the whole tensor's order."""
     owners = layout.split.owners if layout.split else ()
     return math.prod(layout.shape[: layout.dim]) == 1 and list(owners) == sorted(owners)
 
@@ -200,7 +205,7 @@ def _in_rank_order(layout: Layout) -> bool:
 def _views(
     local: Tensor, own: Layout, other: Layout
 ) -> tuple[list[Tensor], list[Tensor], list[int]]:
-    """The pieces of `local` that this rank also holds in `other`, the rest, and their sizes."""
+    """The pieces of `local` that stay here under `other`, the rest, and the rest's size by rank."""
     blocks = own.pieces(local)
     home, away, sizes = list[Tensor](), list[Tensor](), [0] * own.group.size
     for part, block in transfer.pieces(own, other):
@@ -214,5 +219,11 @@ def _views(
 
 
 def _unpack(flat: Tensor, pieces: list[Tensor]) -> None:
-    for piece, run in zip(pieces, flat.split([p.numel() for p in pieces] or [0]), strict=False):
-        piece.copy_(run.view(piece.shape))
+    for piece, slot in zip(pieces, _slots(flat, pieces), strict=True):
+        piece.copy_(slot)
+
+
+def _slots(flat: Tensor, pieces: list[Tensor]) -> list[Tensor]:
+    """Views of a flat buffer, end to end, with the shapes of the pieces."""
+    runs = flat.split([piece.numel() for piece in pieces]) if pieces else ()
+    return [run.view(piece.shape) for run, piece in zip(runs, pieces, strict=True)]

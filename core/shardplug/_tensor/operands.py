@@ -1,19 +1,16 @@
 """The plain operands of a sharded op, which must be the same on every rank."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardplug._collectives.group import Group
-from shardplug._drift.checks import Use
+from shardplug._drift.checks import SpotChecks, Use
 from shardplug._drift.checksum import checksum
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor.calls import Args, Kwargs, tensors_in, written
 from shardplug._tensor.sharded import ShardedTensor
-
-Watcher = Callable[[Args, Kwargs], None]
 
 # These take only the shape, dtype or device of a plain tensor, whose values may be anything.
 _READ_NO_VALUES = {
@@ -39,27 +36,27 @@ def _read_by(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
     return [x for x in plain if id(x) not in outputs]
 
 
+class Watcher:
+    """Tells the spot checks of the plain operands in calls of one kind."""
+
+    def __init__(self, checks: SpotChecks, use: Use, places: list[int]) -> None:
+        self.skip = checks.skip
+        self._checks, self._use, self._places = checks, use, places
+
+    def __call__(self, args: Args, kwargs: Kwargs) -> None:
+        values = (*args, *kwargs.values())
+        self._checks.note_use(self._use, [values[at] for at in self._places])
+
+
 def watcher(func: Any, args: Args, kwargs: Kwargs, group: Group) -> Watcher | None:
-    """What tells the spot checks of calls like this one. None if they have nothing to compare."""
+    """The Watcher for calls like this one, or None if the spot checks have nothing to compare."""
     if group.spot_checks is None or not (plain := _read_by(func, args, kwargs)):
         return None
     ids = set(map(id, plain))
     values = (*args, *kwargs.values())
     places = [at for at, value in enumerate(values) if ids.intersection(map(id, tensors_in(value)))]
     device = next(x.device for x in tensors_in(values) if isinstance(x, ShardedTensor))
-    use, first, hear = Use(func, device, _plain_in), places[0], group.spot_checks.operands
-
-    skip = group.spot_checks.skip
-
-    def watch(args: Args, kwargs: Kwargs) -> None:
-        if skip[0]:
-            skip[0] -= 1
-            return
-        values = (*args, *kwargs.values()) if kwargs else args
-        hear(use, values[first], map(values.__getitem__, places))
-
-    vars(watch)["skip"] = skip  # for the replay in C, which counts it down by itself
-    return watch
+    return Watcher(group.spot_checks, Use(func, device, _plain_in), places)
 
 
 def _plain_in(values: Any) -> list[Tensor]:

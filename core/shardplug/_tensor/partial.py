@@ -30,15 +30,16 @@ class _Sum:
         #: The term to add up in float32, if the ranks' terms or their running sum may overflow.
         self.wide = self.data if may_overflow(term) else None
 
-    def take(self) -> None:
+    def reduce(self) -> None:
+        """All-reduce the terms in place, unless that has been done."""
         if not self.pending:
             return
-        if _torch.watched():
+        if _torch.mode_may_replay():
             with _torch.unwatched():
-                self.take()
+                self.reduce()
         elif self.data.is_inference() and not torch.is_inference_mode_enabled():
             with torch.inference_mode():
-                self.take()
+                self.reduce()
         elif self.wide is None:
             self.group.all_reduce(self.data)
         else:
@@ -73,7 +74,7 @@ class PartialTensor(Tensor):
         if type(term) is PartialTensor or hasattr(term, "_layout"):
             raise TypeError("a term must be a plain tensor, such as local_tensor() returns")
         with _torch.as_local():
-            return pending(term.clone(), group_of(process_group))
+            return make_partial(term.clone(), group_of(process_group))
 
     @property
     def is_pending(self) -> bool:
@@ -83,14 +84,14 @@ class PartialTensor(Tensor):
     def reduce(self) -> Tensor:
         """Take the sum if it is pending, turn this object into a plain tensor, and return it."""
         with _torch.as_local():
-            self._sum.take()
+            self._sum.reduce()
         del self._sum
         self.__class__ = Tensor  # type: ignore[assignment]
         return self
 
     def as_subclass(self, cls: Any) -> Any:
         with _torch.as_local():
-            self._sum.take()  # no other class would
+            self._sum.reduce()  # no other class would
             return super().as_subclass(cls)
 
     def local_tensor(self) -> Tensor:
@@ -98,17 +99,19 @@ class PartialTensor(Tensor):
         # A term's gradient must be the same on every rank, which work on one term would not give.
         with _torch.as_local():
             term = self.detach()
-            return term.clone() if self._sum.pending else moves.as_term(term, self._sum.group)
+            return term.clone() if self._sum.pending else moves.to_partial(term, self._sum.group)
 
 
-def pending(term: Tensor, group: Group, wide: Tensor | None = None, view: bool = False) -> Tensor:
-    """A new tensor that nothing else refers to, as a term of a sum. Dispatch is off.
+def make_partial(
+    term: Tensor, group: Group, wide: Tensor | None = None, view: bool = False
+) -> Tensor:
+    """Turn a new tensor, which nothing else refers to, into a term of a sum. Dispatch must be off.
 
     `wide` is the term in float32, if it overflowed. With `view`, the result is a view.
     """
-    term = _unseen(term)
+    term = _private(term)
     if term.requires_grad or _torch.transforming():
-        term = moves.pend(term, group)
+        term = moves.mark_partial(term, group)
     state = _Sum(term, group)
     if wide is not None:
         state.wide = wide
@@ -116,13 +119,13 @@ def pending(term: Tensor, group: Group, wide: Tensor | None = None, view: bool =
         term = term.view(term.shape)
     if term.ndim:
         return tag(term, state)
-    state.take()
+    state.reduce()
     return term
 
 
-def _unseen(term: Tensor) -> Tensor:
-    """A new tensor, in memory that is fit to take its sum in."""
-    if not _torch.watched():
+def _private(term: Tensor) -> Tensor:
+    """The term in contiguous memory that no mode has kept, so that it can be summed in place."""
+    if not _torch.mode_may_replay():
         return term.contiguous()
     with _torch.unwatched():
         return term.clone(memory_format=torch.contiguous_format)
@@ -203,8 +206,8 @@ def _derived(result: Tensor, x: PartialTensor) -> Tensor:
         return x
     state = x._sum
     if not _torch.shares_storage(result, x):
-        result = _unseen(result)
+        result = _private(result)
         state = _Sum(result, state.group)
     if not result.ndim:
-        state.take()  # torch reads a 0-dim tensor as a number, such as `alpha=`, without asking
+        state.reduce()  # torch reads a 0-dim tensor as a number, such as `alpha=`, without asking
     return tag(result, state)

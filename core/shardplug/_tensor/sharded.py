@@ -12,8 +12,9 @@ from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import Shard, ShardedTensorMetadata, TensorProperties
 from shardplug._layout.specs import ShardingSpec
 from shardplug._runtime import group_of
-from shardplug._tensor import entries, moves
+from shardplug._tensor import moves
 from shardplug._tensor.calls import map_tensors, tensors_in
+from shardplug._tensor.gradient_sums import shared_sum_gradient
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.placing import agreed_layout, check_rank
 from shardplug._torch import as_local, dispatching
@@ -39,6 +40,8 @@ class ShardedTensor(Tensor):
     dispatched to plugins, and its shape and other attributes are those of the whole.
     """
 
+    is_guarded_copy = False
+    """Whether it stands for a view that had to be a copy, as `rules.guarded_copy` makes."""
     _layout: Layout
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "ShardedTensor":
@@ -196,10 +199,10 @@ def full_tensor(x: Tensor) -> Tensor:
     """A plain copy of a sharded or partial tensor, or a plain tensor itself. Differentiable."""
     if isinstance(x, ShardedTensor):
         with as_local():
-            return moves.gather(_current(x), x._layout)
+            return moves.all_gather(_current(x), x._layout)
     if isinstance(x, PartialTensor):
         with as_local():
-            x._sum.take()
+            x._sum.reduce()
             return x.clone()
     if not isinstance(x, Tensor):
         raise TypeError(f"full_tensor needs a tensor, not {type(x).__name__}")
@@ -209,7 +212,7 @@ def full_tensor(x: Tensor) -> Tensor:
 def replicated(x: Tensor, group: Group) -> Tensor:
     """The whole of `x`, to use in local work. Its gradient is summed over the ranks."""
     with as_local():
-        return entries.enter(full_tensor(x), group)
+        return shared_sum_gradient(full_tensor(x), group)
 
 
 def to_local(x: Tensor, layout: Layout) -> Tensor:
@@ -231,7 +234,7 @@ def from_layout(local: Tensor, layout: Layout) -> ShardedTensor:
     with as_local():
         if isinstance(local._base, ShardedTensor) and not result._is_view():
             # Autograd must follow a later write to its base, even if neither is tracked yet.
-            result = tag(moves.arranged(local.view(local.shape), layout), result._layout)
+            result = tag(moves.in_memory_order(local.view(local.shape), layout), result._layout)
         if result._is_view():
             vars(result)["_wraps_local"] = True
     return result
@@ -257,7 +260,7 @@ def unwrapped(result: Any, arguments: Any) -> Any:
 
 def no_view(x: Tensor) -> Tensor:
     """An alias that is no view. It shares the version counter, so autograd still notices writes."""
-    return moves.Step.apply(x, Tensor.detach, lambda grad: grad)
+    return moves.Move.apply(x, Tensor.detach, lambda grad: grad)
 
 
 def retag(local: Tensor, layout: Layout) -> ShardedTensor:
@@ -270,7 +273,7 @@ def retag(local: Tensor, layout: Layout) -> ShardedTensor:
             )
         tracked = local.requires_grad and torch.is_grad_enabled()
         alias = local.view(local.shape) if tracked else local.detach()
-        return tag(moves.arranged(alias, layout), layout.fresh)
+        return tag(moves.in_memory_order(alias, layout), layout.fresh)
 
 
 def reshard(x: Tensor, sharding_spec: ShardingSpec | Layout) -> ShardedTensor:
@@ -292,12 +295,12 @@ def _copy_as(x: Tensor, layout: Layout) -> Tensor:
         raise mixed_groups("move a tensor", group, layout.group)
     with as_local():
         if isinstance(x, ShardedTensor):
-            return moves.exchange(_current(x), x._layout, layout)
+            return moves.redistribute(_current(x), x._layout, layout)
         if isinstance(x, PartialTensor) and x.is_pending:
             if x._sum.wide is None:
-                return moves.scatter_sum(x, layout)
-            x._sum.take()
-        return moves.cut(x, layout)
+                return moves.reduce_scatter(x, layout)
+            x._sum.reduce()
+        return moves.take_local(x, layout)
 
 
 def _current(x: ShardedTensor) -> ShardedTensor:

@@ -1,7 +1,7 @@
-"""Methods that models call all the time, answered without the way through torch.
+"""Methods that models call all the time, answered without going through `__torch_function__`.
 
-Reaching `__torch_function__` costs as much as a small op. Each shortcut gives what dispatch would,
-and leaves to it any call that a mode or a trace must hear.
+Torch's way there costs as much as a small op, which adds up in decoding: see docs/benchmarks.md.
+Each shortcut gives what dispatch would, and steps aside if a mode or an observer must hear it.
 """
 
 import functools
@@ -10,56 +10,45 @@ from typing import Any
 from torch import Tensor
 
 from shardplug import _torch
-from shardplug._tensor import autograd, replays
+from shardplug._collectives.group import observers
+from shardplug._tensor import cache
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor
 
-# Each method, and the one as which it reaches dispatch.
-_REPLAYED = {name: name for name in ("view", "reshape", "transpose", "contiguous", "__getitem__")}
-_REPLAYED |= {f"__{name}__": name for name in ("add", "mul", "neg")}
-_GRAD = _torch.TensorBase.grad
+# Each method, and the name under which torch would pass it to dispatch.
+_REPEATED = {name: name for name in ("view", "reshape", "transpose", "contiguous", "__getitem__")}
+_REPEATED |= {f"__{name}__": name for name in ("add", "mul", "neg")}
 
 
-def _replayed(method: Any, func: Any) -> Any:
+def _repeating(method: Any, func: Any) -> Any:
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
-        result = replays.replay(func, args, kwargs)
+        result = cache.repeat(func, args, kwargs)
         return method(*args, **kwargs) if result is NotImplemented else result
 
     return call
 
 
-def _residual(method: Any, reflected: bool) -> Any:
-    """Adding a plain tensor, which is how nearly every pending sum ends."""
+def _residual_add(method: Any, reflected: bool) -> Any:
+    """Nearly every pending sum ends by being added to a plain tensor, in a residual connection."""
 
     @functools.wraps(method)
     def call(x: PartialTensor, other: Any) -> Any:
         if type(other) is not Tensor:
             return method(x, other)
         first, second = (other, x) if reflected else (x, other)
-        if (
-            vars(PartialTensor)["__torch_function__"].__func__.__name__ == "record"
-            or _torch.has_modes()
-            or not _torch.dispatching()
-        ):
+        if _torch.has_modes() or not _torch.dispatching() or (observers and cache.is_observed()):
             return Tensor.__add__(first, second)
         with _torch.as_local():
-            x._sum.take()
+            x._sum.reduce()
             return Tensor.add(first, second)
 
     return call
 
 
-def _grad(x: ShardedTensor) -> Tensor | None:
-    """Optimizers read it several times for each parameter."""
-    unheard = _torch.dispatching() and not _torch.has_modes()
-    return autograd.get_grad(x) if unheard else _GRAD.__get__(x)
-
-
 def install() -> None:
     """Put the shortcuts on the tensor classes."""
-    for name, op in _REPLAYED.items():
-        setattr(ShardedTensor, name, _replayed(getattr(Tensor, name), getattr(Tensor, op)))
-    ShardedTensor.grad = property(_grad, _GRAD.__set__, _GRAD.__delete__)  # type: ignore[assignment]
+    for name, op in _REPEATED.items():
+        setattr(ShardedTensor, name, _repeating(getattr(Tensor, name), getattr(Tensor, op)))
     for name in ("__add__", "__radd__"):
-        setattr(PartialTensor, name, _residual(getattr(Tensor, name), name == "__radd__"))
+        setattr(PartialTensor, name, _residual_add(getattr(Tensor, name), name == "__radd__"))

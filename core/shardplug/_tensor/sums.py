@@ -11,7 +11,7 @@ from shardplug._tensor.sharded import group_in, mixed_groups
 from shardplug._torch import as_local
 
 
-def summed(value: Any) -> Any:
+def reduced(value: Any) -> Any:
     """Nested values, with a plain view of the sum in place of each partial tensor."""
     return map_tensors(_plain, value)
 
@@ -20,7 +20,7 @@ def _plain(x: Tensor) -> Tensor:
     if type(x) is not PartialTensor:
         return x
     with as_local():
-        x._sum.take()
+        x._sum.reduce()
         return x.view(x.shape)
 
 
@@ -38,7 +38,7 @@ def with_sums(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
     if not has_shards and not any(map(callable, (*args, *kwargs.values()))):
         with as_local():
             for state in sums:
-                state.take()
+                state.reduce()
             return func(*args, **kwargs)
     originals: dict[int, Tensor] = {}
 

@@ -1,21 +1,21 @@
 """The rules. Each passes `spec=` and `priority=` on to `sharded_op`."""
 
+import functools
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from shardplug import _torch
 from shardplug._plugins.marker import sharded_op
 from shardplug._plugins.spellings import op_name
-from shardplug._tensor.calls import Args, Kwargs, tensors_in, written
-from shardplug._torch import as_local
+from shardplug._tensor.calls import Args, Kwargs, tensors_in
+from shardplug._tensor.runners import Rule
+from shardplug._tensor.sharded import layout_of
+from shardplug._tensor.sums import reduced
 from shardplug.rules._arguments import named_arguments, parameter_names
 from shardplug.rules._dims import Dims, Label, broadcast
-from shardplug.rules._direct import without_a_plan
-from shardplug.rules._run import Describe, Rule
-
-Op = Callable[..., Any]
+from shardplug.rules._labelled import Describe, Op, prepare
 
 
 def labelled(
@@ -31,43 +31,27 @@ def labelled(
     It sees tensors on the meta device, and its answer is cached. `local` runs on the local tensors
     in place of `op`. `otherwise` takes the op's arguments, and serves the calls that are declined.
     """
-    rule = Rule(op, describe, local)
-
-    def by_labels(types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
-        result = rule(args, kwargs)
-        return otherwise(*args, **kwargs) if result is NotImplemented and otherwise else result
-
-    vars(by_labels)["replay"] = rule.replay
-    return sharded_op(op, **options)(by_labels)
+    rule = Rule(functools.partial(prepare, op, describe, local or op), otherwise)
+    return sharded_op(op, **options)(rule)
 
 
-def elementwise(op: Op, **options: Any) -> Op:
-    """Each element of the result depends on the same element of the broadcast tensors."""
+def lift(func: Op, describe: Describe) -> Op:
+    """Apply `labelled` to one step of a longer implementation, without registering it.
 
-    def describe(*args: Any, **kwargs: Any) -> Dims:
-        tensors = list(tensors_in((args, kwargs)))
-        output, labels = broadcast(*(x.shape for x in tensors))
-        inputs = dict(zip(tensors, labels, strict=True))
-        for x in written(op, args, kwargs):
-            if inputs[x] != output:
-                raise RuntimeError(
-                    f"output with shape {list(x.shape)} doesn't match the broadcast shape"
-                )
-        return Dims(inputs, output, like=next((x for x in tensors if inputs[x] == output), None))
+    The function that it returns takes any kinds of tensor. `describe` must not return None.
+    """
+    rule = Rule(functools.partial(prepare, func, describe, func))
 
-    rule = Rule(op, describe)
+    def lifted(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = reduced((args, kwargs))
+        if not any(map(layout_of, tensors_in((args, kwargs)))):
+            return func(*args, **kwargs)
+        result = rule((), args, kwargs, None)
+        if result is NotImplemented:
+            raise RuntimeError(f"{op_name(func)} would gather more than SHARDPLUG_GATHER_LIMIT")
+        return result
 
-    def replay(args: Args, kwargs: Kwargs) -> Any:
-        return without_a_plan(op, args, kwargs) or rule.replay(args, kwargs)
-
-    def by_element(types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
-        if (run := without_a_plan(op, args, kwargs)) is None:
-            return rule(args, kwargs)
-        with as_local():
-            return run(args, kwargs)
-
-    vars(by_element).update(replay=replay, ignores_numbers=True)
-    return sharded_op(op, **options)(by_element)
+    return lifted
 
 
 def batched(op: Op, core: int | Sequence[int], *, pad: bool = False, **options: Any) -> Op:

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug._layout.layout import Layout
-from shardplug._tensor.sharded import ShardedTensor, no_view, tag
-from shardplug._torch import as_local
+from shardplug import Layout, PartialTensor, ShardedTensor, layout_of, rules
 
 
 class _Aliases(torch.autograd.Function):
@@ -27,16 +25,34 @@ class _Aliases(torch.autograd.Function):
         return grads
 
 
-def locals_of(values: Sequence[Any]) -> list[Any]:
-    """The values, with the local tensor of each that is sharded."""
-    sharded = [x for x in values if isinstance(x, ShardedTensor)]
-    with as_local():
-        aliases = iter(_Aliases.apply(*sharded) if sharded else ())
+def to_locals(values: Sequence[Any]) -> list[Any]:
+    """The values, with each sharded tensor replaced by its local tensor."""
+    local = [x.local_tensor() for x in values if isinstance(x, ShardedTensor)]
+    aliases = iter(_Aliases.apply(*local) if local else ())
     return [next(aliases) if isinstance(x, ShardedTensor) else x for x in values]
 
 
-def tagged(value: Any, layout: Layout | None) -> Any:
-    """The sharded tensor that a value in a graph stands for, if it has a layout."""
-    if layout is None:
-        return value
-    return tag(value.view(value.shape) if value._is_view() else no_view(value), layout)
+def to_sharded(value: Any, layout: Layout | None) -> Any:
+    """The sharded tensor that a value in a graph is the local part of, if it has a layout."""
+    # Unlike `from_layout`, a View keeps the layout's strides, and so never copies.
+    return value if layout is None else rules.View(layout, _alias)(value)
+
+
+def _alias(x: Tensor) -> Tensor:
+    return x.view(x.shape) if x._is_view() else _Aliases.apply(x)[0]
+
+
+def reduced(values: Any) -> Any:
+    """Nested values, with each pending sum taken, since a graph holds only plain tensors."""
+    return rules.map_tensors(
+        lambda x: x.as_subclass(Tensor) if isinstance(x, PartialTensor) else x, values
+    )
+
+
+def groups_of(values: Any) -> list[Any]:
+    """The groups of the sharded tensors among the values, each once."""
+    return list(dict.fromkeys(layout.group for x in values if (layout := layout_of(x))))
+
+
+def is_guarded(x: object) -> bool:
+    return isinstance(x, ShardedTensor) and x.is_guarded_copy

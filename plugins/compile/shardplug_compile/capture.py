@@ -1,4 +1,4 @@
-"""Has torch trace a module's Python on plain stand-ins, so that it sees the dense program.
+"""Lets torch trace a module's Python on plain placeholders, so that it sees the dense program.
 
 Torch then guards all that the graph depends on, and no local shape can leak into it.
 """
@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from shardplug import _torch
-from shardplug._plugins.registry import registry
-from shardplug._tensor.nested import replace_tensors
-from shardplug._tensor.sharded import layout_of
+from shardplug import layout_of, op_table
 from shardplug.errors import UnsupportedOpError
+from shardplug.rules import replace_tensors
+from shardplug_compile import torch_internals
+from shardplug_compile.borders import groups_of
+from shardplug_compile.placeholders import Placeholders
 from shardplug_compile.program import Program, warn_not_compiled
-from shardplug_compile.stand_ins import StandIns
 
 
 class CompiledForward:
@@ -44,9 +44,9 @@ class CompiledForward:
         return torch.compile(entry, backend=_backend, fullgraph=True, dynamic=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._gave_up or _torch.watched():  # a dispatch mode must see each op
+        if self._gave_up or torch_internals.has_dispatch_modes():  # a mode must see each op
             return self.__wrapped__(*args, **kwargs)
-        call, why = _Call(self.options), None
+        call, why = _Invocation(self.options), None
         try:
             if (result := self._run_traced(call, args, kwargs)) is not NotImplemented:
                 return result
@@ -54,34 +54,37 @@ class CompiledForward:
             if call.started:
                 raise
             if not isinstance(error, _TracedAlone):
-                call.compare(traced=False)
+                call.agree(traced=False)
             if self.options.get("fullgraph"):
                 raise
             why = str(error).partition("\n\n")[0]
-        result = self.__wrapped__(*args, **kwargs)  # if the call was at fault, this says how
+        result = self.__wrapped__(*args, **kwargs)  # a faulty call raises its own error here
         if why is not None:
             self._gave_up = True
             warn_not_compiled(f"torch cannot trace {type(self.module).__name__}: {why}")
         return result
 
-    def _run_traced(self, call: "_Call", args: Any, kwargs: Any) -> Any:
+    def _run_traced(self, call: "_Invocation", args: Any, kwargs: Any) -> Any:
         token, given = _current.set(call), [args, dict(kwargs)]
         try:
-            with call.stand_ins.put_in(self.module, given), _torch.guarding_hooks():
+            with call.placeholders.put_in(self.module, given), torch_internals.guarding_hooks():
                 result = self._traced(self.__wrapped__, *given)
-                return replace_tensors(result, call.stand_ins.real, in_place=True)
+                return replace_tensors(result, call.placeholders.restore, in_place=True)
         finally:
             _current.reset(token)
 
 
 def _entry(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    # Torch runs a function as it is if its compiler is off, and stand-ins have no values.
+    # Torch runs a function as it is if its compiler is off, and placeholders have no values.
     return forward(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else NotImplemented
 
 
 @functools.cache
 def _entry_for(kind: Any) -> Callable[..., Any]:
-    """Torch keeps a few graphs for each code object, and traces none in shardplug's own files."""
+    """A copy of `_entry` for one class, since torch keeps only a few graphs for each function.
+
+    The copy claims to be in the class's module, because torch traces none of shardplug's files.
+    """
     code = _entry.__code__.replace(co_filename=f"<compiled {kind.__name__}>")
     return types.FunctionType(code, globals() | {"__name__": kind.__module__})
 
@@ -90,21 +93,22 @@ class _TracedAlone(UnsupportedOpError):
     """This rank traced a module that another could not."""
 
 
-_TRACING_ERRORS: tuple[type[Exception], ...] = (_TracedAlone, *_torch.tracing_errors())
+_TRACING_ERRORS: tuple[type[Exception], ...] = (_TracedAlone, *torch_internals.TRACING_ERRORS)
 
 
 @dataclass
-class _Call:
-    """What a traced graph needs to know of the call that runs it."""
+class _Invocation:
+    """What a traced graph needs to know of the module call that runs it."""
 
     options: dict[str, Any]
-    stand_ins: StandIns = field(default_factory=StandIns)
+    placeholders: Placeholders = field(default_factory=Placeholders)
     started: bool = False
     """Whether the graph has begun to run, so that the call cannot be made again."""
 
-    def compare(self, traced: bool) -> None:
+    def agree(self, traced: bool) -> None:
         """Code that branches on the rank may trace on some ranks only, and then all stay eager."""
-        answers = [answer for group in self.stand_ins.groups() for answer in group.exchange(traced)]
+        groups = groups_of(self.placeholders.originals.values())
+        answers = [answer for group in groups for answer in group.exchange(traced)]
         if traced and not all(answers):
             raise _TracedAlone("another rank could not trace this module as one graph")
 
@@ -112,14 +116,14 @@ class _Call:
 def _check(graph: fx.GraphModule) -> None:
     """Raise unless one run of the graph on shards shows what every later run must do."""
     constants = (*graph.parameters(), *graph.buffers())
-    if any(_current.get().stand_ins.real(x) is not x for x in constants):
+    if any(_current.get().placeholders.restore(x) is not x for x in constants):
         raise NotImplementedError("sharded tensors cannot be frozen into a compiled graph")
     if next(graph.children(), None) is not None:
         raise NotImplementedError("it holds a custom Function, a checkpoint or another subgraph")
     for node in graph.graph.nodes:
-        if _torch.is_symbolic(node):
+        if torch_internals.is_symbolic(node):
             raise NotImplementedError(f"{node.name} is a number or has a shape that is not fixed")
-        if _torch.skips_dispatch(node.target):
+        if torch_internals.skips_dispatch(node.target):
             raise NotImplementedError("it uses `.data` or a torch.func transform")
 
 
@@ -127,14 +131,14 @@ def _backend(graph: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any
     """Torch shares a graph between modules of one class, whose layouts and options may differ."""
     _check(graph)
 
-    def run(*stand_ins: Any) -> Any:
+    def run(*placeholders: Any) -> Any:
         call = _current.get()
-        inputs = list(map(call.stand_ins.real, stand_ins))
+        inputs = list(map(call.placeholders.restore, placeholders))
         layouts = ((type(x), layout_of(x)) for x in inputs)
-        programs = _programs.setdefault((graph, *layouts), [])
+        programs = _programs(op_table()).setdefault((graph, *layouts), [])
         program = next((p for p in programs if p.options == call.options), None)
         if program is None:
-            call.compare(traced=True)
+            call.agree(traced=True)
             programs.append(program := Program(graph, inputs, call.options))
         call.started = True
         return program(inputs)
@@ -142,6 +146,10 @@ def _backend(graph: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any
     return run
 
 
-_current: ContextVar[_Call] = ContextVar("call")
-_programs: dict[Any, list[Program]] = {}
-registry.on_change(_programs.clear)
+_current: ContextVar[_Invocation] = ContextVar("call")
+
+
+@functools.lru_cache(maxsize=1)
+def _programs(table: object) -> dict[Any, list[Program]]:
+    """The programs by graph and layouts. A new op table starts anew, as its rules may differ."""
+    return {}

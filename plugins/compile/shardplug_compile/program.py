@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from shardplug import _torch
-from shardplug._tensor.guards import GuardedTensor
-from shardplug._tensor.moves import Step
-from shardplug._tensor.operands import watcher
-from shardplug._tensor.sharded import group_in, layout_of, owning_group
+from shardplug import layout_of, rules, settings
 from shardplug.errors import FallbackWarning, UnsupportedOpError
-from shardplug_compile.borders import locals_of, tagged
+from shardplug_compile import torch_internals
+from shardplug_compile.borders import (
+    groups_of,
+    is_guarded,
+    to_locals,
+    to_sharded,
+)
 from shardplug_compile.lowering import Lowering
 
 
@@ -23,13 +25,13 @@ def warn_not_compiled(why: str) -> None:
 
 
 class Program:
-    """Its first call runs eagerly, and shows what to compile."""
+    """Runs a graph eagerly at its first call, which shows what to compile for the later ones."""
 
     def __init__(
         self, graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]
     ) -> None:
         self.graph, self.options = graph, options
-        self._groups = list(dict.fromkeys(filter(None, map(owning_group, inputs))))
+        self._groups = groups_of(inputs)
         self._run: Callable[[Sequence[Any]], Any] = self._first
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
@@ -45,16 +47,16 @@ class Program:
             for kind, enabled in casting.items():
                 torch.set_autocast_enabled(kind, enabled)
             for group in self._groups:  # if the others did not fail, they must not wait
-                group.health.record(error)
+                group.report_error(error)
             raise
 
     def _eager(self, inputs: Sequence[Any]) -> Any:
         return self.graph(*inputs)
 
     def _first(self, inputs: Sequence[Any]) -> Any:
-        if any(group.checking for group in self._groups):
+        if self._groups and settings.check():
             return self._eager(inputs)  # a compiled graph would check nothing
-        if not _torch.hooks_saved_tensors() or GuardedTensor in map(type, inputs):
+        if not torch_internals.hooks_saved_tensors() or any(map(is_guarded, inputs)):
             return self._learn(inputs)
         # A checkpoint will repeat this call, and the two must save the same tensors.
         with _rehearsal(inputs) as copies:
@@ -76,24 +78,20 @@ class Program:
         options: dict[str, Any] = self.options | {"dynamic": False}
         compiled = torch.compile(local.forward, **options)
         layouts = list(map(layout_of, outputs))
-        watch = self._watcher(lowering, inputs)
+        # To the spot checks the graph is one op, on the plain inputs that reach a sharded op.
+        checks = self._groups[0].spot_checks if self._groups else None
+        nodes = enumerate(self.graph.graph.find_nodes(op="placeholder"))
+        plain = [at for at, node in nodes if node in lowering.feeding and not layout_of(inputs[at])]
+        plain.sort(key=lambda at: isinstance(inputs[at], nn.Parameter))  # the batch comes first
+        device = next((x.device for x in inputs if layout_of(x)), None)
 
         def run(inputs: Sequence[Any]) -> Any:
-            watch(inputs)
-            return tuple(map(tagged, compiled(*locals_of(inputs)), layouts))
+            if checks:
+                checks.note_op(torch.compile, [inputs[at] for at in plain], device)
+            return tuple(map(to_sharded, compiled(*to_locals(inputs)), layouts))
 
         self._run = run
         return outputs
-
-    def _watcher(self, lowering: Lowering, inputs: Sequence[Any]) -> Callable[..., None]:
-        """To the spot checks, the graph is one op. Its operands are what reaches a sharded op."""
-        nodes = self.graph.graph.find_nodes(op="placeholder")
-        places = [at for at, node in enumerate(nodes) if node in lowering.feeding]
-        places.sort(key=lambda at: isinstance(inputs[at], nn.Parameter))  # the batch comes first
-        operands = _picked(inputs, places)
-        group = group_in(operands, None)
-        watch = group and watcher(torch.compile, operands, {}, group)
-        return lambda inputs: watch(_picked(inputs, places), {}) if watch else None
 
     def _obstacles(self, lowering: Lowering) -> list[str]:
         """Why the graph must stay eager. All ranks must do the same, or collectives would cross."""
@@ -111,10 +109,6 @@ def _autocast_depth() -> int:
     return torch.autocast_decrement_nesting()
 
 
-def _picked(inputs: Sequence[Any], places: list[int]) -> tuple[Any, ...]:
-    return tuple(inputs[at] for at in places)
-
-
 @contextmanager
 def _rehearsal(inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Copies of the inputs, for a run that leaves no mark."""
@@ -123,14 +117,21 @@ def _rehearsal(inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu"),
         torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x),
     ):
-        with _torch.as_local(), torch.enable_grad():
-            copies = [tagged(Step.apply(x, _twin, _twin), layout_of(x)) for x in inputs]
+        with torch.enable_grad():
+            copies = list(map(_copy, inputs))
         yield copies
 
 
-def _twin(x: Tensor) -> Tensor:
-    """A copy with the same strides, on which the choice of a view may depend."""
-    if x.layout is not torch.strided:
-        return x.clone()
-    memory = x.untyped_storage().clone()
-    return x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())
+def _copy(x: Tensor) -> Tensor:
+    """A copy that is no leaf. It keeps the strides, on which the choice of a view may depend."""
+    layout = layout_of(x)
+    return _Copy.apply(x) if layout is None else rules.View(layout, _Copy.apply)(x)
+
+
+class _Copy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        if x.layout is not torch.strided:
+            return x.clone()
+        memory = x.untyped_storage().clone()
+        return x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())

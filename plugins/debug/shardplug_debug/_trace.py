@@ -1,26 +1,19 @@
-"""Lists the ops that run on sharded tensors. Dispatch is only wrapped while a trace is open."""
+"""Lists the ops that run on sharded tensors, and the collectives that each one causes."""
 
+import inspect
+import itertools
 import threading
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from shardplug import format_table
-from shardplug._callers import users_frame
-from shardplug._collectives import counting
-from shardplug._plugins.registry import registry
-from shardplug._plugins.spellings import op_name
-from shardplug._plugins.table import Implementation
-from shardplug._tensor import attributes
-from shardplug._tensor.calls import tensors_in
-from shardplug._tensor.guards import GuardedTensor
-from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.sharded import ShardedTensor, layout_of
-from shardplug._torch import as_local
+from shardplug import Call, Group, Observer, PartialTensor, format_table, layout_of, op_name
+from shardplug.rules import tensors_in
 
 
 @dataclass
@@ -63,126 +56,72 @@ def trace() -> Iterator[Trace]:
     It sends nothing, so one rank may trace alone.
     """
     result = Trace()
-    if not traces:
-        _install()
-    traces.append(result)
-    try:
+    with _Recorder(result):
         yield result
-    finally:
-        traces[:] = [other for other in traces if other is not result]
-        if not traces:
-            _undo.close()
 
 
-class _Open(threading.local):
+class _Running(threading.local):
     def __init__(self) -> None:
-        self.steps: list[Step] = []
-        #: The function being dispatched, until an implementation starts on it.
-        self.func: Any = None
-        #: The last step that is not an op, and the call and place that it stands for.
-        self.loose: tuple[Step, tuple[int, int]] | None = None
+        #: The calls that have not returned in this thread, outermost first, each with its step.
+        self.calls: list[tuple[Call, Step]] = []
 
 
-#: The open ones.
-traces: list[Trace] = []
-_undo = ExitStack()
-_open = _Open()
+class _Recorder(Observer):
+    """Adds a step to a trace for each call that it hears of."""
 
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._running = trace, _Running()
+        #: The last step that stands for no op, and the place in the user's code that caused it.
+        self._outside: tuple[Step, object] | None = None
 
-def _install() -> None:
-    for kind in (ShardedTensor, GuardedTensor, PartialTensor):
-        original = vars(kind)["__torch_function__"]
-        kind.__torch_function__ = _recording(original)  # type: ignore[method-assign]
-        _undo.callback(setattr, kind, "__torch_function__", original)
-    _undo.enter_context(registry.intercepting(_naming))
-    counting.active.append(listener := _Listener())
-    _undo.callback(counting.active.remove, listener)
-
-
-def _recording(original: Any) -> Any:
-    def record(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        dispatch = original.__get__(None, cls)
-        return _as_step(func, (args, kwargs), lambda: dispatch(func, types, args, kwargs))
-
-    return classmethod(record)
-
-
-def _as_step(func: Any, operands: Any, call: Callable[[], Any]) -> Any:
-    if _open.func is func:  # dispatched again, with sums taken or without `out=`
-        return call()
-    step = Step(op_name(func), _caller()[0], inputs=_layouts(operands))
-    before, _open.func = _open.func, func
-    _open.steps.append(step)
-    try:
-        result = call()
-        step.outputs = _layouts(result)
-        return result
-    except Exception as error:
-        step.error = type(error).__name__
-        raise
-    finally:
-        _open.func = before
-        _open.steps.pop()
-        if step.plugin or step.collectives or step.steps or not attributes.handler_for(func):
-            _add(step)
-
-
-def _naming(func: Any, found: tuple[Implementation, ...]) -> tuple[Implementation, ...]:
-    def named(implementation: Implementation) -> Implementation:
-        def serve(*call: Any) -> Any:
-            step, _open.func = _open.steps[-1], None
-            step.plugin = implementation.plugin
-            if (result := implementation.call(*call)) is NotImplemented:
-                step.plugin = None
-            _open.func = func
+    def call(self, call: Call, proceed: Callable[[], Any]) -> Any:
+        running = self._running.calls
+        outer, step = running[-1] if running else (None, None)
+        # Dispatch starts a call again once it has taken its pending sums or removed its `out=`.
+        again = outer and outer.func is call.func and not (outer.served_by or outer.fell_back)
+        if step is None or not again:
+            step = Step(op_name(call.func), _caller()[0], inputs=_layouts((call.args, call.kwargs)))
+        running.append((call, step))
+        try:
+            result = proceed()
+            step.outputs = _layouts(result)
             return result
+        except Exception as error:
+            step.error = type(error).__name__
+            raise
+        finally:
+            running.pop()
+            if call.served_by or call.fell_back:
+                step.plugin = call.served_by.plugin if call.served_by else "(fallback)"
+            if not again and (call.is_op or step.plugin or step.collectives or step.steps):
+                (running[-1][1] if running else self._trace).steps.append(step)
 
-        def call(types: Any, args: Any, kwargs: Any, group: Any) -> Any:
-            return _as_step(func, (args, kwargs), lambda: serve(types, args, kwargs, group))
+    def collective(self, group: Group, kind: str | None, nbytes: int) -> None:
+        if kind is not None:
+            steps = {id(step): step for _, step in self._running.calls}
+            for step in steps.values() or [self._step_outside_ops()]:
+                step.collectives.append((kind, nbytes))
 
-        return replace(implementation, call=call)
-
-    def last(*_: Any) -> Any:
-        if _open.steps and _open.func is func:
-            _open.steps[-1].plugin = "(fallback)"
-        return NotImplemented
-
-    # The core answers attributes itself, so they never reach the fallback.
-    tail = () if attributes.handler_for(func) else (Implementation(None, "", 0, last),)
-    return (*map(named, found), *tail)
-
-
-class _Listener(counting.CollectiveCount):
-    def _add(self, kind: str | None, nbytes: int) -> None:
-        if kind is None:
-            return
-        for step in _open.steps or [_loose_step()]:
-            step.collectives.append((kind, nbytes))
-
-
-def _loose_step() -> Step:
-    """The step for a collective outside any op, as in `full_tensor` or a backward pass."""
-    where, called, place = _caller()
-    if _open.loose and _open.loose[1] == place:
-        step = _open.loose[0]
-        if step.where == where and all(t.steps and t.steps[-1] is step for t in traces):
-            return step
-    _add(step := Step(called, where))
-    _open.loose = step, place
-    return step
+    def _step_outside_ops(self) -> Step:
+        """The step for a collective in `full_tensor`, a backward pass or the like."""
+        where, called, place = _caller()
+        steps = self._trace.steps
+        if not (self._outside and self._outside[1] == place and steps[-1] is self._outside[0]):
+            steps.append(Step(called, where))
+            self._outside = steps[-1], place
+        return steps[-1]
 
 
-def _add(step: Step) -> None:
-    for owner in _open.steps[-1:] or traces:
-        owner.steps.append(step)
-
-
-def _caller() -> tuple[str, str, tuple[int, int]]:
-    """The user's line, the name of what it called, and what tells that call from its neighbours."""
-    frame, called = users_frame()
+def _caller() -> tuple[str, str, object]:
+    """The user's line, the name of what it called, and a key that is this very call's alone."""
     # An accelerator's backward pass runs in a thread that has no frame of the user's.
-    where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-    return where, called.f_code.co_qualname, (id(frame), frame.f_lasti)
+    stack = traceback.walk_stack(inspect.currentframe())
+    for (called, _), (frame, line) in itertools.pairwise(stack):  # noqa: B007
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("torch", "contextlib") and package.partition("_")[0] != "shardplug":
+            break
+    where = f"{frame.f_code.co_filename}:{line}"
+    return where, called.f_code.co_qualname, (where, id(frame), frame.f_lasti)
 
 
 def _layouts(value: Any) -> list[str]:
@@ -194,8 +133,7 @@ def _layout(x: Tensor) -> str:
         cut = f"dim {layout.dim}" if layout.split else "grid" if layout.shape else "on one rank"
         return f"{list(layout.shape)} {cut}"
     if isinstance(x, PartialTensor):
-        with as_local():
-            return f"{list(x.shape)}{' partial' * x.is_pending}"
+        return f"{list(x.shape)}{' partial' * x.is_pending}"
     return "nested" if x.is_nested else str(list(x.shape))
 
 

@@ -35,7 +35,7 @@ class Editor:
         try:
             yield
         except BaseException as error:
-            self.group.health.record(error)  # if the others did not fail, they must not wait
+            self.group.report_error(error)  # if the others did not fail, they must not wait
             self._undo.close()
             raise
         finally:

@@ -1,4 +1,4 @@
-"""What the view families share: plans cached by layout, and views that need a move first."""
+"""What the view families share: planning from a layout, and views that need a move first."""
 
 import functools
 import operator
@@ -13,7 +13,7 @@ from shardplug.errors import UnsupportedOpError
 from shardplug_ops._family import Family, Op, is_in_place
 from shardplug_ops._shapes import even_layout, moved_to, sharded_layout
 
-# A plan takes the tensor and gives the view.
+# A plan takes the tensor and gives the view. Dispatch caches those that are a `rules.View`.
 Plan = Callable[[Any], Any]
 
 
@@ -21,19 +21,18 @@ def planned(family: Family, names: str) -> Callable[[Callable[..., Plan]], Calla
     """Serve ops by a planner, which takes the op, a layout and the other arguments."""
 
     def register(planner: Callable[..., Plan]) -> Callable[..., Plan]:
-        cached = rules.cached(planner)
-
         def plan(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Plan:
-            args, kwargs = _frozen(args), {name: _frozen(value) for name, value in kwargs.items()}
+            args = _as_numbers(args)
+            kwargs = {name: _as_numbers(value) for name, value in kwargs.items()}
             if (layout := layout_of(input)) is None:
                 return lambda x: op(x, *args, **kwargs)
-            found = cached(op, layout, *args, **kwargs)
+            found = planner(op, layout, *args, **kwargs)
             return _unless_it_keeps_a_gradient(found) if is_in_place(op) else found
 
         family.rule(
             lambda op, **options: rules.view(op, functools.partial(plan, op), **options), names
         )
-        return cached
+        return planner
 
     return register
 
@@ -50,11 +49,11 @@ def _unless_it_keeps_a_gradient(in_place: Plan) -> Plan:
     return plan
 
 
-def _frozen(value: Any) -> Any:
-    """An argument as a cache key: lists as tuples, and tensors as the numbers they hold."""
+def _as_numbers(value: Any) -> Any:
+    """An argument that meta tensors can take: each tensor becomes the numbers that it holds."""
     if isinstance(value, Tensor):
         return tuple(value.tolist()) if value.ndim else operator.index(value)
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+    return tuple(map(_as_numbers, value)) if isinstance(value, list | tuple) else value
 
 
 def view_layout(meta: Tensor, dim: int, split: Split) -> Layout:

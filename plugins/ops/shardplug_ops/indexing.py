@@ -23,7 +23,7 @@ from shardplug_ops._family import Family, Op
 from shardplug_ops._local import from_owners, never_empty, unpack
 from shardplug_ops._shapes import first_layout, split_of, split_once, wrap_dim
 from shardplug_ops._viewing import Plan
-from shardplug_ops.slicing import ALL, Index, as_slices, slice_plan, sliced
+from shardplug_ops.slicing import ALL, Index, slice_plan
 
 family = Family()
 
@@ -33,12 +33,11 @@ _MASKS = (torch.bool, torch.uint8)
 
 
 def _plan_getitem(input: Tensor, index: Any) -> Plan:
-    """An index of only Python integers, slices, None and Ellipsis has a cached plan."""
+    """An index of only Python integers, slices, None and Ellipsis gives a view."""
     items = index if type(index) is tuple else (index,)
-    key = tuple((i.start, i.stop, i.step) if type(i) is slice else i for i in items)
     parts = (p for i in items for p in ((i.start, i.stop, i.step) if type(i) is slice else (i,)))
     if (layout := layout_of(input)) and all(p is None or p is ... or type(p) is int for p in parts):
-        return slice_plan(layout, key)
+        return slice_plan(layout, items)
     return lambda x: _getitem(x, index)
 
 
@@ -108,7 +107,7 @@ def _parse(x: Tensor, index: Any) -> tuple[Tensor, Indices] | None:
     for item in index if type(index) is tuple else (index,):
         if type(item) is slice:
             parts = item.start, item.stop, item.step
-            item = tuple([n if n is None or type(n) is int else operator.index(n) for n in parts])
+            item = slice(*[n if n is None else operator.index(n) for n in parts])
         elif not (item is None or item is ... or type(item) is int):
             if isinstance(item, np.ndarray) and not item.ndim:
                 item = item.item()
@@ -126,7 +125,7 @@ def _parse(x: Tensor, index: Any) -> tuple[Tensor, Indices] | None:
     basic, indices = _separate(items, x.ndim) if advanced else (tuple(items), {})
     if advanced and all(item == ALL for item in basic):
         return x, indices
-    return sliced(x, basic) if layout_of(x) else x[as_slices(basic)], indices
+    return x[basic], indices
 
 
 def _width(index: Any) -> int:

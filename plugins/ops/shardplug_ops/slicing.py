@@ -6,53 +6,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import Layout, Split, rules
+from shardplug import Layout, Split
 from shardplug.rules import View
 from shardplug_ops._family import Family, Op
-from shardplug_ops._shapes import sharded_layout, wrap_dim
+from shardplug_ops._shapes import wrap_dim
 from shardplug_ops._viewing import Plan, after_move, guarded_move, planned, view_layout
 
 family = Family()
 
-# An index as a cache key: each slice is a tuple, as slices cannot be hashed before Python 3.12.
+# Integers, slices, None and Ellipsis.
 Index = tuple[Any, ...]
-ALL = (None, None, None)
+ALL = slice(None)
 
 
-def sliced(x: Tensor, index: Index) -> Tensor:
-    """`x[index]` for integers, slices, None and Ellipsis."""
-    return slice_plan(sharded_layout(x), index)(x)
-
-
-def as_slices(index: Index) -> Index:
-    """An index as torch takes it."""
-    return tuple(slice(*item) if type(item) is tuple else item for item in index)
-
-
-@rules.cached
 def slice_plan(layout: Layout, index: Index) -> Plan:
-    """How `sliced` serves tensors of this layout."""
-    out = layout.meta()[as_slices(index)]
+    """The plan for `x[index]`, where `x` has this layout."""
+    out = layout.meta()[index]
     if not layout.shape:
         return lambda x: x.view(out.shape)
     if layout.split is None or layout.dim is None:
-        return after_move(Tensor.__getitem__, layout, 0, lambda x: sliced(x, index))
+        return after_move(Tensor.__getitem__, layout, 0, lambda x: x[index])
     items = _one_for_each_dim(index, len(layout.shape))
     at = [at for at, item in enumerate(items) if item is not None][layout.dim]
     item, split = items[at], layout.split
     if type(item) is int:
         # The row stays with its owner, so that writes reach it.
         row = item % split.length
-        items[at] = (row, row + 1, None)
-        return lambda x: sliced(x, tuple(items)).view(out.shape)
-    rows = range(split.length)[slice(*item)]
+        items[at] = slice(row, row + 1)
+        return lambda x: x[tuple(items)].view(out.shape)
+    rows = range(split.length)[item]
     taken = _take(split, rows, outermost=layout.shape[: layout.dim].numel() == 1)
     if taken is None:
         return _after_recut(layout, rows.step, index)
     items[at] = taken[1]
     dim = sum(type(item) is not int for item in items[:at])
-    local = as_slices(tuple(items))
-    return View(view_layout(out, dim, taken[0]), Tensor.__getitem__, local)
+    return View(view_layout(out, dim, taken[0]), Tensor.__getitem__, tuple(items))
 
 
 def _one_for_each_dim(index: Index, ndim: int) -> list[Any]:
@@ -61,11 +49,11 @@ def _one_for_each_dim(index: Index, ndim: int) -> list[Any]:
     return [*index[:at], *rest, *(item for item in index[at:] if item is not ...)]
 
 
-def _take(split: Split, rows: range, outermost: bool) -> tuple[Split, Index] | None:
+def _take(split: Split, rows: range, outermost: bool) -> tuple[Split, slice] | None:
     """The Split of `rows` and this rank's slice for them, if they are a slice on every rank."""
     if rows.step == 1 or len(rows) <= 1:
         start, stop = rows.start, rows.start + len(rows)
-        local = (split.local_position(start), split.local_position(stop), None)
+        local = slice(split.local_position(start), split.local_position(stop))
         return Split(split.runs(start, stop), split.group), local
     runs, passed = [], [0] * split.group.size
     held = [range(0)] * split.group.size
@@ -85,7 +73,7 @@ def _take(split: Split, rows: range, outermost: bool) -> tuple[Split, Index] | N
     if folds and any(len(own) * rows.step != n for own, n in zip(held, split.sizes, strict=True)):
         return None
     mine = held[split.group.rank]
-    return Split(runs, split.group), (mine.start, mine.stop, rows.step)
+    return Split(runs, split.group), slice(mine.start, mine.stop, rows.step)
 
 
 def _after_recut(layout: Layout, step: int, index: Index) -> Plan:
@@ -95,7 +83,7 @@ def _after_recut(layout: Layout, step: int, index: Index) -> Plan:
     runs = [(size * step, owner) for size, owner in Split.even(whole, layout.group).runs()]
     split = Split([*runs, (rest, runs[-1][1])], layout.group)
     target = Layout(layout.shape, layout.dim, split)
-    return lambda x: sliced(guarded_move(x, target, "a slice with a step"), index)
+    return lambda x: guarded_move(x, target, "a slice with a step")[index]
 
 
 def _at(dim: int, item: Any) -> Index:
@@ -106,7 +94,7 @@ def _at(dim: int, item: Any) -> Index:
 def _narrow(op: Op, layout: Layout, dim: int, start: int, length: int) -> Plan:
     op(layout.meta(), dim, start, length)  # checks the arguments
     start += layout.shape[dim] * (start < 0)
-    return slice_plan(layout, _at(wrap_dim(dim, len(layout.shape)), (start, start + length, None)))
+    return slice_plan(layout, _at(wrap_dim(dim, len(layout.shape)), slice(start, start + length)))
 
 
 @planned(family, "select")
@@ -162,7 +150,6 @@ def _tensor_split(op: Op, layout: Layout, *args: Any, dim: int = 0, **kwargs: An
     if isinstance(parts, int):
         parts = list(itertools.accumulate(out.shape[dim] for out in outs))[:-1]
     plans = [
-        slice_plan(layout, _at(dim, (*edge, None)))
-        for edge in itertools.pairwise([0, *parts, None])
+        slice_plan(layout, _at(dim, slice(*edge))) for edge in itertools.pairwise([0, *parts, None])
     ]
     return lambda x: tuple(plan(x) for plan in plans)

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +12,6 @@ from torch import Tensor
 
 import shardplug
 from shardplug import Implementation
-from shardplug._plugins.registry import registry
-from shardplug._plugins.spellings import in_function_form
 from shardplug.errors import CollectiveError
 from shardplug.rules import map_tensors, tensors_in
 from shardplug_testing._asserts import Difference, assert_equals_dense, writable
@@ -46,7 +44,7 @@ class Verdict:
 def run(plugin: str, number: int, sample: Sample, cases: Sequence[Case]) -> Verdict:
     """Try `cases` with the plugin's op of this number. Any error but a difference escapes."""
     trial = _Trial(_implementation(plugin, number), sample)
-    with warnings.catch_warnings(action="ignore"), registry.intercepting(trial.intercept):
+    with warnings.catch_warnings(action="ignore"), trial:
         return trial.judge(cases)
 
 
@@ -65,7 +63,7 @@ def _implementation(name: str, number: int) -> Implementation:
     return plugin.implementations[number]
 
 
-class _Trial:
+class _Trial(shardplug.Observer):
     """Compares calls with dense torch, and notes which of them the implementation served."""
 
     def __init__(self, op: Implementation, sample: Sample) -> None:
@@ -77,35 +75,25 @@ class _Trial:
         #: For a random op, the case whose values the others must have, in place of dense's.
         self.reference: Case | None = None
 
-    def intercept(self, func: Any, found: tuple[Implementation, ...]) -> tuple[Implementation, ...]:
+    def call(self, call: shardplug.Call, proceed: Callable[[], Any]) -> Any:
         """Put the plugin before any that would override it or conflict with it."""
-        if func not in self.op.spellings:
-            return found
-        name, watched = self.op.plugin, self._watching(self.op.call)
-        own = [
-            replace(each, call=in_function_form(func, watched if each is self.op else each.call))
-            for each in shardplug.op_table().all_implementations
-            if each.plugin == name and func in each.spellings
+        if call.func not in self.op.spellings:
+            return proceed()
+        name = self.op.plugin
+        call.implementations = [
+            *(
+                each
+                for each in shardplug.op_table().all_implementations
+                if each.plugin == name and call.func in each.spellings
+                if not (self.absent and each is self.op)
+            ),
+            *(other for other in call.implementations if name not in other.plugin.split(", ")),
         ]
-        return (*own, *(other for other in found if name not in other.plugin.split(", ")))
-
-    def _watching(self, call: Any) -> Any:
-        def watched(*arguments: Any) -> Any:
-            if self.absent:
-                return NotImplemented
-            before, self.served[-1] = self.served[-1], True  # first, as raising counts as serving
-            result = call(*arguments)
-            self.served[-1] = before or result is not NotImplemented
-            return result
-
-        # From a call's second time on, dispatch may run a rule's replay of it instead.
-        def replay(*arguments: Any) -> Any:
-            runner = call.replay(*arguments)
-            return self._watching(runner) if callable(runner) else runner
-
-        if getattr(call, "replay", None):
-            vars(watched).update(vars(call), replay=replay)
-        return watched
+        try:
+            return proceed()
+        finally:
+            if call.served_by is self.op:  # raising counts as serving
+                self.served[-1] = True
 
     def judge(self, cases: Sequence[Case]) -> Verdict:
         """Compare all the cases in one go, and go on after each error that proves harmless."""

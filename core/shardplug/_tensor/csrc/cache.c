@@ -1,4 +1,4 @@
-/* `call_key` and `replay` of replays.py, which says what they mean and stands in where this is not
+/* `call_key` and `repeat` of cache.py, which says what they mean and stands in where this is not
  * built. They are all that a repeated call runs, and in Python they cost more than a small op. */
 
 #define Py_LIMITED_API 0x030b0000
@@ -8,13 +8,14 @@
 static PyObject *sharded, *tensor, *parameter;
 static PyObject *dtype_of, *shape_of, *kind_of, *strides_of, *is_contiguous;
 static PyObject *dispatching, *has_modes, *tracking;
-static PyObject *dispatch_off, *dispatch_on, *learnt, *rare_key, *failed_call;
+static PyObject *dispatch_off, *dispatch_on, *cache, *repeated, *observers, *is_observed;
+static PyObject *value_key, *note_writes, *report;
 static descrgetfunc read_attribute;
 static PyObject *s_class, *s_layout, *s_local_shape, *s_start, *s_stop, *s_step;
+static PyObject *s_run, *s_wrap, *s_op, *s_fixed, *s_must_move, *s_replicated, *s_result, *s_verify;
 
-/* The fields of `Direct`, and of `_Learnt`. */
-enum { OP, FIXED, LAYOUT, VERIFY, FINISH, WHEN_TRACKING };
-enum { RUNNERS, NUMBERS };
+/* The fields of `_Repeat`. */
+enum { RUNNER, WATCHER, SKIP, MAY_WRITE };
 
 #define CALL(...) PyObject_CallFunctionObjArgs(__VA_ARGS__, NULL)
 
@@ -90,33 +91,39 @@ static int add_value(Key *key, PyObject *value, int numbers) {
                    take(key, read_attribute(kind_of, value, kind));
         PyErr_Clear(); /* some sparse tensors have no strides */
     }
-    return take(key, CALL(rare_key, value));
+    return take(key, CALL(value_key, value));
 }
 
-static PyObject *key_of(PyObject *args, PyObject *kwargs, PyObject *numbers) {
+static PyObject *key_of(PyObject *owner, PyObject *args, PyObject *kwargs, PyObject *numbers) {
     Key key;
     key.count = 0;
     PyObject *name, *value;
-    int failed = add_items(&key, args, numbers == Py_True);
+    int failed = add(&key, owner) || add_items(&key, args, numbers == Py_True);
     for (Py_ssize_t at = 0; !failed && PyDict_Next(kwargs, &at, &name, &value);)
         failed = add(&key, name) || take_value(&key, Py_NewRef(value), numbers == Py_True);
     return emptied(&key, failed);
 }
 
-/* Whether a new reference is to True. -1 passes on the failure to make it. */
+/* The truth of a new reference, which it releases. -1 passes on the failure to make it. */
 static int holds(PyObject *answer) {
-    int result = answer ? answer == Py_True : -1;
+    int result = answer ? PyObject_IsTrue(answer) : -1;
     Py_XDECREF(answer);
     return result;
 }
 
-static PyObject *call_fixed(PyObject *op, PyObject *first, PyObject *fixed) {
-    PyObject *args = PyTuple_New(1 + Py_SIZE(fixed));
-    if (!args) return NULL;
-    for (Py_ssize_t i = 0; i <= Py_SIZE(fixed); i++)
-        PyTuple_SetItem(args, i, Py_NewRef(i ? PyTuple_GetItem(fixed, i - 1) : first));
-    PyObject *out = PyObject_Call(op, args, NULL);
-    Py_DECREF(args);
+/* `Runner._call_op`. */
+static PyObject *call_op(PyObject *runner, PyObject *args, PyObject *kwargs) {
+    PyObject *op = PyObject_GetAttr(runner, s_op), *out = NULL, *all = NULL;
+    PyObject *fixed = op ? PyObject_GetAttr(runner, s_fixed) : NULL;
+    if (fixed == Py_None) out = PyObject_Call(op, args, PyDict_Size(kwargs) ? kwargs : NULL);
+    else if (fixed && (all = PyTuple_New(1 + Py_SIZE(fixed)))) {
+        for (Py_ssize_t i = 0; i <= Py_SIZE(fixed); i++)
+            PyTuple_SetItem(all, i, Py_NewRef(PyTuple_GetItem(i ? fixed : args, i ? i - 1 : 0)));
+        out = PyObject_Call(op, all, NULL);
+    }
+    Py_XDECREF(all);
+    Py_XDECREF(fixed);
+    Py_XDECREF(op);
     return out;
 }
 
@@ -132,89 +139,94 @@ static int fits(PyObject *out, PyObject *layout) {
     return result;
 }
 
-static PyObject *run_direct(PyObject *direct, PyObject *args, PyObject *kwargs) {
-    PyObject *other = PyTuple_GetItem(direct, WHEN_TRACKING);
-    int tracked = other == Py_None ? 0 : holds(PyObject_CallNoArgs(tracking));
-    if (tracked) return tracked < 0 ? NULL : CALL(other, args, kwargs);
+/* `Runner.run`, which is left to Python if an operand has to move. */
+static PyObject *run(PyObject *runner, PyObject *args, PyObject *kwargs) {
+    int moves = holds(PyObject_GetAttr(runner, s_must_move));
+    if (!moves && (moves = holds(PyObject_GetAttr(runner, s_replicated))) > 0)
+        moves = holds(PyObject_CallNoArgs(tracking));
+    if (moves < 0) return NULL;
+    if (moves) return PyObject_CallMethodObjArgs(runner, s_run, args, kwargs, NULL);
 
-    PyObject *op = PyTuple_GetItem(direct, OP), *fixed = PyTuple_GetItem(direct, FIXED);
-    PyObject *out = fixed == Py_None ? PyObject_Call(op, args, PyDict_Size(kwargs) ? kwargs : NULL)
-                                     : call_fixed(op, PyTuple_GetItem(args, 0), fixed);
-    if (!out) return NULL;
-    PyObject *layout = PyTuple_GetItem(direct, LAYOUT), *result = NULL;
-    int ready = layout != Py_None && (PyObject *)Py_TYPE(out) == tensor;
-    if (ready && PyTuple_GetItem(direct, VERIFY) == Py_True) ready = fits(out, layout);
-    if (!ready)
-        result = CALL(PyTuple_GetItem(direct, FINISH), out, args, kwargs);
+    PyObject *out = call_op(runner, args, kwargs), *result = NULL, *call = NULL;
+    PyObject *layout = out ? PyObject_GetAttr(runner, s_result) : NULL;
+    int ready = !layout ? -1 : layout != Py_None && (PyObject *)Py_TYPE(out) == tensor;
+    int verify = ready > 0 ? holds(PyObject_GetAttr(runner, s_verify)) : 0;
+    if (verify) ready = verify < 0 ? -1 : fits(out, layout);
+    if (!ready && (call = PyTuple_Pack(2, args, kwargs)))
+        result = PyObject_CallMethodObjArgs(runner, s_wrap, out, call, call, NULL);
     else if (ready > 0 && !PyObject_SetAttr(out, s_class, sharded) &&
              !PyObject_SetAttr(out, s_layout, layout))
         result = Py_NewRef(out);
-    Py_DECREF(out);
+    Py_XDECREF(call);
+    Py_XDECREF(layout);
+    Py_XDECREF(out);
     return result;
 }
 
-static PyObject *look_up_and_run(PyObject *known, PyObject *args, PyObject *kwargs) {
-    PyObject *key = key_of(args, kwargs, PyTuple_GetItem(known, NUMBERS));
-    if (!key) return NULL;
-    PyObject *run = Py_XNewRef(PyDict_GetItemWithError(PyTuple_GetItem(known, RUNNERS), key));
-    Py_DECREF(key);
-    if (run && PyList_CheckExact(run)) { /* a Watcher, the Runner, and a count of ops to skip */
-        PyObject *entry = run, *skip = PyList_GetItem(entry, 2);
-        long left = PyLong_AsLong(PyList_GetItem(skip, 0));
-        int failed = left > 0 ? PyList_SetItem(skip, 0, PyLong_FromLong(left - 1))
-                              : holds(CALL(PyList_GetItem(entry, 0), args, kwargs)) < 0;
-        run = failed ? NULL : Py_NewRef(PyList_GetItem(entry, 1));
-        Py_DECREF(entry);
-    }
-    PyObject *result;
-    if (!run || run == Py_None) result = PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
-    else result = PyTuple_Check(run) ? run_direct(run, args, kwargs) : CALL(run, args, kwargs);
-    Py_XDECREF(run);
+/* Calls the watcher of a `_Repeat`, or runs down its countdown. Nonzero passes on a failure. */
+static int watch(PyObject *found, PyObject *args, PyObject *kwargs) {
+    PyObject *skip = PyTuple_GetItem(found, SKIP);
+    if (skip == Py_None) return 0;
+    long left = PyLong_AsLong(PyList_GetItem(skip, 0));
+    if (left > 0) return PyList_SetItem(skip, 0, PyLong_FromLong(left - 1));
+    return holds(CALL(PyTuple_GetItem(found, WATCHER), args, kwargs));
+}
+
+static PyObject *look_up_and_run(PyObject *func, PyObject *args, PyObject *kwargs,
+                                 PyObject *numbers) {
+    PyObject *key = key_of(func, args, kwargs, numbers);
+    PyObject *found = key ? Py_XNewRef(PyDict_GetItemWithError(cache, key)) : NULL;
+    Py_XDECREF(key);
+    if (!found) return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
+    PyObject *runner = PyTuple_GetItem(found, RUNNER);
+    PyObject *result = watch(found, args, kwargs) ? NULL : run(runner, args, kwargs);
+    int wrote = result && PyTuple_GetItem(found, MAY_WRITE) == Py_True;
+    if (wrote && holds(CALL(note_writes, func, args, kwargs))) Py_CLEAR(result);
+    Py_DECREF(found);
     return result;
 }
 
-static PyObject *run_as_local(PyObject *known, PyObject *args, PyObject *kwargs) {
+static PyObject *run_as_local(PyObject *func, PyObject *args, PyObject *kwargs, PyObject *numbers) {
     if (holds(PyObject_CallNoArgs(dispatch_off)) < 0) return NULL;
-    PyObject *result = look_up_and_run(known, args, kwargs), *kind, *error, *trace;
+    PyObject *result = look_up_and_run(func, args, kwargs, numbers), *kind, *error, *trace;
     PyErr_Fetch(&kind, &error, &trace);
     holds(PyObject_CallNoArgs(dispatch_on)); /* it only restores a flag */
     if (kind && PyErr_GivenExceptionMatches(kind, PyExc_Exception)) {
         PyErr_NormalizeException(&kind, &error, &trace);
-        holds(CALL(failed_call, error, args, kwargs));
+        holds(CALL(report, error, args, kwargs));
     }
     PyErr_Restore(kind, error, trace);
     return result;
 }
 
-static int is_call(PyObject *const *given, Py_ssize_t count, int at) {
-    if (count == 3 && sharded && PyTuple_Check(given[at]) && PyDict_Check(given[at + 1])) return 1;
+/* Whether `given` has the wanted length, with a call's arguments in second and third place. */
+static int is_call(PyObject *const *given, Py_ssize_t count, Py_ssize_t wanted) {
+    if (count == wanted && sharded && PyTuple_Check(given[1]) && PyDict_Check(given[2])) return 1;
     PyErr_SetString(PyExc_TypeError, "a call's arguments are a tuple and a dict");
     return 0;
 }
 
-/* Takes (args, kwargs, numbers). */
+/* Takes (owner, args, kwargs, numbers). */
 static PyObject *call_key(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
-    return is_call(given, count, 0) ? key_of(given[0], given[1], given[2]) : NULL;
+    return is_call(given, count, 4) ? key_of(given[0], given[1], given[2], given[3]) : NULL;
 }
 
 /* Takes (func, args, kwargs). */
-static PyObject *replay(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
-    if (!is_call(given, count, 1)) return NULL;
-    PyObject *known = Py_XNewRef(PyDict_GetItemWithError(learnt, given[0])), *result;
-    if (known && holds(PyObject_CallNoArgs(dispatching)) > 0 &&
-        holds(PyObject_CallNoArgs(has_modes)) == 0)
-        result = run_as_local(known, given[1], given[2]);
-    else
-        result = PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
-    Py_XDECREF(known);
-    return result;
+static PyObject *repeat(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
+    if (!is_call(given, count, 3)) return NULL;
+    PyObject *numbers = PyDict_GetItemWithError(repeated, given[0]); /* a bool, which never dies */
+    if (numbers && holds(PyObject_CallNoArgs(dispatching)) > 0 &&
+        !holds(PyObject_CallNoArgs(has_modes)) &&
+        !(Py_SIZE(observers) && holds(PyObject_CallNoArgs(is_observed))))
+        return run_as_local(given[0], given[1], given[2], numbers);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
 }
 
 static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *args) {
-    if (!PyArg_UnpackTuple(args, "configure", 16, 16, &sharded, &tensor, &parameter, &dtype_of,
+    if (!PyArg_UnpackTuple(args, "configure", 20, 20, &sharded, &tensor, &parameter, &dtype_of,
                            &shape_of, &kind_of, &strides_of, &is_contiguous, &dispatching,
-                           &has_modes, &tracking, &dispatch_off, &dispatch_on, &learnt, &rare_key,
-                           &failed_call))
+                           &has_modes, &tracking, &dispatch_off, &dispatch_on, &cache, &repeated,
+                           &observers, &is_observed, &value_key, &note_writes, &report))
         return NULL;
     Py_INCREF(args); /* keeps them for the life of the process */
     read_attribute = (descrgetfunc)PyType_GetSlot(Py_TYPE(dtype_of), Py_tp_descr_get);
@@ -223,7 +235,7 @@ static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"call_key", (PyCFunction)(void (*)(void))call_key, METH_FASTCALL, NULL},
-    {"replay", (PyCFunction)(void (*)(void))replay, METH_FASTCALL, NULL},
+    {"repeat", (PyCFunction)(void (*)(void))repeat, METH_FASTCALL, NULL},
     {"configure", configure, METH_VARARGS, NULL},
     {0},
 };
@@ -232,8 +244,12 @@ static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native", 
                                     .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    PyObject **names[] = {&s_class, &s_layout, &s_local_shape, &s_start, &s_stop, &s_step};
-    const char *texts[] = {"__class__", "_layout", "local_shape", "start", "stop", "step"};
+    PyObject **names[] = {&s_class, &s_layout, &s_local_shape, &s_start, &s_stop, &s_step, &s_run,
+                          &s_wrap, &s_op, &s_fixed, &s_must_move, &s_replicated, &s_result,
+                          &s_verify};
+    const char *texts[] = {"__class__", "_layout", "local_shape", "start", "stop", "step", "run",
+                           "_wrap", "_op", "_fixed_args", "_must_move", "replicated",
+                           "_result_layout", "_verify"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)
         if (!(*names[i] = PyUnicode_InternFromString(texts[i]))) return NULL;
     return PyModule_Create(&module);

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from shardplug import Group, Observer
+
 
 @dataclass(eq=False)
-class CollectiveCount:
+class CollectiveCount(Observer):
     """What this rank took part in. A group of one rank never communicates."""
 
     calls: int = 0
@@ -18,7 +20,7 @@ class CollectiveCount:
     checks: int = 0
     """Small exchanges that only compared the ranks' arguments."""
 
-    def _add(self, kind: str | None, nbytes: int) -> None:
+    def collective(self, group: Group, kind: str | None, nbytes: int) -> None:
         if kind is None:
             self.checks += 1
         else:
@@ -27,21 +29,8 @@ class CollectiveCount:
             self.kinds[kind] = self.kinds.get(kind, 0) + 1
 
 
-active: list[CollectiveCount] = []
-
-
 @contextmanager
 def count_collectives() -> Iterator[CollectiveCount]:
     """Count shardplug's collectives in this process, backward passes included."""
-    count = CollectiveCount()
-    active.append(count)
-    try:
+    with CollectiveCount() as count:
         yield count
-    finally:
-        active.remove(count)
-
-
-def note(kind: str | None, nbytes: int) -> None:
-    """Add a collective to the open counts. One with no kind is a check."""
-    for count in active:
-        count._add(kind, nbytes)

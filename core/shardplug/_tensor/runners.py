@@ -1,0 +1,99 @@
+"""The one way to prepare and run a decision: a Rule prepares a Runner, which serves the calls."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from shardplug import _torch, settings
+from shardplug._layout.layout import Layout
+from shardplug._tensor import cache
+from shardplug._tensor.calls import Args, Kwargs
+from shardplug._tensor.sharded import tag
+
+Arguments = tuple[Args, Kwargs]
+
+
+class Runner(ABC):
+    """What was decided for all calls with the same layouts, dtypes and other arguments.
+
+    It moves the operands, runs the op on the local tensors, and gives the results their layouts.
+    """
+
+    is_local = True
+    """Whether every rank just runs the op: no operand is cut or sent, and no rank is idle."""
+    replicated: tuple[int, ...] = ()
+    """Which of the call's tensors are plain and used whole, so that their gradients are summed."""
+
+    _op: Callable[..., Any]
+    _fixed_args: Args | None = None
+    """What a view passes after the tensor, in place of the call's other arguments."""
+    _must_move = False
+    """Whether the operands need `_move` even while autograd is off."""
+    _gathered_bytes = 0
+    """The size of the sharded operands, if the op must see them whole."""
+    _result_layout: Layout | None = None
+    """The layout of the result, if that is known to be one new tensor."""
+    _verify = True
+    """Whether that result may have other strides, or a shape that depends on data."""
+
+    def run(self, args: Args, kwargs: Kwargs) -> Any:
+        """Serve a call, while dispatch is off. `csrc/cache.c` repeats the steps after the move."""
+        given = moved = args, kwargs
+        if self._must_move or (self.replicated and _torch.tracking()):
+            moved = self._move(args, kwargs)
+        out = self._call_op(*moved)
+        layout = self._result_layout if type(out) is Tensor else None
+        if layout and not (self._verify and _differs(out, layout)):
+            return tag(out, layout)
+        return self._wrap(out, given, moved)
+
+    def run_local(self, args: Args, kwargs: Kwargs) -> Any:
+        """The same work from local tensors to local tensors, in a form that a compiler can trace.
+
+        It needs `is_local`, and takes a pending sum at once. The caller first passes the
+        `replicated` tensors through `shardplug.replicated`, so that several ops can share that.
+        """
+        return self._call_op(args, kwargs)
+
+    def _call_op(self, args: Args, kwargs: Kwargs) -> Any:
+        if self._fixed_args is None:
+            return self._op(*args, **kwargs)
+        return self._op(args[0], *self._fixed_args)
+
+    def _move(self, args: Args, kwargs: Kwargs) -> Arguments:
+        """The arguments, with each tensor as the op needs it on this rank."""
+        return args, kwargs
+
+    @abstractmethod
+    def _wrap(self, result: Any, given: Arguments, moved: Arguments) -> Any:
+        """The caller's result, from any local result that `_result_layout` does not describe."""
+
+
+def _differs(out: Tensor, layout: Layout) -> bool:
+    return not out.is_contiguous() or out.shape != layout.local_shape
+
+
+@dataclass(eq=False)
+class Rule:
+    """An implementation that decides from metadata alone, so that its decisions can be cached."""
+
+    prepare: Callable[[Args, Kwargs], Runner | None]
+    """Returns the Runner for calls like this one, or None to decline them."""
+    otherwise: Callable[..., Any] | None = None
+    """Takes the op's own arguments, and serves the calls that are declined."""
+    reads_numbers: bool = True
+    """Whether `prepare` looks at the values of ints and floats."""
+
+    def __call__(self, types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
+        runner = cache.runner_for(self, args, kwargs)
+        if runner and not (runner._gathered_bytes and _is_too_big(runner)):
+            with _torch.as_local():
+                return runner.run(args, kwargs)
+        return self.otherwise(*args, **kwargs) if self.otherwise else NotImplemented
+
+
+def _is_too_big(runner: Runner) -> bool:
+    return runner._gathered_bytes > settings.gather_limit()
