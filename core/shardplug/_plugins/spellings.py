@@ -47,12 +47,12 @@ _OPERATORS = {
 _OPERATOR_OPS = {operator: name for name, operators in _OPERATORS.items() for operator in operators}
 # `x.where(condition, y)` is `torch.where(condition, x, y)`.
 _DIFFERENT_METHODS = ("where", "polygamma")
-# Methods that take a list of integers as separate arguments, and how few of them make a list.
+# Methods that take a list of integers as separate arguments, with the fewest that count as a list.
 _VARARGS = {
     **dict.fromkeys(("broadcast_to", "flip", "permute", "reshape", "tile"), 1),
     **dict.fromkeys(("count_nonzero", "squeeze", "dsplit", "hsplit", "vsplit"), 2),
 }
-# An object that is in two of these takes its name from the first.
+# A callable that is in two of these namespaces takes its name from the first.
 _NAMESPACES = {
     "torch.nn.functional": torch.nn.functional,
     "torch": torch,
@@ -99,7 +99,7 @@ def qualified_name(value: Any) -> str:
 
 
 def spellings(op: Any) -> tuple[Any, ...]:
-    """Everything that reaches `__torch_function__` for `op`. The first gives its parameters."""
+    """Every callable that `__torch_function__` may see for `op`. The first is the main form."""
     if is_property(op):
         return (op.__get__,)
     home = _home(op)

@@ -98,11 +98,12 @@ class OpTable:
         for (priority, spec), group in groupby(candidates, lambda c: (c.priority, c.spec)):
             tied = list(group)
             names = list(dict.fromkeys(each.plugin for each in tied))
-            call = tied[0].call
-            if len(names) > 1:
+            if len(names) == 1:
+                found.append(tied[0])
+            else:
                 what = op_name(func) + (f" for {spec.__name__}" if spec else "")
                 call = _conflict(names, f"implement {what} at priority {priority}")
-            found.append(replace(tied[0], plugin=", ".join(names), call=call))
+                found.append(replace(tied[0], plugin=", ".join(names), call=call))
         return tuple(found)
 
     @cached_property

@@ -18,14 +18,14 @@ from shardplug_testing._asserts import Difference, assert_equals_dense, writable
 from shardplug_testing._check.samples import UNINITIALISED, Inputs, Sample, doubled, prepared
 from shardplug_testing._sweep import Case
 
-_DRAWS = 200
+_DRAWS = 200  # calls of a random op, from which its distribution is estimated
 # Two runs of _DRAWS from one distribution differ by more than this about once in a million.
 _KOLMOGOROV_LIMIT = 0.27
-# Flaws in the values that a call gives or writes, and not in shapes or gradients.
+# Matches a flaw in the values that a call gives or writes, but not one in shapes or gradients.
 _OF_VALUES = re.compile(r"(result|inputs)[^.]* differs from dense")
 _GENERATORS = "it leaves the ranks' generators in different states"
 _CHANGED = "it changed something before it returned NotImplemented"
-_MOVES = "its random values depend on the layout. With another layout's in place of dense's"
+_BY_LAYOUT = "its random values depend on the layout. With another layout's in place of dense's"
 
 
 @dataclass
@@ -34,10 +34,11 @@ class Verdict:
 
     passed: int = 0
     refused: int = 0
-    """The implementation raised NotImplementedError, which is never silently wrong."""
+    """How often the implementation raised NotImplementedError, which does not fail the check."""
     unlike_dense: bool = False
-    """Its random values are not those of dense torch, but meet the other demands."""
+    """Whether its random values differ from dense torch's, while meeting the other demands."""
     failed: int | None = None
+    """The index of the case that failed."""
     flaw: str = ""
 
 
@@ -68,9 +69,11 @@ class _Trial(shardplug.Observer):
 
     def __init__(self, op: Implementation, sample: Sample) -> None:
         self.op, self.sample = op, sample
+        #: The implementations of the same plugin, in the order in which they are tried.
+        self.own = [x for x in shardplug.op_table().all_implementations if x.plugin == op.plugin]
         #: For each call so far, the dense one first: whether the implementation took it.
         self.served: list[bool] = []
-        #: While this is set, the implementation declines every call.
+        #: While this is set, dispatch does not try the implementation.
         self.absent = False
         #: For a random op, the case whose values the others must have, in place of dense's.
         self.reference: Case | None = None
@@ -79,16 +82,9 @@ class _Trial(shardplug.Observer):
         """Put the plugin before any that would override it or conflict with it."""
         if call.func not in self.op.spellings:
             return proceed()
-        name = self.op.plugin
-        call.implementations = [
-            *(
-                each
-                for each in shardplug.op_table().all_implementations
-                if each.plugin == name and call.func in each.spellings
-                if not (self.absent and each is self.op)
-            ),
-            *(other for other in call.implementations if name not in other.plugin.split(", ")),
-        ]
+        own = [each for each in self.own if call.func in each.spellings]
+        others = [x for x in call.implementations if self.op.plugin not in x.plugin.split(", ")]
+        call.implementations = [x for x in own if not (self.absent and x is self.op)] + others
         try:
             return proceed()
         finally:
@@ -96,7 +92,11 @@ class _Trial(shardplug.Observer):
                 self.served[-1] = True
 
     def judge(self, cases: Sequence[Case]) -> Verdict:
-        """Compare all the cases in one go, and go on after each error that proves harmless."""
+        """Compare all the cases in one go, and resume after each error that proves harmless.
+
+        `assert_equals_dense` stops at the first error. `served` then shows which case that was,
+        and whether the implementation under test is to blame.
+        """
         verdict, start = Verdict(), 0
         while start < len(cases):
             error = self._error_in(self.sample, cases[start:])
@@ -104,7 +104,7 @@ class _Trial(shardplug.Observer):
                 verdict.passed += sum(self.served[1:])
                 break
             if len(self.served) < 2 and self.reference is None:
-                break  # dense torch has no answer
+                break  # the dense call itself raised
             *earlier, served = self.served[1:] or self.served
             verdict.passed += sum(earlier)
             at, flaw = start + len(earlier), ""
@@ -119,9 +119,9 @@ class _Trial(shardplug.Observer):
             elif self._is_rounding(cases[at]):
                 verdict.passed += 1
             elif self.reference is not None:
-                flaw = error.flaw if error.flaw == _GENERATORS else f"{_MOVES}: {error.flaw}"
+                flaw = error.flaw if error.flaw == _GENERATORS else f"{_BY_LAYOUT}: {error.flaw}"
             elif self.sample.draws and _OF_VALUES.match(error.flaw):
-                # Other random values than dense's are allowed. Start again, to match this case's.
+                # Random values may differ from dense's. Start again, and compare with this case's.
                 self.reference, start, verdict = cases[at], 0, Verdict(unlike_dense=True)
                 flaw = self._distribution_flaw(cases[at])
             else:
@@ -133,7 +133,7 @@ class _Trial(shardplug.Observer):
     def _error_in(
         self, sample: Sample, cases: Sequence[Case], **tolerances: Any
     ) -> Exception | None:
-        """What `assert_equals_dense` raises on these cases, if it leaves the group usable."""
+        """The error that `assert_equals_dense` raises, if any. A CollectiveError escapes."""
 
         def call(*tensors: Tensor) -> Any:
             self.served.append(False)
@@ -165,7 +165,7 @@ class _Trial(shardplug.Observer):
         return result
 
     def _is_rounding(self, case: Case) -> bool:
-        """Shards are summed in another order, which shows where terms cancel, in float32 only."""
+        """Whether a float32 difference is small and vanishes in float64, as rounding would."""
         if not any(x.dtype in (torch.float32, torch.complex64) for x in self.sample.tensors):
             return False
         wider = replace(self.sample, inputs=map_tensors(doubled, self.sample.inputs))
@@ -189,7 +189,7 @@ class _Trial(shardplug.Observer):
         sharded = _resharded(plain, case)
 
         def values(sources: Sequence[Tensor]) -> Tensor:
-            torch.manual_seed(0)  # the ranks' generators may have parted
+            torch.manual_seed(0)  # the ranks' generators may differ by now
             found = []
             for _ in range(_DRAWS):
                 result = self._call(self.sample, tensors := _copies(sources))
@@ -199,7 +199,7 @@ class _Trial(shardplug.Observer):
 
         ours, dense = values(sharded), values(plain)
         if not len(dense) or len(ours) != len(dense):
-            return ""  # the comparison that follows sees to shapes
+            return ""  # the comparison that follows reports a difference in shape
         points, slack = torch.cat([ours, dense]), 1e-4
         below = [
             torch.searchsorted(x, points + slack * points.abs(), right=True) for x in (ours, dense)
