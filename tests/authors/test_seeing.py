@@ -133,3 +133,4 @@ def test_the_page_prints_what_it_shows():
         names["print"] = printed.append
         exec(compile(code, "model.py", "exec"), names)
         assert "".join(f"{value}\n" for value in printed) == shown
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], names)  # it asserts for itself

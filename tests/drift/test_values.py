@@ -177,7 +177,7 @@ def test_the_end_of_a_deep_model_is_checked_whatever_its_last_call_was(monkeypat
                 x = x + self.layer(x).tanh()
             return self.layer(x + late)
 
-    if not native and rank():  # the two ways to replay must count alike
+    if not native and rank():  # the two fast paths must count alike
         monkeypatch.setattr(cache, "repeat", cache._repeat)
     model = split(Deep())
     for depth in (40, 40, 40, 7, 90, 90):

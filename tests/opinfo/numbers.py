@@ -40,7 +40,7 @@ def variants(name, sample):
         if not places:
             continue
         changes = [] if name.startswith(UNCHECKED) else _changes(sample, convert, places, numbers)
-        # A call is only replayed from its third time.
+        # The first call is decided, and the later ones come from the cache.
         yield _repeated(sample, form, convert, places, [{}, {}, *changes])
 
 

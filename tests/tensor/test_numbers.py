@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from tests.ops.helpers import split
-from tests.tensor.test_replays import use
+from tests.tensor.test_cache import use
 from torch import Tensor
 
 import shardplug

@@ -87,6 +87,8 @@ class Rule:
     reads_numbers: bool = True
     """Whether `prepare` looks at the values of ints and floats."""
 
+    __name__ = "rule"  # for messages, which name an implementation as they would a function
+
     def __call__(self, types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
         runner = cache.runner_for(self, args, kwargs)
         if runner and not (runner._gathered_bytes and _is_too_big(runner)):

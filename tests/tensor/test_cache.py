@@ -1,14 +1,16 @@
 """A repeated call takes a shorter way, in C or in Python, and must give what the first did."""
 
+import functools
 import gc
 import sys
+import types
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import shardplug
-from shardplug import ChunkShardingSpec, full_tensor
+from shardplug import ChunkShardingSpec, full_tensor, rules
 from shardplug._tensor import cache
 from shardplug.testing import assert_equals_dense
 
@@ -85,7 +87,7 @@ def test_adding_a_pending_sum_to_anything():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("way", ["C", "Python"])
-def test_a_replay_that_raises_leaks_nothing_and_leaves_dispatch_on(way, monkeypatch):
+def test_a_repeated_call_that_raises_leaks_nothing_and_leaves_dispatch_on(way, monkeypatch):
     use(way, monkeypatch)
     x, plain = shardplug.ones(ROWS, 2, 2, dtype=torch.int64), torch.ones(2, dtype=torch.int64)
     watched = x, plain, shardplug.layout_of(x), torch.int64
@@ -132,3 +134,44 @@ def test_a_repeated_write_is_noticed_by_guarded_copies(way, monkeypatch):
         write()
         with pytest.raises(shardplug.errors.AliasError):
             copy.clone()
+
+
+@pytest.mark.ranks(2)
+def test_a_rule_decides_once_whichever_way_it_is_reached():
+    asked = []
+
+    def describe(x):
+        asked.append(x.shape)
+        return rules.Dims({x: "ij"}, "ij")
+
+    def plan(x):
+        asked.append("view")
+        return rules.View(shardplug.layout_of(x), torch.ops.aten.alias)
+
+    rule = rules.labelled(torch.sin, describe)
+    shardplug.register_plugin(rule)
+    shardplug.register_plugin(rules.view(torch.positive, plan))
+    x = shardplug.ones(ROWS, 3, 2)
+    for _ in range(3):
+        with shardplug.trace():
+            traced = x.sin()
+        for y in (traced, torch.sin(x), x.sin(), rule((), (x,), {}, None)):
+            assert torch.equal(full_tensor(y), torch.ones(3, 2).sin())
+        assert torch.positive(x).tolist() == x.tolist()
+    assert asked == [(3, 2), "view"]
+
+
+@pytest.mark.ranks(2)
+def test_a_wrapper_around_a_rule_is_never_skipped():
+    rule, heard = rules.elementwise(torch.sin), []
+
+    @functools.wraps(rule)
+    def wrapper(types, args, kwargs, process_group):
+        heard.append(args)
+        return rule(types, args, kwargs, process_group)
+
+    shardplug.register_plugin(types.SimpleNamespace(op=wrapper))
+    x = shardplug.ones(ROWS, 3)
+    for _ in range(3):
+        x.sin()
+    assert len(heard) == 3
