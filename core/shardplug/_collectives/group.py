@@ -21,7 +21,8 @@ from shardplug._layout.ranks import Ranks
 from shardplug._torch import profiling
 from shardplug.errors import CollectiveError, MismatchError
 
-_CHECKS = {"all_gather": "check", "all_to_all": "spot_check"}  # their names, by what carries them
+# What an exchange that only compares the ranks is called in profiles and messages.
+_CHECKS = {"all_gather": "check", "all_to_all": "spot_check"}
 
 _numbers = itertools.count()
 
@@ -29,7 +30,7 @@ observers: list[Any] = []
 """The active Observers, which hear of each collective here and of each call in dispatch."""
 
 requirements: list[Callable[[], None]] = []
-"""What must pass before a Group is made, and so before any tensor is sharded."""
+"""Checks that must pass before a Group is made, and so before any tensor is sharded."""
 
 
 class Group(Ranks):
@@ -172,8 +173,8 @@ class Group(Ranks):
     def _share(self, out: Tensor, copies: Tensor) -> None:
         """Send each rank one of the copies of a spot check's report, and put theirs in `out`.
 
-        A rank that is out of step is most often in an all-gather, and gloo aborts the process if
-        that meets one of another size. Beside an all-to-all it waits, so that `poll` can explain.
+        It is no all-gather, because a rank that is out of step is most often in one, and gloo
+        aborts if two of different sizes meet. This way both wait, and `poll` can explain.
         """
         sizes = [copies.numel() // self.size] * self.size
         self._run("all_to_all", None, out, copies, sizes, sizes)
@@ -245,6 +246,7 @@ class Group(Ranks):
 
 
 def _packed(tensor: Tensor, numel: int) -> Tensor:
+    """The tensor's values in contiguous memory, as a transport needs them."""
     if tensor.numel() != numel:
         raise ValueError(
             f"the sizes describe {numel} elements, but the tensor has {tensor.numel()}"

@@ -1,5 +1,7 @@
 """When to make a spot check. That follows from counts which all ranks share, never from a clock.
 
+A *root* is a module that was given to `shard_module`.
+
 | What is compared | When |
 |---|---|
 | A plain operand of a sharded op | The first and the last in each call of a sharded root |
@@ -38,12 +40,13 @@ from shardplug._plugins.spellings import op_name
 KNOWN = "_shardplug_parameters"
 """The attribute in which a sharded root has its `KnownParameters`."""
 
-_FIRST_USES = 4
-_LONGEST_GAP = 1009  # a prime, so that it falls on another op in each turn of a loop
-# In the middle of a root's call, only one op in so many is heard of, which saves Python's time.
+_FIRST_USES = 4  # of each op, which are all checked
+_LONGEST_GAP = 1009  # uses between checks; as a prime, it hits another place in a loop each time
+# To save Python's time, only every 32nd op is counted in the middle of a root's call. The last few
+# all are, going by the length of the previous call.
 _STRIDE = 32
-_LAST_OPS = 3  # but all of these are, going by the length of the call before
-_IDLE_CALLS = 16  # between searches for new parameters, where nothing suggests that there are any
+_LAST_OPS = 3
+_IDLE_CALLS = 16  # between searches for new parameters, while nothing suggests that there are any
 # On an accelerator, the host reads a check's result only after this many later ones were sent.
 _UNREAD = 2
 
@@ -56,7 +59,7 @@ class RootCall:
     handling: BaseException | None
     """The exception that its caller was handling, if any."""
     progress: dict["SpotChecks", "_Progress"] = field(default_factory=dict)
-    """For each group that it has used."""
+    """What it has done so far in each group that it has used."""
 
 
 @dataclass
@@ -65,10 +68,11 @@ class _Progress:
 
     history: "_History"
     generators: int
-    """Their state at its first op."""
+    """A checksum of the random generators' states at its first op."""
     ops: int = 0
     """How many of its ops had plain operands."""
     latest: tuple["Use", Any] | None = None
+    """Its last op on plain data, with that operand, which is checked when the call returns."""
 
 
 @dataclass
@@ -79,7 +83,7 @@ class _History:
     calls: int = 0
     ops: int = 0
     generators: int | None = None
-    """Their state at the end of the last call."""
+    """A checksum of the random generators' states at the end of the last call."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,7 @@ class SpotChecks:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.skip = [0]
-        """How many of the next ops need not be heard of. Dispatch counts it down."""
+        """How many of the next ops are not counted. It is a list so that C can count it down."""
         self._checksums = report.Checksums(group)
         self.reset()
         _all.add(self)
@@ -120,11 +124,12 @@ class SpotChecks:
         """Whether the program has joined data that differs by rank, and so may seed by rank."""
         self._uses: dict[Any, list[int]] = {}  # for each op, its uses and the next to check
         self._unread: deque[tuple[Tensor, Callable[[], None], list[nn.Module]]] = deque()
-        self._due, self.skip[0] = False, 0
-        self._root_called = False  # with gradients, since the last backward pass
+        self._due = False  # whether the next op on plain data, and not on a parameter, is checked
+        self.skip[0] = 0
+        self._root_called = False  # whether one ran with gradients since the last backward pass
         self._searching = True  # whether this rank looks for new parameters in its next check
-        self._steps = 0
-        self._backward = -1
+        self._steps = 0  # of optimizers
+        self._backward = -1  # the id of the last backward pass that was checked
         self._roots: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
 
@@ -190,7 +195,8 @@ class SpotChecks:
         call.progress[self] = _Progress(history, generators)
         self._due, self._root_called = True, torch.is_grad_enabled()
         history.calls += 1
-        # A search takes 1% of a decoded token. Parameters that differ have mostly just been drawn.
+        # A search costs 1% of a decoded token. So it is mostly skipped in inference, unless random
+        # values were drawn, as they are for most new parameters that could differ.
         idle = generators == history.generators and not torch.is_grad_enabled()
         self._searching = not idle or history.calls % _IDLE_CALLS == 0
         return [call.root]
@@ -214,7 +220,7 @@ class SpotChecks:
         self._check("return", place, use.plain_in([operand]), use.device, [], drew)
 
     def gradient(self, grad: Tensor) -> None:
-        """Hear of a plain gradient that enters sharded work."""
+        """Check the first plain gradient that enters sharded work in each backward pass."""
         if (backward := _torch.backward_id()) > self._backward and not _torch.is_traced(grad):
             # A wrapper such as PEFT's calls the root's `forward`, which runs none of its hooks.
             roots = [] if self._root_called else list(self._roots)
@@ -224,7 +230,7 @@ class SpotChecks:
             self._check("backward", place, [grad], grad.device, roots)
 
     def stepping(self) -> None:
-        """Hear of an optimizer step on the group's shards."""
+        """Count an optimizer step on the group's shards."""
         self.read()
         self._steps += 1
         self._due = True
@@ -245,6 +251,7 @@ class SpotChecks:
         roots: list[nn.Module],
         drew: bool = False,
     ) -> None:
+        """Compare the tensors, and look for new parameters in `roots`. It is a collective."""
         if device.type == "meta" or _torch.transforming() or self.group.health.broken:
             return
         new = self._searching and any(vars(root)[KNOWN].new_ones(root) for root in roots)

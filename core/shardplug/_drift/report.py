@@ -39,7 +39,7 @@ class Facts(NamedTuple):
     stage: str
     """Whether it is at an op, at a module's return or in a backward pass."""
     place: str
-    """The same in more words. They are not compared, since an op's name may hold an address."""
+    """Where it is, for messages. It is not compared, since an op's name may hold an address."""
     tensors: list[str]
     """The dtype and shape of each tensor."""
     steps: int
@@ -52,7 +52,7 @@ class Facts(NamedTuple):
 
 
 class Checksums:
-    """The first round of a check on the CPU. Ranks that agree bit for bit need no reports."""
+    """The quick first round of a check on the CPU. Ranks that agree bit for bit send no reports."""
 
     _UNSURE = bytes(8)
     _MOST_BYTES = 2**21  # of a tensor; a fingerprint reads only part of a larger one
@@ -64,7 +64,7 @@ class Checksums:
         self._tensors = [torch.frombuffer(x, dtype=torch.uint8) for x in (self._all, self._mine)]
 
     def agree(self, facts: object, tensors: Sequence[Tensor], sure: bool) -> bool:
-        """Whether all ranks are `sure`, and have the same facts and bits."""
+        """Whether all ranks have the same facts and bits. A rank that is not `sure` vetoes that."""
         mine = self._UNSURE
         if sure and all(x.is_cpu and x.nbytes <= self._MOST_BYTES for x in tensors):
             sums = [checksum(x) for x in tensors]

@@ -25,6 +25,7 @@ from shardplug.errors import UnsupportedOpError
 Handler = Callable[..., Any]
 _T: Any = Tensor
 
+# The local tensor gives the right answer to these.
 _LOCAL = {
     *(_T.element_size, _T.get_device, torch.get_device, _T.is_signed, torch.is_signed),
     *(_T.is_floating_point, torch.is_floating_point, _T.is_complex, torch.is_complex),
@@ -35,6 +36,7 @@ _LOCAL = {
     _T.requires_grad_,
     *_torch.LOCAL_FACTS,
 }
+# These need the whole tensor's shape or strides, which a meta tensor supplies.
 _GLOBAL = {
     *(_T.numel, torch.numel, _T.nelement, _T.nbytes.__get__, _T.__len__, _T.ndimension),
     *(_T.stride, _T.is_contiguous, _T.dim_order, _T.is_same_size, torch.is_same_size),
@@ -57,12 +59,12 @@ def handler_for(func: Any) -> Handler | None:
 
 
 def answer_alike(wrapper: Any, func: Any) -> None:
-    """Give a wrapper, which has taken `func`'s place in torch, the same answer."""
+    """Handle a wrapper, which has taken `func`'s place in torch, as `func` is handled."""
     _SPECIAL[wrapper] = _SPECIAL[func]
 
 
 def locally(func: Handler) -> Handler:
-    """`func`, seeing local tensors."""
+    """Wrap `func` to run with dispatch off, so that it sees local tensors."""
 
     def handler(*args: Any, **kwargs: Any) -> Any:
         with as_local():
@@ -71,7 +73,7 @@ def locally(func: Handler) -> Handler:
     return handler
 
 
-_meta = cached(Layout.meta)  # making one costs more than the read
+_meta = cached(Layout.meta)  # making a meta tensor costs more than reading its attribute
 
 
 def _globally(func: Handler) -> Handler:
@@ -82,7 +84,7 @@ def _globally(func: Handler) -> Handler:
 
 
 def aliasing(get: Handler) -> Handler:
-    """`get`, which returns an alias of a local tensor, for a sharded or partial one."""
+    """Wrap `get`, which returns an alias of a tensor, so that the alias keeps its class."""
 
     def handler(input: Tensor) -> Tensor:
         with as_local():
@@ -96,7 +98,8 @@ def aliasing(get: Handler) -> Handler:
 
 def _detach_in_place(input: Tensor) -> Tensor:
     with as_local():
-        # Many results are views of a local tensor, where the dense ones are not views.
+        # Torch refuses to detach a view in place, but only a view of a sharded tensor is one in
+        # the dense program too.
         if type(input._base) is Tensor:
             _torch.swap_contents(input, input.detach())
         return input.detach_()

@@ -46,14 +46,14 @@ def map_tensors(func: Callable[[Any], Any], value: Any) -> Any:
 
 
 def copied(value: Any) -> Any:
-    """Nested arguments in new lists and dicts, which the caller's later changes do not reach."""
+    """A copy of the lists and dicts in nested arguments, which the caller may change later."""
     if type(value) is dict:
         return {key: copied(item) for key, item in value.items()}
     return type(value)(map(copied, value)) if type(value) in (list, tuple) else value
 
 
 def written(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> list[Any]:
-    """The arguments that a call declares it will write: by schema, by name or by `inplace=True`."""
+    """The tensors that a call writes, going by the op's schema, its name or `inplace=True`."""
     places = written_places(func) or ([(0, "input")] if kwargs.get("inplace") else [])
     values = [args[at] if at < len(args) else kwargs.get(name) for at, name in places]
     return list(tensors_in(values))

@@ -1,4 +1,7 @@
-"""From a torch call on sharded or partial tensors to the implementation that serves it."""
+"""From a torch call on sharded or partial tensors to the implementation that serves it.
+
+docs/architecture.md follows one call through this file.
+"""
 
 import functools
 from typing import Any
@@ -58,8 +61,7 @@ def _torch_function(cls: type, func: Any, types: Args, args: Args = (), kwargs: 
 
 
 def _serve_guarded(call: Call) -> Any:
-    arguments = call.args, call.kwargs
-    return guards.call_guarded(lambda: _serve_sharded(call), arguments, not call.is_op)
+    return guards.call_guarded(lambda: _serve_sharded(call), (call.args, call.kwargs), call.is_op)
 
 
 def _serve_partial(call: Call) -> Any:

@@ -27,13 +27,15 @@ def note_writes(func: Any, args: Args, kwargs: Kwargs) -> None:
 
 
 def _stamp(tensor: Tensor) -> tuple[object, ...]:
-    """What changes when a tensor is written, or is given other memory."""
+    """A value that changes whenever a tensor is written, or is given other memory."""
     with _torch.as_local():
         storage = tensor.untyped_storage()
         return _torch.version(tensor), storage, getattr(storage, "shardplug_writes", 0)
 
 
 class _Guard:
+    """Links a copy to the base of which it should have been a view."""
+
     def __init__(
         self, copy: ShardedTensor, base: ShardedTensor, name: str, write_back: WriteBack | None
     ) -> None:
@@ -51,7 +53,7 @@ class _Guard:
             )
 
     def pass_on(self, tracked: bool) -> None:
-        """If the copy has just been written, write the base too."""
+        """If the copy has just been written, write the base too, with autograd if `tracked`."""
         if _stamp(self.copy) == self.stamps[0]:
             return
         if self.write_back is None:
@@ -65,7 +67,7 @@ class _Guard:
 
 
 class GuardedTensor(ShardedTensor):
-    """A guarded copy, or a view of one. As a subclass, it hears first of every call that has it."""
+    """A guarded copy, or a view of one. Torch dispatches to a subclass before its parent."""
 
     is_guarded_copy = True
     _guard: _Guard
@@ -92,14 +94,14 @@ def _put_under(alias: Any, guard: _Guard) -> GuardedTensor:
     return alias
 
 
-def call_guarded(call: Callable[[], Any], arguments: Any, is_attribute: bool) -> Any:
-    """Make a call that has guarded arguments."""
+def call_guarded(call: Callable[[], Any], arguments: Any, is_op: bool) -> Any:
+    """Make a call. Check its guarded arguments before it, and pass on their writes after it."""
     guarded = [x for x in tensors_in(arguments) if isinstance(x, GuardedTensor)]
-    for x in () if is_attribute else guarded:
+    for x in guarded if is_op else ():
         x._guard.check()
     result = call()
     for x in guarded:
-        if not is_attribute:
+        if is_op:
             x._guard.pass_on(x.requires_grad)
         guard_views(result, x)
     return result

@@ -73,7 +73,7 @@ def set_(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def resize_as(input: Tensor, the_template: Tensor, *, memory_format: Any = None) -> Tensor:
-    """Only the template's shape is needed. Dispatch would resize a view of a partial tensor."""
+    """`input.resize_as_(...)`, as `resize_`. Dispatch would resize only a view of a partial."""
     if memory_format is torch.preserve_format:
         raise UnsupportedOpError(
             "resize_as_ cannot preserve a memory format where a tensor is sharded or partial. "
@@ -83,7 +83,7 @@ def resize_as(input: Tensor, the_template: Tensor, *, memory_format: Any = None)
 
 
 def is_set_to(x: Tensor, tensor: Tensor) -> bool:
-    """Ranks compare their answers, since empty parts of different views can look alike."""
+    """The ranks compare their answers, since empty parts of different views can look alike."""
     with as_local():
         same = x.is_set_to(tensor)
     one, other = layout_of(x), layout_of(tensor)
@@ -128,7 +128,8 @@ def _replace(action: str, x: ShardedTensor, value: Tensor, assign: Callable[...,
 
 
 def _is_referred_to(x: ShardedTensor) -> bool:
-    """Whether a graph or a view has `x`, or it is a gradient. Garbage may linger on some ranks."""
+    """Whether a graph or a view refers to `x`, or it is a gradient."""
+    # The ranks compare answers, since uncollected garbage may refer to it on only some of them.
     return not x.is_leaf or any(x._layout.group.exchange(_torch.TensorBase._use_count(x) > 1))
 
 
@@ -170,7 +171,7 @@ def _leave_graphs(x: ShardedTensor) -> None:
     if not x.requires_grad or x.is_inference():
         return
     with as_local(), torch.inference_mode(False):
-        # The graphs keep what `x` was, which `other` is after the swap.
+        # Older graphs refer to the contents of `x`, which the swap moves into `other`.
         other = x.detach().requires_grad_()
         if x.grad_dtype != x.dtype:
             other.grad_dtype = x.grad_dtype
@@ -186,7 +187,10 @@ def _refuse_old_graph(grad: Tensor) -> NoReturn:
 
 
 def _in_place_view(method: Any) -> Any:
-    """Plugins serve these, but autograd follows them only where it records them."""
+    """Wrap an in-place view, such as `t_`, for a trained tensor while autograd is not recording.
+
+    The change of layout would then go unnoticed by older graphs, and by the tensor's gradient.
+    """
 
     @functools.wraps(method)
     def call(x: ShardedTensor, *args: Any, **kwargs: Any) -> Any:

@@ -63,7 +63,7 @@ def refuse_transforms() -> None:
 
 def _move(x: Tensor, group: Group, forward: _Function, backward: _Function) -> Tensor:
     refuse_transforms()
-    if _torch.mode_may_replay():
+    if _torch.mode_may_replay() and not _torch.is_traced(x):
         with _torch.unwatched():  # a move writes to its buffers, so the mode must not keep them
             return _move(x, group, forward, backward)
     if not (x.requires_grad and torch.is_grad_enabled()):

@@ -14,7 +14,7 @@ _ACCUMULATE_IN_OUT = {torch.sum, torch.nansum, torch.mean, torch.prod, torch.cum
 
 
 def into(out: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    """Compute, then copy. A plain destination gets the whole value."""
+    """Make the call without `out`, and copy its result there. A plain `out` gets all of it."""
     targets = list(tensors_in(out))
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in((out, args, kwargs))):
         raise RuntimeError(

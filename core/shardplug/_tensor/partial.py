@@ -1,4 +1,4 @@
-"""A sum over ranks that has not been taken yet."""
+"""PartialTensor: a sum over the ranks that has not been all-reduced yet."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +17,8 @@ _data = _torch.TensorBase.data.__get__
 class _Sum:
     """The memory that a PartialTensor and its views share.
 
-    The sum is taken in this memory, behind autograd's back. That is sound because nothing else has
-    seen the memory, and because a term's gradient is the sum's gradient.
+    The all-reduce overwrites this memory, and autograd is not told. That is safe because nothing
+    else has seen the memory, and because a term's gradient equals the sum's gradient.
     """
 
     __slots__ = ("data", "group", "pending", "wide")
@@ -27,7 +27,7 @@ class _Sum:
         self.data = _data(term)
         self.group = group
         self.pending = True
-        #: The term to add up in float32, if the ranks' terms or their running sum may overflow.
+        #: What to all-reduce in float32 instead, if the terms or their running sum may overflow.
         self.wide = self.data if may_overflow(term) else None
 
     def reduce(self) -> None:
@@ -48,7 +48,7 @@ class _Sum:
 
 
 def may_overflow(term: Tensor) -> bool:
-    """Whether a term is guarded against overflow. On an accelerator, looking would stall it."""
+    """Whether to look for overflow in a term. On an accelerator, that would make the host wait."""
     return term.dtype is torch.float16 and term.is_cpu
 
 
@@ -91,12 +91,12 @@ class PartialTensor(Tensor):
 
     def as_subclass(self, cls: Any) -> Any:
         with _torch.as_local():
-            self._sum.reduce()  # no other class would
+            self._sum.reduce()  # since the new class would not know that it is pending
             return super().as_subclass(cls)
 
     def local_tensor(self) -> Tensor:
-        """A copy of this rank's term, with no gradient. A taken sum is all on the first rank."""
-        # A term's gradient must be the same on every rank, which work on one term would not give.
+        """A copy of this rank's term, with no gradient. After the sum, rank 0 has all of it."""
+        # All terms must get the same gradient, and work on each rank's own would break that.
         with _torch.as_local():
             term = self.detach()
             return term.clone() if self._sum.pending else moves.to_partial(term, self._sum.group)
@@ -154,7 +154,7 @@ _QUOTIENTS = _spellings("div div_ divide true_divide __truediv__ __itruediv__")
 
 
 def keep_pending(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Apply `func` to the terms if that commutes with their sum. Else NotImplemented."""
+    """Apply `func` to this rank's term if it commutes with the sum, or return NotImplemented."""
     x = args[0] if args else None
     if type(x) is not PartialTensor or not x._sum.pending:
         return NotImplemented
@@ -191,7 +191,7 @@ def _commutes(func: Any, x: PartialTensor, rest: tuple[Any, ...], kwargs: dict[s
 
 
 def _is_moderate(factor: Any) -> bool:
-    """An extreme factor, such as a mask's, could push the terms out of range and not their sum."""
+    """An extreme factor, such as a mask's, could overflow the terms although their sum fits."""
     return type(factor) in (int, float) and (factor == 0 or 2**-24 <= abs(factor) <= 2**24)
 
 
@@ -202,6 +202,7 @@ def _is_more_than_a_shape(item: Any) -> bool:
 
 
 def _derived(result: Tensor, x: PartialTensor) -> Tensor:
+    """The result of an op on `x`, as a PartialTensor. A view shares the sum of `x`."""
     if result is x:
         return x
     state = x._sum
@@ -209,5 +210,5 @@ def _derived(result: Tensor, x: PartialTensor) -> Tensor:
         result = _private(result)
         state = _Sum(result, state.group)
     if not result.ndim:
-        state.reduce()  # torch reads a 0-dim tensor as a number, such as `alpha=`, without asking
+        state.reduce()  # torch may read a 0-dim tensor as a number, and bypass dispatch
     return tag(result, state)

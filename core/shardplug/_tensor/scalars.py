@@ -32,7 +32,10 @@ def with_numbers(func: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] |
 
 
 def _as_number(value: Any, is_number: bool, flags: bool) -> Any:
-    """Without `flags`, a bool tensor stays: torch's parser may take it for a dim, never a flag."""
+    """`value` as a Python number, if it stands for one. Tensors count only if `is_number`.
+
+    Without `flags`, a bool tensor is kept, as torch's parser reads it as a dim and never as a flag.
+    """
     kind = type(value)
     if kind in _USUAL:
         return value

@@ -1,4 +1,4 @@
-"""ShardedTensor, and the ways between it, local tensors and plain values."""
+"""ShardedTensor, and the conversions between it, local tensors and plain tensors."""
 
 from dataclasses import replace
 from typing import Any, NoReturn, Self
@@ -99,7 +99,7 @@ class ShardedTensor(Tensor):
         Several shards are joined along the split dim. Those of a grid are flattened and joined.
         """
         with as_local():
-            return _current(self).view(self.shape)
+            return _up_to_date(self).view(self.shape)
 
     def local_shards(self) -> list[Shard]:
         """This rank's shards, as views."""
@@ -121,6 +121,7 @@ class ShardedTensor(Tensor):
         return self._gather_to(*args, **kwargs)
 
     def _is_given_an_index(self, *args: Any, **kwargs: Any) -> bool:
+        """Tell `gather(dim, index)` from `gather(dst, out)`, where `out` may be integers too."""
         if kwargs.keys() & {"dim", "index", "sparse_grad"}:
             return True
         integers = (torch.int32, torch.int64)
@@ -132,7 +133,7 @@ class ShardedTensor(Tensor):
             if (args[1].shape, args[1].dtype) == (self.shape, self.dtype):
                 raise TypeError("on one rank, gather(0, x) is ambiguous: write index= or out=")
             return True
-        return all(group.exchange(index))
+        return all(group.exchange(index))  # only one rank would pass `out`
 
     def _gather_to(
         self,
@@ -184,14 +185,14 @@ def _refuse_stale_graph(grad: Tensor) -> NoReturn:
 
 
 def tag(local: Tensor, layout: Layout) -> ShardedTensor:
-    """Turn a local tensor, which no caller may hold as a plain one, into a ShardedTensor."""
+    """Turn a local tensor into a ShardedTensor, in place. Nobody may still use it as plain."""
     local.__class__ = ShardedTensor
     local._layout = layout  # type: ignore[attr-defined]
     return local  # type: ignore[return-value]
 
 
 def layout_of(x: object) -> Layout | None:
-    """The layout of a ShardedTensor, or of the one that a rule's stand-in stands for. Else None."""
+    """The layout of a ShardedTensor, or of the meta tensor that a rule sees for one. Else None."""
     return x._layout if isinstance(x, ShardedTensor) else getattr(x, "_stands_for", None)
 
 
@@ -199,7 +200,7 @@ def full_tensor(x: Tensor) -> Tensor:
     """A plain copy of a sharded or partial tensor, or a plain tensor itself. Differentiable."""
     if isinstance(x, ShardedTensor):
         with as_local():
-            return moves.all_gather(_current(x), x._layout)
+            return moves.all_gather(_up_to_date(x), x._layout)
     if isinstance(x, PartialTensor):
         with as_local():
             x._sum.reduce()
@@ -233,7 +234,7 @@ def from_layout(local: Tensor, layout: Layout) -> ShardedTensor:
     result = retag(local, layout)
     with as_local():
         if isinstance(local._base, ShardedTensor) and not result._is_view():
-            # Autograd must follow a later write to its base, even if neither is tracked yet.
+            # It aliases a sharded tensor. As a view, it lets autograd follow a later write to that.
             result = tag(moves.in_memory_order(local.view(local.shape), layout), result._layout)
         if result._is_view():
             vars(result)["_wraps_local"] = True
@@ -243,8 +244,8 @@ def from_layout(local: Tensor, layout: Layout) -> ShardedTensor:
 def unwrapped(result: Any, arguments: Any) -> Any:
     """An implementation's result, without the views that `from_layout` made of new tensors.
 
-    Such a view keeps its local tensor's history in step with later writes. Nothing needs that once
-    the implementation has returned, and a view would lose its hooks at a write in place.
+    `from_layout` returns a view, so that autograd follows later writes to the local tensor. None
+    comes once the implementation has returned, and a view loses its hooks at a write in place.
     """
 
     def unwrap(out: Tensor) -> Tensor:
@@ -264,7 +265,7 @@ def no_view(x: Tensor) -> Tensor:
 
 
 def retag(local: Tensor, layout: Layout) -> ShardedTensor:
-    """A new ShardedTensor over `local`, whatever its class."""
+    """A new ShardedTensor that aliases `local`, which keeps its own class."""
     with as_local():
         if local.shape != layout.local_shape:
             raise ValueError(
@@ -295,7 +296,7 @@ def _copy_as(x: Tensor, layout: Layout) -> Tensor:
         raise mixed_groups("move a tensor", group, layout.group)
     with as_local():
         if isinstance(x, ShardedTensor):
-            return moves.redistribute(_current(x), x._layout, layout)
+            return moves.redistribute(_up_to_date(x), x._layout, layout)
         if isinstance(x, PartialTensor) and x.is_pending:
             if x._sum.wide is None:
                 return moves.reduce_scatter(x, layout)
@@ -303,8 +304,9 @@ def _copy_as(x: Tensor, layout: Layout) -> Tensor:
         return moves.take_local(x, layout)
 
 
-def _current(x: ShardedTensor) -> ShardedTensor:
-    if type(x) is not ShardedTensor:
+def _up_to_date(x: ShardedTensor) -> ShardedTensor:
+    """Return `x`, or raise if it is a guarded copy that no longer matches its base."""
+    if x.is_guarded_copy:
         x._guard.check()  # type: ignore[attr-defined]
     return x
 

@@ -1,4 +1,4 @@
-"""Calls that need the values of their partial tensors."""
+"""Calls that need the values of their partial tensors, and so must all-reduce them first."""
 
 from typing import Any
 

@@ -15,7 +15,7 @@ from shardplug.rules._dims import Dims, Label
 
 @dataclass(frozen=True)
 class Operand:
-    """One tensor argument."""
+    """One tensor argument, as a meta tensor with its labels and its present layout."""
 
     meta: Tensor
     labels: Sequence[Label]
@@ -30,7 +30,7 @@ class Operand:
         return Layout(self.meta.shape, self.labels.index(label), split)
 
     def splits(self) -> Iterator[tuple[Label, Split]]:
-        """The choices under which none of its data changes owner."""
+        """Each label and split under which none of this operand's data changes owner."""
         layout = self.layout
         if layout and layout.split and layout.dim is not None:
             for label in self.labels[layout.dim : layout.dim + 1]:
@@ -40,7 +40,7 @@ class Operand:
                     yield label, Split([(size, layout.split.owners[0])], layout.group)
 
     def cost(self, label: Label, split: Split) -> int:
-        """The bytes that all ranks send to bring it into that layout."""
+        """The bytes that all ranks would send to cut this operand as the choice needs."""
         if self.layout is None or self.aligned:
             return 0
         if target := self.under(label, split):
@@ -72,7 +72,7 @@ def choose(
         if label in dims.summed:
             elements = math.prod(sizes.get(out, 1) for out in dims.labels_of(0) or ())
             total += 2 * (group.size - 1) * elements * operands[0].meta.itemsize
-        # Between equal moves, the one that shares out the work best.
+        # This fraction breaks ties, in favour of the split that shares the work most evenly.
         return total + max(split.sizes) / max(split.length, 1)
 
     held = {label for x in operands if x.layout for label in x.labels}
@@ -95,6 +95,7 @@ def _sizes(name: str, operands: Sequence[Operand]) -> dict[Label, int]:
 
 
 def _is_free(label: Label, dims: Dims, operands: Sequence[Operand]) -> bool:
+    """Whether the op can work on each part of this label's dim by itself."""
     if any(x.labels.count(label) > 1 or (x.written and label not in x.labels) for x in operands):
         return False
     if label in dims.summed:

@@ -22,19 +22,19 @@ class Dims:
     output: Labels = ()
     """The labels of every output."""
     outputs: Sequence[Labels | None] | None = None
-    """Or those of each in turn. None marks a placeholder that is the same on all ranks."""
+    """The labels of each output in turn, instead. None marks one that is the same on all ranks."""
     summed: Collection[Label] = ()
     """Labels that the op sums over. Splitting one gives a PartialTensor."""
     added: Sequence[Tensor | None] = ()
     """Inputs that are added after that sum, and so must be counted once."""
     aligned: Sequence[Tensor] = ()
-    """Sharded inputs with no labels that are passed as they are: `layout_of` showed them to fit."""
+    """Unlabelled sharded inputs to pass unmoved, once `layout_of` has shown that they fit."""
     like: Tensor | None = None
     """The input whose order in memory the outputs take. With none, they are contiguous."""
     pad: bool = False
     """Whether a rank that holds nothing must run on a slice of zeros, to get the right shape."""
     view: bool | None = None
-    """Whether the dense outputs are views of a temporary, if those of a shard may differ."""
+    """Whether the dense outputs are views. Set it if the kernel may decide otherwise on a shard."""
 
     def labels_of(self, output: int) -> Labels | None:
         """The labels of one output."""
