@@ -8,6 +8,8 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from shardplug import _moved  # noqa: F401 (it installs an import hook)
+
 # A script may call `init_process_group` before it uses a name, and that must survive restarts too.
 if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
     import_module("shardplug._collectives.rendezvous").install()

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 import shardplug_testing
 
+__path__: list[str] = []  # so that Python asks `_moved` for the submodules that old pickles name
+
 if TYPE_CHECKING:
     from shardplug_testing import *  # noqa: F403
 else:

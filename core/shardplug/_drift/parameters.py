@@ -37,7 +37,7 @@ class KnownParameters:
             return {}
         rank_local = rank_local_modules(root).values()
         skipped = self._ids | {id(x) for module in rank_local for x in module.parameters()}
-        new = {
+        new: dict[str, Tensor] = {
             path: x
             for path, x in root.named_parameters()
             if id(x) not in skipped and path not in self.exempt and fingerprint.can_read(x)

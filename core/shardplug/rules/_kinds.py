@@ -15,6 +15,7 @@ from shardplug._tensor.sharded import layout_of
 from shardplug._tensor.sums import reduced
 from shardplug.rules._arguments import named_arguments, parameter_names
 from shardplug.rules._dims import Dims, Label, broadcast
+from shardplug.rules._elementwise import elementwise  # noqa: F401 (old pickles look for it here)
 from shardplug.rules._labelled import Describe, Op, prepare
 
 

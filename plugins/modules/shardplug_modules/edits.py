@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -80,11 +81,15 @@ class Editor:
         for each in module.modules():
             for state in (vars(each), *vars(each).values()):
                 if isinstance(state, dict | set):
-                    self._undo.callback(state.update, state.copy())
-                    self._undo.callback(state.clear)  # callbacks run in reverse, so this is first
+                    self._undo.callback(_restore, state, state.copy())
 
     def _swap_back(self, parameter: Tensor, original: Tensor) -> None:
         try:
             swap_tensors(parameter, original)
         except RuntimeError:
             self.rebind(parameter, original)
+
+
+def _restore(state: Any, saved: Any) -> None:
+    state.clear()
+    state.update(saved)

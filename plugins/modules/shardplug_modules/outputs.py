@@ -60,5 +60,5 @@ def _resharded(x: Tensor, layout: Layout) -> Tensor:
 
 @cached
 def _layout_for(rule: _Rule, shape: Size) -> Layout:
-    assert rule.spec is not None
+    assert rule.spec is not None and rule.group is not None
     return Layout.of(rule.spec, shape, rule.group)
