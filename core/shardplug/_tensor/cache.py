@@ -55,7 +55,8 @@ def allow_repeats(
         key = call_key(func, args, kwargs, rule.reads_numbers)
     if key not in _cache:
         may_write = bool(written_places(func) or kwargs.get("inplace", False) is not False)
-        remember(_cache, key, _Repeat(runner, watcher, watcher and watcher.skip, may_write))
+        skip = watcher.skip if watcher else None
+        remember(_cache, key, _Repeat(runner, watcher, skip, may_write))
 
 
 def clear() -> None:

@@ -57,7 +57,8 @@ class _LabelledRunner(Runner):
         self.name, self.dims, self.operands = name, dims, operands
         self.group = next(x.layout.group for x in operands if x.layout)
         choice = choose(name, dims, operands, self.group)
-        self.label, self.split = choice or (None, None)
+        self.label = choice[0] if choice else None
+        self.split = choice[1] if choice else None
         #: For each operand, the layout that the op needs, or None if it needs all of it.
         self.targets = [choice and x.under(*choice) for x in operands]
         self.summed = choice is not None and self.label in dims.summed
