@@ -24,7 +24,6 @@ RUNS = {
     "allreduce": (ON_RANKS, "allreduce.py"),
     "decode": (ON_RANKS, "decode.py"),
     "training": (ON_RANKS, "training.py"),
-    "fused": (ON_RANKS, "training.py --fused"),
     "checks": (ON_RANKS, "checks.py"),
     "embedding": (ON_RANKS, "embedding.py"),
     "bfloat16": (ON_RANKS, "decode.py --dtype bfloat16 --rounds 5"),

@@ -55,7 +55,7 @@ def main() -> None:
     for transport in ("shm", "gloo"):
         works: dict[str, Any] = {
             "a decoded token": (llama.build(30, 49152).eval(), decoder),
-            "a training step": (llama.build(8, 1024), lambda model: trainer(model, fused=True)),
+            "a training step": (llama.build(8, 1024), trainer),
         }
         for work, (dense, start) in works.items():
             turns = {

@@ -1,9 +1,8 @@
 """One AdamW step of an 8-layer Llama, on a batch of 2 x 64 tokens.
 
-    shardplug run -n 2 benchmarks/training.py [--fused]
+    shardplug run -n 2 benchmarks/training.py
 
-Every contender has torch's default AdamW, which shardplug runs fused. With --fused they all ask for
-that kernel, which leaves only the sharding to compare.
+Every contender passes `fused=True`, which leaves only the sharding to compare.
 """
 
 import os
@@ -16,14 +15,14 @@ import llama
 import torch
 
 
-def trainer(model: Any, fused: bool | None = None) -> Callable[[], float]:
+def trainer(model: Any) -> Callable[[], float]:
     """A function that makes one step and returns the loss."""
     ids = torch.randint(1024, (2, 64), generator=torch.Generator().manual_seed(0))
     by_class = defaultdict(list)  # the fused kernel cannot take DTensors beside plain tensors
     for parameter in model.parameters():
-        by_class[type(parameter) if fused else None].append(parameter)
+        by_class[type(parameter)].append(parameter)
     groups = [{"params": parameters} for parameters in by_class.values()]
-    optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=fused)
+    optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=True)
 
     def step() -> float:
         loss = model(ids, labels=ids, use_cache=False).loss
@@ -36,15 +35,13 @@ def trainer(model: Any, fused: bool | None = None) -> Callable[[], float]:
 
 
 def main() -> None:
-    parser = harness.options(__doc__, rounds=25)
-    parser.add_argument("--fused", action="store_const", const=True, help="AdamW(fused=True)")
-    args = parser.parse_args()
+    args = harness.options(__doc__, rounds=25).parse_args()
     os.environ["SHARDPLUG_FALLBACK"] = "error"
     steps, losses = {}, {}
 
     def run(model: Any) -> float:
         if model not in steps:
-            steps[model], losses[model] = trainer(model, args.fused), []
+            steps[model], losses[model] = trainer(model), []
         return 1000 * harness.seconds(lambda: losses[model].append(steps[model]()))
 
     dense = llama.build(layers=8, vocabulary=1024)
@@ -52,8 +49,7 @@ def main() -> None:
     first, *others = losses.values()
     for other in others:
         torch.testing.assert_close(other, first, rtol=1e-3, atol=1e-3)
-    work = "Training step, all with `fused=True`" if args.fused else "Training step"
-    harness.report([harness.Result(work, "ms", samples)], args.json)
+    harness.report([harness.Result("Training step", "ms", samples)], args.json)
 
 
 if __name__ == "__main__":

@@ -69,7 +69,8 @@ def summed_loss(model, batch):
 
 
 def dense_optimizer(model):
-    return torch.optim.SGD([*model.bottom.parameters(), *model.top.parameters()], DENSE_LR, 0.9)
+    parameters = [*model.bottom.parameters(), *model.top.parameters()]
+    return torch.optim.SGD(parameters, DENSE_LR, 0.9, fused=True)
 
 
 def descend(loss, *optimizers):

@@ -56,7 +56,7 @@ def main():
     batch, question = training_batch(tokenizer), next(iter(FACTS))
     say(f"> {question}\nbefore: {ask(model, tokenizer, question)}")
 
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-4)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-4, fused=True)
     for step in range(args.steps):
         loss = model(**batch).loss
         loss.backward()

@@ -38,7 +38,7 @@ def main() -> None:
     group = shardplug.group_of()
     model, inputs, targets = build()
     shardplug.shard_module(model, shardplug.auto_plan(model))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, fused=True)
 
     # "order" and "position" say which samples come next. Shuffling and dropout need the generator.
     state = {"model": model, "optimizer": optimizer, "step": 0}

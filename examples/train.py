@@ -67,7 +67,7 @@ def plan(ranks: int) -> shardplug.ShardingPlan:
 def train(model: nn.Module, steps: int) -> list[float]:
     """The same loop serves the dense model and the sharded one."""
     torch.manual_seed(1)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
     losses = []
     for _ in range(steps):
         start, stride = torch.randint(VOCABULARY, (16, 1)), torch.randint(1, 4, (16, 1))

@@ -12,7 +12,7 @@ from shardplug import _moved  # noqa: F401 (it installs an import hook)
 
 # A script may call `init_process_group` before it uses a name, and that must survive restarts too.
 if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
-    import_module("shardplug._collectives.rendezvous").install()
+    import_module("shardplug._patches.restarts").install()
 
 # The names that a command may need before it imports torch.
 _WITHOUT_TORCH = {

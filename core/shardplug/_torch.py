@@ -15,7 +15,8 @@ from torch._library.effects import EffectType
 from torch._prims_common import canonicalize_dim
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad, function
-from torch.utils import _python_dispatch
+from torch.optim.optimizer import _foreach_supported_types
+from torch.utils import _foreach_utils, _python_dispatch
 
 # Inside this context a ShardedTensor is just its local tensor.
 as_local: Any = torch._C.DisableTorchFunctionSubclass
@@ -33,6 +34,9 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 TensorBase: Any = torch._C.TensorBase
 # Some gradients, such as that of `sgn`, are zeros that have no memory.
 is_lazy_zeros: Callable[[Tensor], bool] = TensorBase._is_zerotensor
+
+# Optimizers and gradient clipping default to foreach ops only for the classes in these lists.
+FOREACH_TYPES: tuple[Any, ...] = _foreach_supported_types, _foreach_utils._foreach_supported_types
 
 # The `ctx` of a custom Function, which is also its node in the autograd graph.
 FunctionNode: Any = function.BackwardCFunction
@@ -78,27 +82,6 @@ def tracking() -> bool:
     return torch.is_grad_enabled() or forward_ad._current_level >= 0 or _in_torch_func()
 
 
-def wrap_transform_entries(wrap: Callable[[Any], Any]) -> None:
-    """Wrap the functions by which `torch.func` takes an argument, without asking its class."""
-    from torch._functorch import eager_transforms, vmap
-
-    wrap_function(vmap, "_add_batch_dim", wrap)
-    wrap_function(eager_transforms, "_wrap_for_grad", wrap)
-
-
-def wrap_adam(wrap: Callable[[Any], Any]) -> None:
-    """Wrap the function that makes a step of Adam or AdamW."""
-    wrap_function(sys.modules["torch.optim.adam"], "adam", wrap)
-
-
-def wrap_function(module: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-    """Replace a function of one of torch's modules by `wrap(function)`."""
-    original = getattr(module, name)
-    setattr(module, name, wrap(original))
-    # The compiler traces only plain tensors, so it goes straight to torch's function.
-    getattr(module, name)._torchdynamo_inline = original
-
-
 def is_engines_own(func: Any) -> bool:
     """Whether this is a kernel of a built-in backward, which a dispatch mode is passing on."""
     if type(func) is not torch._ops.OpOverload or func.namespace != "aten":
@@ -106,17 +89,6 @@ def is_engines_own(func: Any) -> bool:
     node = torch._C._current_autograd_node()
     in_mode = _python_dispatch.is_in_torch_dispatch_mode()
     return in_mode and node is not None and not isinstance(node, FunctionNode)
-
-
-def wrap_seeds(convert: Callable[[Any], Any]) -> None:
-    """Convert the gradients that are given to `backward` and `autograd.grad`."""
-    check = torch.autograd._make_grads
-
-    @functools.wraps(check)
-    def converting(outputs: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
-        return check(outputs, tuple(map(convert, grads)), *args, **kwargs)
-
-    torch.autograd._make_grads = converting
 
 
 def exclude_from_compiler(package: str, classes: list[Any], codes: list[types.CodeType]) -> None:

@@ -1,8 +1,13 @@
-"""Tells an error that every rank met from one that a rank met alone.
+"""Notices when the ranks of a group are out of step, so that they raise instead of hanging.
 
-The first kind is harmless. After the second, the ranks' collectives no longer pair up, so the group
-is broken for good. Faults are posted in the process group's store, which costs nothing until one
-happens or a wait grows long.
+An error that every rank raised is harmless. After one that only some ranks raised, the collectives
+no longer pair up, so the group is broken for good. To tell the two apart, each rank counts its
+collectives and its errors, and posts the counts in the process group's store. The store is used
+only after an error or during a long wait. Its keys are:
+
+    fault/RANK  that rank's number of errors, and the collective and message of the last one
+    turn/RANK   the number and kind of the last collective in which that rank had to wait
+    broken      the first reason that any rank gave for breaking the group
 """
 
 import contextlib
@@ -33,19 +38,19 @@ class Health:
         self._store = dist.PrefixStore("shardplug", store)
         self._rank = rank
         self._peers = [peer for peer in range(size) if peer != rank]
-        self._faults = 0
-        self._settled = 0
-        self._turn = 0
-        self._kind = ""
-        self._warned = 0  # the last turn that was warned of
-        self._asking = threading.Thread()
+        self._faults = 0  # errors on this rank
+        self._shared_faults = 0  # how many of them all ranks are known to have had
+        self._turn = 0  # the number of the current collective
+        self._kind = ""  # and its kind
+        self._warned = 0  # the last turn that gave a WaitWarning
+        self._asking = threading.Thread()  # the latest request to the store, which may hang
         self._store_lost = False
         self.broken: str | None = None
         _all.add(self)
 
     @property
     def position(self) -> tuple[int, int] | None:
-        """The collectives and faults so far: equal on ranks that are in step. None if broken."""
+        """The numbers of collectives and errors so far, or None if the group is broken."""
         return None if self.broken else (self._turn, self._faults)
 
     def begin(self, kind: str) -> None:
@@ -54,11 +59,11 @@ class Health:
             raise CollectiveError(f"this process group cannot be used any more: {self.broken}")
         self._turn += 1
         self._kind = kind
-        if self._settled != self._faults:
-            self._settle()
+        if self._shared_faults != self._faults:
+            self._wait_for_shared_fault()
 
     def record(self, error: BaseException) -> None:
-        """Post that sharded work raised here. It counts once, however many calls it passes."""
+        """Post an error in the store. It counts once, however many calls it passes through."""
         recorded = vars(error).setdefault("shardplug_recorded", set())
         if id(self) in recorded:
             return
@@ -95,7 +100,7 @@ class Health:
         self._warned = self._turn if warn else self._warned
 
     def silent_peers(self) -> list[int]:
-        """After the process group has failed, the peers that give no sign of life in a second."""
+        """After the process group has failed, list the peers that stay silent for a second."""
         silent, deadline = set(self._peers), time.monotonic() + 1
         while silent and time.monotonic() < deadline:
             silent.intersection_update(self._roll_call(listen=True))  # the store may go meanwhile
@@ -112,8 +117,9 @@ class Health:
             self.broken = self._ask(self._store.compare_set, "broken", "", reason) or reason
         return self.broken
 
-    def _settle(self) -> None:
-        # A peer that met no fault is waiting in the collective, where its poll breaks the group.
+    def _wait_for_shared_fault(self) -> None:
+        """After an error here, wait until every peer has had one too."""
+        # A peer that had none is waiting in a collective, where its `poll` breaks the group.
         start = time.monotonic()
         while absent := [peer for peer in self._peers if self._fault_of(peer)[0] < self._faults]:
             waited = time.monotonic() - start
@@ -125,16 +131,19 @@ class Health:
                 message = self._fault_of(self._rank)[2]
                 self.give_up(f"rank {self._rank} failed with {message}, but not rank {absent[0]}")
             time.sleep(min(0.05, 0.0002 + waited / 10))
-        self._settled = self._faults
+        self._shared_faults = self._faults
 
     def _roll_call(self, listen: bool) -> list[int]:
-        """Sign in at this collective, for transports that cannot see who is missing from it."""
+        """Post that this rank is waiting. With `listen`, return the peers that have not done so.
+
+        This serves the transports that cannot see who is missing from a collective.
+        """
         if not self._asking.is_alive():
             self._ask(self._store.set, f"turn/{self._rank}", f"{self._turn} {self._kind}")
         peers = self._peers if listen else []
-        return [peer for peer in peers if self._signed_in(peer)[0] < self._turn]
+        return [peer for peer in peers if self._last_wait(peer)[0] < self._turn]
 
-    def _signed_in(self, rank: int) -> tuple[int, str]:
+    def _last_wait(self, rank: int) -> tuple[int, str]:
         """The turn and the kind of the last collective in which a rank had to wait."""
         turn, _, kind = (self._read(f"turn/{rank}") or "0").partition(" ")
         return int(turn), kind
@@ -142,7 +151,7 @@ class Health:
     def _compare_kinds(self) -> None:
         """Raise if the next rank waits in another kind of collective, as neither would ever end."""
         peer = (self._rank + 1) % (len(self._peers) + 1)
-        turn, kind = self._signed_in(peer)
+        turn, kind = self._last_wait(peer)
         if turn == self._turn and kind != self._kind:
             self.give_up(
                 f"the ranks entered different collectives: rank {self._rank} is in {self._kind}; "
@@ -198,11 +207,11 @@ class Health:
         return answers[0].decode() if answers and answers[0] else None
 
 
-def _disown() -> None:
+def _break_after_fork() -> None:
     for health in _all:
         health.broken = "this process is a fork of one of its ranks"
 
 
 _all: weakref.WeakSet[Health] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(after_in_child=_break_after_fork)

@@ -26,16 +26,12 @@ def rendezvous(
         yield fresh_store(store, rank, size, timeout.total_seconds()), rank, size
 
 
-def install() -> None:
-    """Make a script's own `init_process_group` meet in this way too."""
-    dist.distributed_c10d.rendezvous = rendezvous  # type: ignore[assignment]
-
-
 def fresh_store(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
     """Wait for all ranks, and return the store under a prefix that is new and the same for all.
 
-    Each rank posts a random token, and signs the digest of all the tokens. A dead rank's token may
-    still be there, but that rank cannot sign a digest that includes a newer token.
+    Each rank posts a random token. The prefix is a digest of all the tokens, and each rank "signs"
+    it by setting a key under it. A token from an earlier attempt may still be in the store, but the
+    rank that posted it is dead, and so cannot sign a digest that includes a newer token.
     """
     posts = [f"shardplug/token/{each}" for each in range(size)]
     store.set(posts[rank], secrets.token_hex(8))

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 _POLL_INTERVAL = timedelta(milliseconds=100)
-# Halves accumulate in float32. The process groups have no sum for the integer types here.
+# Narrow floats are summed in float32. The backends cannot sum the integer types listed here.
 _WIDER = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
@@ -23,7 +23,7 @@ _WIDER = {
     torch.uint64: torch.int64,
     torch.bool: torch.int32,
 }
-# Freeing a process group waits for its collectives, so one that was given up must keep it alive.
+# Freeing a process group waits for its collectives. So an abandoned collective keeps it alive.
 _waiting: dict[dist.Work, dist.ProcessGroup] = {}
 
 
@@ -97,7 +97,7 @@ class ProcessGroupTransport(Transport):
 
     def all_gather(self, out: Tensor, tensor: Tensor, sizes: Sequence[int]) -> None:
         device, sizes = self._device(tensor), [n * out.itemsize for n in sizes]
-        out, tensor = as_bytes(out), as_bytes(tensor).to(device)
+        out, tensor = _as_bytes(out), _as_bytes(tensor).to(device)
         work = out.to(device)
         runs = work.split(sizes)
         if len(set(sizes)) == 1:
@@ -116,7 +116,7 @@ class ProcessGroupTransport(Transport):
     ) -> None:
         device = self._device(tensor)
         runs = [n * out.itemsize for n in out_sizes], [n * out.itemsize for n in sizes]
-        out, tensor = as_bytes(out), as_bytes(tensor).to(device)
+        out, tensor = _as_bytes(out), _as_bytes(tensor).to(device)
         work = out.to(device)
         sent = dist.all_to_all_single(work, tensor, *runs, self._group, async_op=True)
         self._wait(sent, work)
@@ -152,7 +152,7 @@ def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
+def _as_bytes(tensor: Tensor) -> Tensor:
     """A contiguous tensor's memory as flat uint8, so that every dtype moves exactly."""
     # A dimension of size 0 or 1 may have any stride, which a change of dtype refuses.
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

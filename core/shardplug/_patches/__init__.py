@@ -1,25 +1,16 @@
-"""Where torch has no hook, its own methods are wrapped. They act as before on plain tensors."""
-
-from shardplug._collectives import group
-from shardplug._patches import (
-    backward,
-    data_parallel,
-    dcp,
-    ddp,
-    functions,
-    intakes,
-    optimizers,
-    self_test,
-)
+"""Where torch has no hook, its own functions are wrapped. They act as before on plain tensors."""
 
 
 def install() -> None:
     """Wrap them, once, before any tensor is sharded."""
-    backward.install()
-    data_parallel.install()
-    dcp.install()
-    ddp.install()
-    functions.install()
-    intakes.install()
-    optimizers.install()
+    # These load the whole core. `restarts` is imported alone, and must not.
+    from shardplug import _torch
+    from shardplug._collectives import group
+    from shardplug._patches import backward, data_parallel, dcp, ddp, functions, intakes, self_test
+    from shardplug._tensor.sharded import ShardedTensor
+
+    for patch in (backward, data_parallel, dcp, ddp, functions, intakes):
+        patch.install()
+    for types in _torch.FOREACH_TYPES:
+        types.append(ShardedTensor)
     group.requirements.append(self_test.check_torch)

@@ -3,7 +3,6 @@
 A loss is a plain tensor, so its `backward` never reaches dispatch.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,24 +10,21 @@ import torch
 from torch import Tensor
 
 from shardplug._collectives.group import Group
+from shardplug._patches.wrapping import wrap
 from shardplug._tensor.sharded import layout_of
 
 
-def _reporting(run: Any) -> Any:
-    @functools.wraps(run)
-    def reporting(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return run(roots, *args, **kwargs)
-        except Exception as error:
-            for group in set(_groups_behind(roots)):
-                group.report_error(error)
-            raise
-
-    return reporting
+def _run_engine(run: Any, roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return run(roots, *args, **kwargs)
+    except Exception as error:
+        for group in set(_groups_behind(roots)):
+            group.report_error(error)
+        raise
 
 
 def _groups_behind(roots: Sequence[Any]) -> Iterator[Group]:
-    """The groups whose work a graph holds. A rank may run a graph that has none alone."""
+    """Find the groups that take part in a graph. If there are none, a rank may run it alone."""
     nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
     seen = set()
     while nodes:
@@ -44,6 +40,5 @@ def _groups_behind(roots: Sequence[Any]) -> Iterator[Group]:
 
 def install() -> None:
     """Wrap the function in which `backward` and `autograd.grad` both end."""
-    autograd: Any = torch.autograd
-    wrapped = _reporting(autograd._engine_run_backward)
-    autograd._engine_run_backward = autograd.graph._engine_run_backward = wrapped
+    name = "_engine_run_backward"
+    setattr(torch.autograd, name, wrap(torch.autograd.graph, name, _run_engine))

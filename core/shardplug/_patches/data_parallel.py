@@ -5,7 +5,6 @@ ZeRO keeps the parameter, but has each rank update different ones. That is safe 
 its ranks hold shards of the same parameter.
 """
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 
 from shardplug import _torch
 from shardplug._modules import named_tensors
+from shardplug._patches.wrapping import wrap
 from shardplug._tensor.sharded import layout_of
 from shardplug._tensor.sums import reduced
 
@@ -34,63 +34,45 @@ def _refuse(what: str, tensors: Iterable[Tensor], remedy: str, ranks: Any = None
             )
 
 
-def _wrap(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-    """Wrap a method or a function, also in the modules that have imported it by name."""
-    original = getattr(owner, name)
-    wrapper = functools.wraps(original)(wrap(original))
-    for each in [owner, *filter(inspect.ismodule, list(sys.modules.values()))]:
-        if each is owner or object.__getattribute__(each, "__dict__").get(name) is original:
-            setattr(each, name, wrapper)
-
-
 def _check_first(owner: Any, name: str, check: Callable[..., None]) -> None:
-    """Run `check` before each call of a method or function, with its arguments by name."""
+    """Have `check` see each call first. It gets the arguments by name."""
     signature = inspect.signature(getattr(owner, name))
 
-    def wrap(original: Any) -> Any:
-        def checking(*args: Any, **kwargs: Any) -> Any:
-            check(**signature.bind(*args, **kwargs).arguments)
-            return original(*args, **kwargs)
+    def checking(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        check(**signature.bind(*args, **kwargs).arguments)
+        return original(*args, **kwargs)
 
-        return checking
-
-    _wrap(owner, name, wrap)
+    wrap(owner, name, checking, everywhere=True)
 
 
 def _guard_fsdp(fsdp: Any) -> None:
-    contract = sys.modules["torch.distributed._composable.contract"]
+    marks = sys.modules["torch.distributed._composable.contract"]
 
-    def wrap_fsdp2(find_modules: Any) -> Any:
-        def finding(roots: Any, ignored_params: Any = None, *args: Any, **kwargs: Any) -> Any:
-            modules = find_modules(roots, ignored_params, *args, **kwargs)
-            taken = {x for each in modules for x in each.parameters(recurse=False)}
-            taken -= set(ignored_params or ())
-            try:
-                _refuse("fully_shard", taken, f"List it in ignored_params. {_USE_DDP}")
-            except RuntimeError:
-                # torch has already marked the modules as done, and would refuse a second try.
-                for root in roots:
-                    for key in (contract.STATE_KEY, contract.REGISTRY_KEY):
-                        vars(root)[key].popitem()
-                        if not vars(root)[key]:
-                            del vars(root)[key]
-                raise
-            return modules
+    def finding(find: Any, roots: Any, ignored_params: Any = None, *args: Any, **kw: Any) -> Any:
+        modules = find(roots, ignored_params, *args, **kw)
+        taken = {x for each in modules for x in each.parameters(recurse=False)}
+        taken -= set(ignored_params or ())
+        try:
+            _refuse("fully_shard", taken, f"List it in ignored_params. {_USE_DDP}")
+        except RuntimeError:
+            # torch has already marked the modules as done, and would refuse a second try.
+            for root in roots:
+                for key in (marks.STATE_KEY, marks.REGISTRY_KEY):
+                    vars(root)[key].popitem()
+                    if not vars(root)[key]:
+                        del vars(root)[key]
+            raise
+        return modules
 
-        return finding
+    def noting(note_ignored: Any, state: Any, module: nn.Module, *args: Any, **kw: Any) -> Any:
+        result = note_ignored(state, module, *args, **kw)
+        taken = set(module.parameters()) - state._ignored_params
+        _refuse("FullyShardedDataParallel", taken, f"List it in ignored_states. {_USE_DDP}")
+        return result
 
-    def wrap_fsdp1(note_ignored: Any) -> Any:
-        def noting(state: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            result = note_ignored(state, module, *args, **kwargs)
-            taken = set(module.parameters()) - state._ignored_params
-            _refuse("FullyShardedDataParallel", taken, f"List it in ignored_states. {_USE_DDP}")
-            return result
-
-        return noting
-
-    fsdp2_init = sys.modules[f"{fsdp.__name__}._fully_shard._fsdp_init"]
-    _wrap(fsdp2_init, "_get_managed_modules", wrap_fsdp2)
-    _wrap(fsdp._init_utils, "_init_ignored_module_states", wrap_fsdp1)
+    second_version = sys.modules[f"{fsdp.__name__}._fully_shard._fsdp_init"]
+    wrap(second_version, "_get_managed_modules", finding, everywhere=True)
+    wrap(fsdp._init_utils, "_init_ignored_module_states", noting, everywhere=True)
 
 
 def _guard_zero(module: Any) -> None:

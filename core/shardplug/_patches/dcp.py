@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardplug import _torch
 from shardplug._layout.layout import Box
+from shardplug._patches.wrapping import wrap
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor, from_layout, full_tensor, layout_of
@@ -21,12 +22,15 @@ def install() -> None:
         kind.__create_write_items__ = _write_items  # type: ignore[union-attr]
         kind.__create_chunk_list__ = _chunks_to_load  # type: ignore[union-attr]
         kind.__get_tensor_shard__ = _shard  # type: ignore[union-attr]
-    _torch.when_imported("torch.distributed.checkpoint._state_dict_stager", _wrap_stager)
+    _torch.when_imported(
+        "torch.distributed.checkpoint._state_dict_stager",
+        lambda module: wrap(module.StateDictStager, "_offload_tensor", _stage),
+    )
 
 
 def _held(x: Any) -> dict[Box, Tensor]:
     """Return a view of each block that this rank saves or loads."""
-    whole = Box((0,) * x.ndim, tuple(x.shape), 0)
+    whole = Box.whole(x.shape)
     if (layout := layout_of(x)) is None:
         # The all-reduce must run now, while all ranks plan. Later only one rank reads the sum.
         return {whole: reduced(x).detach()}
@@ -64,17 +68,12 @@ def _shard(x: Tensor, index: Any) -> Tensor:
     return {box.offsets: view for box, view in _held(x).items()}[tuple(index.offset)]
 
 
-def _wrap_stager(module: Any) -> None:
-    """Have `async_save` copy our tensors correctly before it writes them in the background."""
-    original = module.StateDictStager._offload_tensor
-
-    def offload(self: Any, x: Tensor, memo: Any, non_blocking: bool = False) -> Tensor:
-        copy = partial(self.deepcopy_with_tensor_offload, memo=memo, non_blocking=non_blocking)
-        # Torch would give a copy of the local storage the global shape, and save the wrong values.
-        if isinstance(x, ShardedTensor):
-            return from_layout(copy(x.local_tensor().detach()), x._layout)
-        if isinstance(x, PartialTensor):
-            return copy(full_tensor(x).detach())
-        return original(self, x, memo, non_blocking)
-
-    module.StateDictStager._offload_tensor = offload
+def _stage(original: Any, stager: Any, x: Tensor, memo: Any, non_blocking: bool = False) -> Tensor:
+    """Make the copy of a tensor that `async_save` then writes in the background."""
+    copy = partial(stager.deepcopy_with_tensor_offload, memo=memo, non_blocking=non_blocking)
+    # Torch would give a copy of the local storage the global shape, and save the wrong values.
+    if isinstance(x, ShardedTensor):
+        return from_layout(copy(x.local_tensor().detach()), x._layout)
+    if isinstance(x, PartialTensor):
+        return copy(full_tensor(x).detach())
+    return original(stager, x, memo, non_blocking)

@@ -1,6 +1,5 @@
 """Stops DistributedDataParallel from broadcasting or averaging shards that differ by rank."""
 
-import functools
 import gc
 from typing import Any
 from weakref import WeakSet
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardplug._modules import named_tensors, rank_local_modules
+from shardplug._patches.wrapping import wrap
 from shardplug._runtime import group_of
 from shardplug._tensor.sharded import layout_of
 
@@ -76,21 +76,20 @@ def _skip(wrapper: DistributedDataParallel, path: str) -> None:
     wrapper.parameters_to_ignore.update((path, f".{path}"))
 
 
+def _set_attribute(wrapper: DistributedDataParallel, name: str, value: Any) -> None:
+    # Torch has a registration hook for all modules, but it would break compiled graphs.
+    if name == "module" and isinstance(value, nn.Module):
+        _guard(wrapper, value)
+    super(DistributedDataParallel, wrapper).__setattr__(name, value)
+
+
+def _set_state(set_state: Any, wrapper: DistributedDataParallel, state: Any) -> None:
+    # A copied or unpickled wrapper gets its module without an assignment.
+    set_state(wrapper, state)
+    _wrappers.add(wrapper)
+
+
 def install() -> None:
     """Wrap the two ways in which a wrapper gets its module."""
-    kind: Any = DistributedDataParallel
-    original_set_state = kind.__setstate__
-
-    # Torch has a registration hook for all modules, but it would break compiled graphs.
-    def set_attribute(wrapper: DistributedDataParallel, name: str, value: Any) -> None:
-        if name == "module" and isinstance(value, nn.Module):
-            _guard(wrapper, value)
-        super(DistributedDataParallel, wrapper).__setattr__(name, value)
-
-    # A copied or unpickled wrapper gets its module without an assignment.
-    @functools.wraps(original_set_state)
-    def set_state(wrapper: DistributedDataParallel, state: Any) -> None:
-        original_set_state(wrapper, state)
-        _wrappers.add(wrapper)
-
-    kind.__setattr__, kind.__setstate__ = set_attribute, set_state
+    DistributedDataParallel.__setattr__ = _set_attribute  # type: ignore[assignment, method-assign]
+    wrap(DistributedDataParallel, "__setstate__", _set_state)

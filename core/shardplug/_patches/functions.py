@@ -1,12 +1,14 @@
-"""Closes the paths on which torch hands out local data without asking the tensor's class.
+"""Makes custom `autograd.Function`s work on sharded tensors, and `torch.func` refuse them.
 
-A custom `autograd.Function` would get local gradients and saved outputs, and could return a
-gradient in the wrong layout. `torch.func` would work on the local tensor.
+Autograd knows only local tensors. Left alone, a Function's `backward` would get local gradients and
+saved outputs, and could return a gradient in the wrong layout. So the layouts are noted on the
+Function's `ctx`, which is also its node in the graph, and put back in the backward pass.
 """
 
 import functools
 import itertools
 import threading
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 from shardplug import _torch
+from shardplug._patches.wrapping import wrap
 from shardplug._tensor.attributes import locally
 from shardplug._tensor.autograd import lent, returned, tagged
 from shardplug._tensor.calls import tensors_in
@@ -21,15 +24,11 @@ from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor, layout_of, owning_group
 
 _Node = _torch.FunctionNode
-_mark_dirty = _Node.mark_dirty
-_mark_non_differentiable = _Node.mark_non_differentiable
-_save_for_backward = _Node.save_for_backward
 _saved_tensors = _Node.saved_tensors
-_register_hook = _Node.register_hook
 
 
 def _layouts(values: Any) -> list[Any]:
-    """The values' layouts. Sums are taken now, as what autograd hands back has lost its class."""
+    """Return each value's layout. Partial tensors are reduced, as autograd drops their class."""
     for value in values:
         if isinstance(value, PartialTensor):
             with _torch.as_local():
@@ -46,10 +45,10 @@ _starting = _Starting()
 
 
 class _Forward(staticmethod):  # type: ignore[type-arg]
-    """Takes the place of a Function's `forward`, and is that function to everyone but `apply`.
+    """Replaces a Function's `forward`. `apply` gets a wrapper, and all others the original.
 
-    Wrapping `apply` would not do. It is written in C++ from torch 2.14 on, and programs bind it, as
-    in `swish = Swish.apply`, before shardplug is imported.
+    `apply` itself cannot be wrapped. It is written in C++ from torch 2.14 on, and programs bind it
+    before shardplug is imported, as in `swish = Swish.apply`.
     """
 
     def __get__(self, instance: Any, kind: Any = None) -> Any:
@@ -82,7 +81,7 @@ def _run_forward(node: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         return result
     node.shardplug_inputs, node.shardplug_outputs = inputs, layouts
     if node.shardplug_tracked:
-        # A pre-hook, so that module hooks, which are hooks on such a node, see the tags too.
+        # Module hooks are hooks on such a node. With a pre-hook, they get sharded gradients too.
         node.register_prehook(lambda grads: tuple(map(lent, grads, layouts)))
     elif any(_is_trained_input(node, x) for x in outputs):
         # Torch would detach it in C++, which drops its class.
@@ -96,7 +95,7 @@ def _is_trained_input(node: Any, x: object) -> bool:
     return id(x) in getattr(node, "shardplug_trained", ())
 
 
-def _dirty(node: Any, *tensors: Any) -> None:
+def _mark_dirty(mark: Any, node: Any, *tensors: Any) -> None:
     sharded = hasattr(node, "shardplug_inputs")
     if sharded and not node.shardplug_tracked:
         torch.autograd.graph.increment_version(tensors)  # all that the mark would do
@@ -106,38 +105,38 @@ def _dirty(node: Any, *tensors: Any) -> None:
             f"{node._forward_cls.__name__} writes a view in place, which hides its backward pass "
             "from shardplug. Pass it a clone()"
         )
-    _mark_dirty(node, *tensors)
+    mark(node, *tensors)
 
 
-def _non_differentiable(node: Any, *tensors: Any) -> None:
+def _mark_non_differentiable(mark: Any, node: Any, *tensors: Any) -> None:
     if any(_is_trained_input(node, x) for x in tensors) and node.shardplug_tracked:
         raise NotImplementedError(
             f"{node._forward_cls.__name__} marks a sharded input as non-differentiable, which "
             "would leave only this rank's part of it. Mark and return its detach()"
         )
-    _mark_non_differentiable(node, *tensors)
+    mark(node, *tensors)
 
 
-def _wrap_backward(run: Any) -> Any:
-    def backward(node: Any, *grads: Any) -> Any:
-        if not _torch.dispatching():
-            return run(node, *grads)
-        # Zeros for unused outputs are made after the pre-hook, and a tag may come from upstream.
-        boxed = len(grads) == 1 and isinstance(grads[0], list)
-        outputs = getattr(node, "shardplug_outputs", itertools.repeat(None))
-        given = list(map(_as_its_output, grads[0] if boxed else grads, outputs))
-        result = run(node, given) if boxed else run(node, *given)
-        results = result if isinstance(result, tuple) else (result,)
-        inputs = getattr(node, "shardplug_inputs", [])
-        if not inputs and not any(map(owning_group, results)):
-            return result
-        layouts = inputs + [None] * (len(results) - len(inputs))
-        return tuple(map(_returned, results, layouts))
-
-    return backward
+def _run_backward(run: Any, node: Any, *grads: Any) -> Any:
+    """Give `backward` sharded gradients, and put those that it returns in the inputs' layouts."""
+    if not _torch.dispatching():
+        return run(node, *grads)
+    # The pre-hook is not enough. Torch makes the zeros for unused outputs after it, and the
+    # gradient of a plain output may still have its class from an earlier node.
+    boxed = len(grads) == 1 and isinstance(grads[0], list)
+    outputs = getattr(node, "shardplug_outputs", itertools.repeat(None))
+    given = list(map(_as_its_output, grads[0] if boxed else grads, outputs))
+    result = run(node, given) if boxed else run(node, *given)
+    results = result if isinstance(result, tuple) else (result,)
+    inputs = getattr(node, "shardplug_inputs", [])
+    if not inputs and not any(map(owning_group, results)):
+        return result
+    layouts = inputs + [None] * (len(results) - len(inputs))
+    return tuple(map(_returned, results, layouts))
 
 
 def _as_its_output(grad: Any, layout: Any) -> Any:
+    """Make a gradient sharded if its output has a layout, and plain if it has none."""
     if not isinstance(grad, ShardedTensor):
         return tagged(grad, layout)
     return grad if layout else grad.local_tensor()
@@ -149,7 +148,7 @@ def _returned(grad: Any, layout: Any) -> Any:
     return returned(grad, layout)
 
 
-def _hook(node: Any, hook: Any) -> Any:
+def _register_hook(register: Any, node: Any, hook: Any) -> Any:
     """Module hooks are hooks on such a node, and may return gradients in any layout too."""
 
     def fitting(grads: tuple[Any, ...], given: tuple[Any, ...]) -> Any:
@@ -158,47 +157,46 @@ def _hook(node: Any, hook: Any) -> Any:
             return new
         return tuple(map(_returned, new, map(layout_of, grads)))
 
-    return _register_hook(node, fitting)
+    return register(node, fitting)
 
 
-def _save(node: Any, *tensors: Any) -> None:
+def _save_for_backward(save: Any, node: Any, *tensors: Any) -> None:
     if _torch.dispatching() and any(layouts := _layouts(tensors)):
         node.shardplug_saved = layouts
-    _save_for_backward(node, *tensors)
+    save(node, *tensors)
 
 
 def _saved(node: Any) -> tuple[Any, ...]:
+    """`ctx.saved_tensors`, with their layouts. Autograd drops the class of a saved output."""
     saved = _saved_tensors.__get__(node)
     if layouts := getattr(node, "shardplug_saved", None):
-        return tuple(map(_restored, saved, layouts))
+        pairs = zip(saved, layouts, strict=True)
+        return tuple(
+            x if isinstance(x, ShardedTensor) else tagged(x, layout) for x, layout in pairs
+        )
     return saved
 
 
-def _restored(saved: Any, layout: Any) -> Any:
-    return saved if isinstance(saved, ShardedTensor) else tagged(saved, layout)
-
-
-def _refusing(wrap: Any) -> Any:
-    def refusing(tensor: Any, *args: Any) -> Any:
-        if any(map(owning_group, tensors_in(tensor))):
-            raise NotImplementedError("torch.func transforms do not work on sharded tensors")
-        return wrap(tensor, *args)
-
-    return refusing
+def _enter_transform(enter: Any, tensor: Any, *args: Any) -> Any:
+    """Refuse a sharded argument of a `torch.func` transform, which would see the local tensor."""
+    if any(map(owning_group, tensors_in(tensor))):
+        raise NotImplementedError("torch.func transforms do not work on sharded tensors")
+    return enter(tensor, *args)
 
 
 def install() -> None:
     """Wrap torch's methods."""
     _Node.__init__ = _start
-    _Node.mark_dirty = _dirty
-    _Node.mark_non_differentiable = _non_differentiable
+    _Node.saved_tensors = property(_saved)
+    wrap(_Node, "save_for_backward", _save_for_backward)
+    wrap(_Node, "mark_dirty", _mark_dirty)
+    wrap(_Node, "mark_non_differentiable", _mark_non_differentiable)
+    wrap(_Node, "register_hook", _register_hook)
     for name in ("apply", "apply_boxed"):
         if hasattr(_Node, name):
-            setattr(_Node, name, _wrap_backward(getattr(_Node, name)))
-    _Node.register_hook = _hook
-    _Node.save_for_backward = _save
-    _Node.saved_tensors = property(_saved)
-    _torch.wrap_transform_entries(_refusing)
-    # Checkpointing reads a shape inside an op and again outside it, and must see the same one.
+            wrap(_Node, name, _run_backward)
+    wrap(import_module("torch._functorch.vmap"), "_add_batch_dim", _enter_transform)
+    wrap(import_module("torch._functorch.eager_transforms"), "_wrap_for_grad", _enter_transform)
+    # Checkpointing compares a shape that it read inside an op, which is local, with a later one.
     checks = checkpoint._allowed_determinism_checks_to_fns
     checks["default"] = locally(checks["default"])

@@ -1,8 +1,8 @@
-"""Closes the paths on which a plain tensor takes in a value without asking the value's class.
+"""Wraps the calls that hand data to a plain tensor without dispatch, such as `plain.data = x`.
 
-Torch dispatches these on the plain tensor alone, or not at all, so they would get a shard or one
-term of a sum. A call that copies gets the whole value, as `copy_` does. One that shares memory
-gives a sharded alias, or raises.
+Torch does not call the `__torch_function__` of `x` in these, so they would get this rank's shard,
+or its term of a sum. A call that copies now gets the whole value, as `copy_` does. One that shares
+memory gives a sharded alias, or raises.
 
 `torch.tensor`, `as_tensor` and `asarray` are left alone. Function modes, `torch.device` among them,
 and the compilers know these by identity, so a wrapper would change plain programs.
@@ -20,6 +20,7 @@ from torch.compiler import is_compiling
 from torch.utils import dlpack
 
 from shardplug import _torch
+from shardplug._patches.wrapping import wrap
 from shardplug._tensor import attributes, memory
 from shardplug._tensor.calls import map_tensors, tensors_in
 from shardplug._tensor.guards import GuardedTensor, guard_views
@@ -29,7 +30,6 @@ from shardplug._tensor.sums import reduced
 
 _OURS = ShardedTensor, PartialTensor
 _Base = _torch.TensorBase
-_register_hook = Tensor.register_hook
 
 
 def _is_ours(value: Any) -> bool:
@@ -41,16 +41,17 @@ def _whole(value: Any) -> Any:
 
 
 def _aliasing(make: Callable[[Tensor], Tensor], x: Any) -> Tensor:
-    """`make(x)` is an alias of the local tensor. Give it the class of `x`."""
+    """Call `make`, which returns an alias of the local tensor, and give that the class of `x`."""
     alias = attributes.aliasing(make)(x)
     return guard_views(alias, x) if isinstance(x, GuardedTensor) else alias
 
 
 class _Descriptor(staticmethod):  # type: ignore[type-arg]
-    """An attribute of `Tensor`. Read from the class, it is still torch's own, which modes know.
+    """Replaces one of `Tensor`'s built-in attributes, but only as it is read from an instance.
 
-    The compiler looks into the class's dict. It unwraps a staticmethod, and takes an attribute that
-    differs from torch's for a subclass's override.
+    `Tensor.name` is still torch's own object, because function modes know it by identity. The
+    compiler looks into the class's dict, and takes anything unequal to torch's own for an override.
+    So this compares equal to the original, and is a staticmethod, which the compiler unwraps.
     """
 
     def __init__(self, name: str, wrapper: Callable[..., Any]) -> None:
@@ -74,8 +75,8 @@ class _Method(_Descriptor):
         return self._read(x) if is_compiling() else types.MethodType(self._wrapper, x)
 
 
-class _Unheard(_Method):
-    """A method of which no mode hears, so it can also be wrapped as `Tensor.method(x)`."""
+class _UnboundToo(_Method):
+    """A method that never reaches function modes, so `Tensor.method(x)` can be wrapped too."""
 
     def __get__(self, x: Any, cls: Any = None) -> Any:
         return self if x is None else super().__get__(x)
@@ -88,6 +89,8 @@ class _Unheard(_Method):
 
 
 class _Assigned(_Descriptor):
+    """A property whose setter is wrapped."""
+
     def __get__(self, x: Any, cls: Any = None) -> Any:
         return self._read(x, cls) if isinstance(x, Tensor) else self._own
 
@@ -130,11 +133,16 @@ def _set(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return _Base.set_(self, *args, **kwargs)
 
 
-@functools.wraps(_register_hook)
-def _hook(self: Tensor, hook: Callable[[Tensor], Any]) -> Any:
+def _register_hook(register: Any, self: Tensor, hook: Callable[[Tensor], Any]) -> Any:
+    """A hook on a plain tensor may return a sharded gradient, which is then gathered."""
     if isinstance(self, _OURS):
-        return _register_hook(self, hook)
-    return _register_hook(self, functools.wraps(hook)(lambda grad: _whole(hook(grad))))
+        return register(self, hook)
+    return register(self, functools.wraps(hook)(lambda grad: _whole(hook(grad))))
+
+
+def _make_grads(make: Any, outputs: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
+    """Gather the gradients that `backward` and `autograd.grad` are given for plain outputs."""
+    return make(outputs, tuple(map(_whole, grads)), *args, **kwargs)
 
 
 def _variable(cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -146,60 +154,49 @@ def _variable(cls: type, *args: Any, **kwargs: Any) -> Any:
     return make(*args, **kwargs)
 
 
-def _gathering(func: Any) -> Any:
-    def gathering(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        return func(map_tensors(_whole, tensors), *args, **kwargs)
-
-    return functools.wraps(func)(gathering)
+def _nested_tensor(make: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    return make(map_tensors(_whole, tensors), *args, **kwargs)
 
 
-def _refusing(what: str, remedy: str = "Pass it full_tensor(x)") -> Callable[[Any], Any]:
-    """Wrap a function that would keep its argument's memory. A sum is taken, and then is plain."""
+def _refusing(what: str, remedy: str = "Pass it full_tensor(x)") -> Callable[..., Any]:
+    """Make the wrapper of a function that would keep its argument's memory."""
 
-    def wrap(func: Any) -> Any:
-        @functools.wraps(func)
-        def refusing(*args: Any, **kwargs: Any) -> Any:
-            ours = list(filter(_is_ours, tensors_in((args, kwargs))))
-            if any(isinstance(x, ShardedTensor) for x in ours):
-                # Not an UnsupportedOpError, which nested tensors would catch.
-                raise TypeError(f"{what} would see only this rank's part of a tensor. {remedy}")
-            if ours:
-                args, kwargs = reduced((args, kwargs))
-            return func(*args, **kwargs)
+    def refusing(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        ours = list(filter(_is_ours, tensors_in((args, kwargs))))
+        if any(isinstance(x, ShardedTensor) for x in ours):
+            # Not an UnsupportedOpError, which nested tensors would catch.
+            raise TypeError(f"{what} would see only this rank's part of a tensor. {remedy}")
+        if ours:  # a partial tensor is plain once it is reduced
+            args, kwargs = reduced((args, kwargs))
+        return func(*args, **kwargs)
 
-        return refusing
-
-    return wrap
+    return refusing
 
 
 def _wrap_dtensor(api: Any) -> None:
     """Wrap the first step of `DTensor.from_local`."""
-    wrap = _refusing("DTensor", "Convert it with shardplug.to_dtensor(x), or pass full_tensor(x)")
-    api._FromTorchTensor.forward = staticmethod(wrap(api._FromTorchTensor.forward))
+    remedy = "Convert it with shardplug.to_dtensor(x), or pass full_tensor(x)"
+    wrap(api._FromTorchTensor, "forward", _refusing("DTensor", remedy))
 
 
 def _wrap_jagged(ops: Any) -> None:
-    _torch.wrap_function(ops, "jagged_torch_function", _refusing("a jagged nested tensor"))
+    wrap(ops, "jagged_torch_function", _refusing("a jagged nested tensor"))
 
 
-def _show_torchs_own(builder: Any) -> None:
-    """The compiler traces a tensor's attribute only if it finds torch's own descriptor."""
-    build = builder.VariableBuilder.__call__
+def _hide_from_compiler(dynamo: Any) -> None:
+    """Show the compiler torch's own descriptors, since it traces no others."""
 
-    def unwrapping(self: Any, value: Any) -> Any:
-        return build(self, value._own if type(value) in (_Method, _Unheard) else value)
+    def build(original: Any, self: Any, value: Any) -> Any:
+        return original(self, value._own if type(value) in (_Method, _UnboundToo) else value)
 
-    builder.VariableBuilder.__call__ = unwrapping
+    def is_descriptor(original: Any, name: str) -> bool:
+        # Assigning these writes to memory, which the compiler must not take for storing a value.
+        return name in ("real", "imag") or original(name)
 
-
-def _show_attributes(variables: Any) -> None:
-    variables.all_tensor_attrs.update({name: getattr(_Base, name) for name in _WRAPPED})
-
-
-def _show_setters(builtin: Any) -> None:
-    """Assigning these writes to memory, which the compiler must not take for storing a value."""
-    is_torchs = builtin.is_tensor_getset_descriptor
-    builtin.is_tensor_getset_descriptor = lambda name: name in ("real", "imag") or is_torchs(name)
+    variables = dynamo.variables
+    wrap(variables.builder.VariableBuilder, "__call__", build)
+    wrap(variables.builtin, "is_tensor_getset_descriptor", is_descriptor)
+    variables.tensor.all_tensor_attrs.update({name: getattr(_Base, name) for name in _WRAPPED})
 
 
 _WRAPPED = {
@@ -207,7 +204,7 @@ _WRAPPED = {
     **{name: _Assigned(name, _assign_part) for name in ("real", "imag")},
     "new": _Method("new", _new),
     "new_tensor": _Method("new_tensor", _new_tensor),
-    "set_": _Unheard("set_", _set),
+    "set_": _UnboundToo("set_", _set),
 }
 
 
@@ -216,16 +213,13 @@ def install() -> None:
     memory.install()
     for name, descriptor in _WRAPPED.items():
         setattr(Tensor, name, descriptor)
-    Tensor.register_hook = _hook  # type: ignore[method-assign]
-    attributes.answer_alike(_hook, _register_hook)
-    _torch.wrap_seeds(_whole)
+    register_hook = wrap(Tensor, "register_hook", _register_hook)
+    attributes.answer_alike(register_hook, register_hook.__wrapped__)
     VariableMeta.__call__ = _variable  # type: ignore[assignment, method-assign]
-    _torch.wrap_function(vars(torch.nested)["_nested"], "nested_tensor", _gathering)
-    _torch.wrap_function(dlpack, "to_dlpack", _refusing("to_dlpack"))
-    vars(torch)["to_dlpack"] = wrapper = dlpack.to_dlpack
+    wrap(torch.autograd, "_make_grads", _make_grads)
+    wrap(vars(torch.nested)["_nested"], "nested_tensor", _nested_tensor)
+    vars(torch)["to_dlpack"] = wrapper = wrap(dlpack, "to_dlpack", _refusing("to_dlpack"))
     wrapper.__module__, wrapper.__qualname__ = dlpack.__name__, "to_dlpack"  # where pickle looks
     _torch.when_imported("torch.nested._internal.ops", _wrap_jagged)
     _torch.when_imported("torch.distributed.tensor._api", _wrap_dtensor)
-    _torch.when_imported("torch._dynamo.variables.builder", _show_torchs_own)
-    _torch.when_imported("torch._dynamo.variables.tensor", _show_attributes)
-    _torch.when_imported("torch._dynamo.variables.builtin", _show_setters)
+    _torch.when_imported("torch._dynamo", _hide_from_compiler)

@@ -1,10 +1,10 @@
-"""For each wrapper of torch's internals, a tiny program that shows whether it has its effect.
+"""A probe for each wrapper of torch: a tiny program that shows whether the wrapper has its effect.
 
-A probe takes a sharded leaf of two ones, whose group raises `Reached` in place of communicating.
-Probes use no op, since plugins may be absent, and nothing that is slow to import.
+A probe is given a sharded leaf tensor of two elements. Its group raises `Reached` in place of
+communicating, so that error proves that a wrapper tried to gather the tensor. Probes use no sharded
+op, since plugins may be absent, and nothing that is slow to import.
 """
 
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ class Reached(Exception):
 
 
 class _Recording(torch.autograd.Function):
-    """Lists the gradient and the saved output that `backward` is given. It returns `seen[0]`."""
+    """Its `backward` adds the gradient and the saved output to `seen`, and returns `seen[0]`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, seen: list[Tensor]) -> Tensor:
@@ -77,8 +77,8 @@ def _plain() -> Tensor:
     return torch.ones(2, device="cpu", requires_grad=True)
 
 
-def _says(file: str, *phrases: str) -> Probe:
-    """The probe for code that is slow to import or to run: it still calls what we wrap."""
+def _source_has(file: str, *phrases: str) -> Probe:
+    """For a part of torch that is too slow to run, check that its source calls what we wrap."""
 
     def probe(x: Tensor) -> bool:
         source = (Path(torch.__file__).parent / file).read_bytes()
@@ -126,7 +126,7 @@ def _transforms(x: Tensor) -> bool:
 def _checkpointing(x: Tensor) -> bool:
     table = "_allowed_determinism_checks_to_fns"
     wrapped = _is_ours(vars(checkpoint)[table]["default"])
-    return wrapped and _says("utils/checkpoint.py", f"{table}[")(x)
+    return wrapped and _source_has("utils/checkpoint.py", f"{table}[")(x)
 
 
 def _assignment(name: str) -> Probe:
@@ -172,13 +172,11 @@ def _engine(x: Any) -> bool:
     return posts and _is_ours(vars(torch.autograd.graph)["_engine_run_backward"])
 
 
-def _adam(x: Tensor) -> bool:
-    return _is_ours(sys.modules["torch.optim.adam"].adam) and _says("optim/adam.py", " adam(\n")(x)
-
-
 def _ddp(x: Tensor) -> bool:
     methods = DistributedDataParallel.__setattr__, DistributedDataParallel.__setstate__
-    return all(map(_is_ours, methods)) and _says("nn/parallel/distributed.py", "self.module = ")(x)
+    return all(map(_is_ours, methods)) and _source_has(
+        "nn/parallel/distributed.py", "self.module = "
+    )(x)
 
 
 PROBES: dict[str, Probe] = {
@@ -197,25 +195,32 @@ PROBES: dict[str, Probe] = {
     "Tensor.new and Variable": _aliases,
     "Tensor.new_tensor, Tensor.set_ and nested_tensor": _copies,
     "to_dlpack": _dlpack,
-    "jagged tensors": _says("nested/_internal/nested_tensor.py", "import jagged_torch_function"),
-    "DTensor.from_local": _says("distributed/tensor/_api.py", "_FromTorchTensor.apply("),
-    "distribute_tensor": _says("distributed/tensor/_api.py", "def distribute_tensor("),
-    "parallelize_module": _says("distributed/tensor/parallel/api.py", "def parallelize_module("),
-    "restarts": _says("distributed/distributed_c10d.py", "= rendezvous("),
+    "jagged tensors": _source_has(
+        "nested/_internal/nested_tensor.py", "import jagged_torch_function"
+    ),
+    "DTensor.from_local": _source_has("distributed/tensor/_api.py", "_FromTorchTensor.apply("),
+    "distribute_tensor": _source_has("distributed/tensor/_api.py", "def distribute_tensor("),
+    "parallelize_module": _source_has(
+        "distributed/tensor/parallel/api.py", "def parallelize_module("
+    ),
+    "restarts": _source_has("distributed/distributed_c10d.py", "= rendezvous("),
     "Tensor.register_hook": _tensor_hook,
     "the gradients that are passed to backward": _seeds,
     "errors in backward": _engine,
-    "Adam's step": _adam,
     "DistributedDataParallel": _ddp,
-    "fully_shard": _says("distributed/fsdp/_fully_shard/_fsdp_init.py", "= _get_managed_modules("),
-    "FullyShardedDataParallel": _says(
+    "fully_shard": _source_has(
+        "distributed/fsdp/_fully_shard/_fsdp_init.py", "= _get_managed_modules("
+    ),
+    "FullyShardedDataParallel": _source_has(
         "distributed/fsdp/fully_sharded_data_parallel.py", "_init_ignored_module_states(self"
     ),
-    "ZeroRedundancyOptimizer": _says(
+    "ZeroRedundancyOptimizer": _source_has(
         "distributed/optim/zero_redundancy_optimizer.py",
         "self._partition_parameters(",
         "self._local_step(",
     ),
-    "async_save": _says("distributed/checkpoint/_state_dict_stager.py", "self._offload_tensor("),
-    "torch.compile": _says("_dynamo/variables/builder.py", "nontraceable_tensor_subclasses"),
+    "async_save": _source_has(
+        "distributed/checkpoint/_state_dict_stager.py", "self._offload_tensor("
+    ),
+    "torch.compile": _source_has("_dynamo/variables/builder.py", "nontraceable_tensor_subclasses"),
 }

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from shardplug import _torch
+from shardplug._plugins.schemas import overloads
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -62,9 +63,12 @@ def written(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> list[Any]:
 @functools.cache
 def written_places(func: Callable[..., Any]) -> list[tuple[int, str]]:
     """The position and name of each parameter that `func` always writes."""
-    if _torch.is_library_op(func):
-        arguments = enumerate(_torch.schemas(func)[0].arguments)
-        return [(at, arg.name) for at, arg in arguments if arg.alias_info and arg.is_write]
     name = getattr(func, "__name__", "")
     in_place = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    if _torch.is_library_op(func):
+        return [(at, p.name) for at, p in enumerate(overloads(func)[0]) if p.is_written]
+    if in_place and name.startswith("_fused_") and _torch.is_builtin(func):
+        # A fused optimizer writes its state too. It writes gradients only to unscale them.
+        parameters = enumerate(overloads(func)[0])
+        return [(at, p.name) for at, p in parameters if p.is_written and p.name != "grads"]
     return [(0, "input")] if in_place else []

@@ -12,8 +12,9 @@ from shardplug import _torch
 from shardplug._collectives.group import Group, observers
 from shardplug._drift.checks import this_thread
 from shardplug._plugins.registry import registry
+from shardplug._plugins.schemas import overloads
 from shardplug._plugins.spellings import op_name, packer
-from shardplug._tensor import attributes, cache, guards, operands
+from shardplug._tensor import attributes, cache, foreach, guards, operands
 from shardplug._tensor.calls import Args, Kwargs, tensors_in
 from shardplug._tensor.foreign import with_whole_tensors
 from shardplug._tensor.guards import GuardedTensor
@@ -39,10 +40,11 @@ class _Route:
         self.implementations = registry.table().implementations(func)
         self.attribute = attributes.handler_for(func)
         self.is_torch = _torch.is_torchs_own(func)
+        self.takes_lists = foreach.is_list_op(func)
         self.pack = packer(func)
         # NumPy's names are aliases only where the op has no parameter of that name.
-        schemas = _torch.schemas(func) if _torch.is_builtin(func) else []
-        own = {argument.name for schema in schemas for argument in schema.arguments}
+        schemas = overloads(func) if _torch.is_builtin(func) else []
+        own = {argument.name for schema in schemas for argument in schema if argument.type}
         self.renames = {old: new for old, new in _NUMPY_NAMES.items() if own and old not in own}
 
 
@@ -87,6 +89,8 @@ def _serve_sharded(call: Call) -> Any:
     if not route.is_torch and _torch.is_engines_own(func):
         with as_local():  # the tensors that autograd saved still have their class
             return func(*args, **kwargs)
+    if route.takes_lists and foreach.is_mixed(args):
+        return foreach.one_at_a_time(func, args, kwargs)
     if len(types) > 1:
         if not _KNOWN.issuperset(types):
             return with_whole_tensors(func, types, args, kwargs)

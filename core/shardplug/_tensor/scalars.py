@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from shardplug import _torch
+from shardplug._plugins.schemas import POSITIONAL, overloads
 from shardplug._tensor.calls import Args, Kwargs
 
 _USUAL = frozenset({int, float, bool, str, type(None)})
@@ -86,10 +87,8 @@ def _overloads(func: Any) -> list[list[tuple[str, bool, bool]]]:
         parameters = inspect.signature(func).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         return [[(p.name, p.kind is not p.KEYWORD_ONLY, _may_be_tensor(p)) for p in named]]
-    return [
-        [(arg.name, not arg.kwarg_only, "Tensor" in str(arg.type)) for arg in schema.arguments]
-        for schema in _torch.schemas(func)
-    ]
+    schemas = (each for each in overloads(func) if all(p.type for p in each))
+    return [[(p.name, p.kind in POSITIONAL, "Tensor" in p.type) for p in each] for each in schemas]
 
 
 def _may_be_tensor(parameter: inspect.Parameter) -> bool:

@@ -3,6 +3,7 @@
 Torch gives these private names only, so they are looked up by name and nowhere else.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -43,23 +44,25 @@ def _by_element(op: Op, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(value, int | float):
             return NotImplemented
         return tuple(torch.addcdiv(*each, value=value) for each in zip(*lists, strict=True))
-    layouts = [layout_of(x) for x in lists[0]]
+    # A sharded scalar is gathered, since it could not be told from a step count below.
+    layouts = [layout_of(x) if x.ndim else None for x in lists[0]]
     for tensors in lists:
         for x, layout in zip(tensors, layouts, strict=True):
-            if layout and (not layout.shape or x.shape not in (layout.shape, ())):
+            if layout and x.shape not in (layout.shape, ()):
                 return NotImplemented
-    local = {id(tensors): list(map(_part, tensors, layouts)) for tensors in lists}
+    part_of = functools.cache(_part)  # a tensor that is listed twice must be written twice
+    local = {id(tensors): list(map(part_of, tensors, layouts)) for tensors in lists}
     results = op(*(local.get(id(arg), arg) for arg in args), **kwargs)
     if not op.__name__.endswith("_"):
         return tuple(
             from_layout(out, layout) if layout else out
             for out, layout in zip(results, layouts, strict=True)
         )
-    # A fused step writes its state too, which may have had to move to meet the parameter.
-    for tensors in lists[1:] if op.__name__.startswith("_fused") else ():
+    # Whatever had to be moved is written back. A fused step writes its state too.
+    for tensors in lists if op.__name__.startswith("_fused") else lists[:1]:
         for x, part, layout in zip(tensors, local[id(tensors)], layouts, strict=True):
             own = layout_of(x)
-            if x.ndim and (own and own.bare) is not (layout and layout.bare):
+            if (own and own.bare) is not (layout and layout.bare) and (x.ndim or not layout):
                 x.copy_(from_layout(part, layout) if layout else part)
     return results and lists[0]
 
