@@ -4,7 +4,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import torch
@@ -245,7 +245,8 @@ class Checker:
                     continue
                 found = self._run(op, sample, layouts, size)
                 if isinstance(found, _Failure) and found.symptom == failure.symptom:
-                    failure = found
+                    # These ranks may have cached the case already, but a new process has not.
+                    failure = replace(found, calls=max(found.calls, failure.calls))
                     break
             else:
                 break
