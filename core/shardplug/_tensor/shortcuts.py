@@ -11,13 +11,19 @@ from torch import Tensor
 
 from shardplug import _torch
 from shardplug._collectives.group import observers
-from shardplug._tensor import cache
+from shardplug._tensor import autograd, cache
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor
 
 # Each method, and the name under which torch would pass it to dispatch.
 _REPEATED = {name: name for name in ("view", "reshape", "transpose", "contiguous", "__getitem__")}
 _REPEATED |= {f"__{name}__": name for name in ("add", "mul", "neg")}
+_GRAD = _torch.TensorBase.grad
+
+
+def _may_skip_dispatch() -> bool:
+    heard = _torch.has_modes() or (observers and cache.is_observed())
+    return _torch.dispatching() and not heard
 
 
 def _repeating(method: Any, func: Any) -> Any:
@@ -37,7 +43,7 @@ def _residual_add(method: Any, reflected: bool) -> Any:
         if type(other) is not Tensor:
             return method(x, other)
         first, second = (other, x) if reflected else (x, other)
-        if _torch.has_modes() or not _torch.dispatching() or (observers and cache.is_observed()):
+        if not _may_skip_dispatch():
             return Tensor.__add__(first, second)
         with _torch.as_local():
             x._sum.reduce()
@@ -46,9 +52,15 @@ def _residual_add(method: Any, reflected: bool) -> Any:
     return call
 
 
+def _grad(x: ShardedTensor) -> Tensor | None:
+    """Optimizers read `x.grad` several times for each parameter."""
+    return autograd.get_grad(x) if _may_skip_dispatch() else _GRAD.__get__(x)
+
+
 def install() -> None:
     """Put the shortcuts on the tensor classes."""
     for name, op in _REPEATED.items():
         setattr(ShardedTensor, name, _repeating(getattr(Tensor, name), getattr(Tensor, op)))
+    ShardedTensor.grad = property(_grad, _GRAD.__set__, _GRAD.__delete__)  # type: ignore[assignment]
     for name in ("__add__", "__radd__"):
         setattr(PartialTensor, name, _residual_add(getattr(Tensor, name), name == "__radd__"))
