@@ -193,8 +193,8 @@ class Matching:
     def _tensor(self, x: Tensor, saved: Any, name: str) -> Tensor:
         """Plan to fill `x`. Returns it, or its replacement if it is on the meta device."""
         _check_fillable(x, saved, name)
-        # A subclass is a view that had to be a copy. Only an op writes through to its base.
-        indirect = isinstance(x, shardplug.ShardedTensor) and type(x) is not shardplug.ShardedTensor
+        # A guarded copy is loaded through a new tensor, as only an op writes through to its base.
+        indirect = isinstance(x, shardplug.ShardedTensor) and x.is_guarded_copy
         identity = id(x) if indirect else _boxes.identity(x)
         if fill := self.fills.get(identity):
             if fill.stored is not saved:

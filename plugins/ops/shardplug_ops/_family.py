@@ -47,7 +47,7 @@ class Family:
         ]
 
     def describes(self, names: str, **options: Any) -> Callable[[_F], _F]:
-        """Make the function the ops' description, as `rules.labelled` takes it."""
+        """Register the decorated function as the ops' `describe` for `rules.labelled`."""
 
         def register(describe: _F) -> _F:
             self.rule(rules.labelled, names, _declining(describe, None), **options)
@@ -76,7 +76,7 @@ def is_in_place(op: Op) -> bool:
 
 
 def delivered(op: Op, input: Tensor, result: Tensor) -> Tensor:
-    """A result that was computed out of place, copied into `input` if the op is in place."""
+    """Return a result that was computed out of place, or copy it to `input` if `op` is in place."""
     return input.copy_(result) if is_in_place(op) else result
 
 
@@ -107,7 +107,7 @@ def _implementation(op: Op, function: Op, otherwise: Op | None) -> Op:
 
 
 def _declining(function: Op, refusal: Any) -> Op:
-    """`function`, which returns `refusal` for an overload that its parameters do not cover."""
+    """Wrap `function` to return `refusal` for a call that does not fit its parameters."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         try:

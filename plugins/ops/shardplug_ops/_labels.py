@@ -10,12 +10,12 @@ from shardplug.rules import Dims, Label
 
 
 def leading(x: Tensor, core: int) -> list[Label]:
-    """Every dim may be split but the last `core`."""
+    """Label the dims of `x` so that all may be split but the last `core`."""
     return list(range(x.ndim - core))
 
 
 def apart_from(x: Tensor, dims: Collection[int]) -> list[Label]:
-    """Every dim may be split but these, which are counted from 0."""
+    """Label the dims of `x` so that all may be split but these, which are counted from 0."""
     return [None if dim in dims else dim for dim in range(x.ndim)]
 
 
@@ -30,7 +30,7 @@ def present(*pairs: tuple[object, Sequence[Label]]) -> dict[Tensor, Sequence[Lab
 
 
 def if_channels_last(x: Tensor) -> Tensor | None:
-    """For `Dims.like`, in ops that keep this memory format and no other."""
+    """Give `Dims.like` its value for an op that keeps channels-last and no other memory format."""
     form = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
     return x if form and x.is_contiguous(memory_format=form) else None
 

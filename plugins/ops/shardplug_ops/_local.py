@@ -20,7 +20,7 @@ from shardplug_ops._shapes import split_of, split_once
 
 
 def unpack(x: Tensor) -> tuple[Tensor, int, Split]:
-    """The local tensor, the split dim and its Split. A grid is moved first."""
+    """Return the local tensor, the split dim and its Split. A grid is first cut on one dim."""
     x = split_once(x)
     assert isinstance(x, ShardedTensor)
     return x.local_tensor(), *split_of(x)
@@ -34,12 +34,12 @@ def pack(local: Tensor, dim: int, split: Split, strides: Sequence[int] | None = 
 
 
 def viewed(x: Tensor) -> Tensor:
-    """A new result as a view, where the dense op gives one. Hooks and writes depend on that."""
+    """Turn a new result into a view, where the dense op gives one, as hooks and writes differ."""
     return x.view(x.shape)
 
 
 def unviewed(x: Tensor) -> Tensor:
-    """A view of a new tensor, as the last step of an op whose dense result is no view."""
+    """Make a view of a new tensor an ordinary tensor, for an op whose dense result is no view."""
     return from_layout(to_local(x, layout), layout) if (layout := layout_of(x)) else x.clone()
 
 
@@ -62,7 +62,7 @@ def cat_local(parts: Sequence[Tensor], dim: int) -> Tensor:
 
 
 def with_extra_slice(local: Tensor, dim: int, fill: int = 0) -> Tensor:
-    """`local` and then one slice of `fill`, along `dim`."""
+    """Append one slice of `fill` to `local`, along `dim`."""
     shape = [*local.shape]
     shape[dim] = 1
     return cat_local([local, local.new_full(shape, fill)], dim)

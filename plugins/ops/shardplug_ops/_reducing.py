@@ -25,7 +25,7 @@ def crosses_ranks(x: Tensor, dims: list[int]) -> bool:
 
 
 def split_within(x: Tensor, dims: list[int]) -> Tensor | None:
-    """`x` with one split dim, if that is among `dims`. A grid is moved to find out."""
+    """Return `x` split on one dim if that is among `dims`. A grid is first cut on one dim."""
     if crosses_ranks(x, dims) and crosses_ranks(x := split_once(x), dims):
         return x
     return None
@@ -42,25 +42,25 @@ def by_rank(x: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def joined(x: Tensor, part: Tensor, sizes: list[int]) -> Tensor:
-    """The first `sizes[rank]` slices of each rank's part, along `x`'s split dim, on every rank."""
+    """Gather the first `sizes[rank]` slices of each rank's part, along the split dim of `x`."""
     dim, split = split_of(x)
     parts = Split(zip(sizes, range(len(sizes)), strict=True), split.group)
     return full_tensor(pack(part.narrow(dim, 0, parts.local_size), dim, parts))
 
 
 def result_dtype(op: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> torch.dtype:
-    """The dense op's dtype, from a tiny tensor. This also raises what it would for bad types."""
+    """Find the dense op's dtype by running it on a tiny tensor, which also refuses bad dtypes."""
     return op(torch.ones((1,) * x.ndim, dtype=x.dtype, device=x.device), *args, **kwargs).dtype
 
 
 def widened(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """`x` as `dtype`, and then in float32 if that is a half, as dense kernels accumulate."""
+    """Cast `x` to `dtype`. Halves then become float32, in which dense kernels accumulate."""
     x = x if dtype in (None, x.dtype) else x.to(dtype)
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
 def finished(x: Tensor, dims: list[int], keepdim: bool, dtype: torch.dtype | None = None) -> Tensor:
-    """A result that was computed with `keepdim`, as the caller asked for it."""
+    """Give a result that was computed with `keepdim=True` the shape that the caller asked for."""
     x = x if keepdim else x.squeeze(dims)
     x = x if x.ndim else full_tensor(x)  # so that one rank alone can print it
     if not (keepdim and x.ndim):

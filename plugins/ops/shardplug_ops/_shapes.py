@@ -53,13 +53,13 @@ def split_of(x: Tensor) -> tuple[int, Split]:
 
 
 def moved_to(x: Tensor, layout: Layout) -> Tensor:
-    """`x` if it is cut as `layout` says, or else a copy that is."""
+    """Return `x` if it already has this layout, or else a resharded copy."""
     own = layout_of(x)
     return x if own and own.bare is layout.bare else from_layout(to_local(x, layout), layout)
 
 
 def split_once(x: Tensor) -> Tensor:
-    """A sharded tensor with at least one dim, moved if it is a grid so that one dim is split."""
+    """Return `x` split on exactly one dim, which moves it if it is a grid. It must have a dim."""
     layout = sharded_layout(x)
     if layout.split:
         return x

@@ -44,7 +44,7 @@ def _rearranged(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """The calls that `_by_kernel` declines: dropout, and grouped heads that lie apart."""
+    """Serve the calls that `_by_kernel` declines: dropout, and grouped heads on different ranks."""
     if enable_gqa and not query.shape[-3] == key.shape[-3] == value.shape[-3]:
         if any(query.shape[-3] % x.shape[-3] for x in (key, value)):
             raise RuntimeError("the number of key and value heads must divide that of query heads")
@@ -73,7 +73,7 @@ def _by_kernel(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> rules.Dims | None:
-    """The calls that the dense kernel can take on local tensors."""
+    """Serve the calls that the dense kernel can run on local tensors."""
     if dropout_p:
         return None
     if not enable_gqa or query.shape[-3] == key.shape[-3] == value.shape[-3]:
@@ -114,7 +114,7 @@ def _with_dropout(
     is_causal: bool,
     scale: float | None,
 ) -> Tensor:
-    """Spelt out, since a fused kernel's random numbers would depend on each rank's heads."""
+    """Compute attention step by step, as a fused kernel's dropout would depend on the layout."""
     if is_causal:
         if mask is not None:
             raise RuntimeError("attn_mask should not be set when is_causal=True")

@@ -87,7 +87,7 @@ def _grouped(
 def _grouped_mm(
     a: Tensor, b: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: Any = None
 ) -> Dims | None:
-    """Runs of rows, each times a matrix of its own: a mixture of experts."""
+    """Multiply each run of rows by a matrix of its own, as a mixture of experts does."""
     if (a.ndim, b.ndim) != (2, 3) or offs is None or bias is not None:
         return None
     if offs.shape != b.shape[:1] or offs.dtype is not torch.int32:
@@ -207,7 +207,7 @@ def _einsum_dims(equation: Any, *operands: Any) -> Dims:
 
 
 def _spell(term: str, dots: int) -> list[Label]:
-    """A term's letters, with its ellipsis as `dots` dims that are numbered from the end."""
+    """List an einsum term's letters. Its ellipsis becomes `dots` dims, numbered from the end."""
     before, ellipsis, after = term.partition("...")
     return [*before, *(range(-dots, 0) if ellipsis else ()), *after]
 

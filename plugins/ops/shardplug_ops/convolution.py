@@ -40,7 +40,7 @@ def _convolve_dims(
 def _convolve_groups(
     op: Op, input: Tensor, weight: Tensor, bias: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """For operands whose channels are unflattened into groups, of which a rank may have some."""
+    """Convolve operands whose channels are unflattened into groups, which may then be split."""
     dim, groups = int(input.ndim == weight.ndim), len(weight)
     flat = (
         input.flatten(dim, dim + 1),

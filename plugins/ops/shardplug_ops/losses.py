@@ -17,7 +17,8 @@ from shardplug_ops._shapes import first_layout
 from shardplug_ops.scattering import pick
 
 family = Family()
-# Their bodies check global shapes and settle old arguments, and then call the kernels below.
+# These Python functions check global shapes and handle deprecated arguments, and then call the
+# kernels below.
 family.rule(
     rules.composite,
     """
@@ -68,7 +69,7 @@ def _unreduced(op: Op) -> Op:
 
 
 def _check_values(name: str, input: Tensor, target: Tensor, group: Group) -> None:
-    """What the kernel would find on one rank alone."""
+    """Raise on every rank for the bad values that the kernel would find on only one."""
     bounds = []
     if name == "binary_cross_entropy":
         bounds = [("input", input, 0, 1), ("target", target, 0, 1)]
@@ -99,7 +100,7 @@ _weights_of = rules.lift(_looked_up, each_element)
 def _class_targets(
     input: Tensor, target: Tensor, ignore_index: int, group: Group
 ) -> tuple[Tensor, Tensor]:
-    """The targets, checked and with class 0 for those that are ignored, and which those are."""
+    """Check the targets. Return them with class 0 in place of ignored ones, and a mask of those."""
     if input.ndim == 1 and target.shape == (1,):
         target = target.squeeze(0)
     wanted = (*input.shape[:1], *input.shape[2:]) if input.ndim > 1 else ()

@@ -22,7 +22,7 @@ family = Family()
 
 
 def _by_rows(*tensors: Tensor) -> tuple[Layout, Split]:
-    """A layout for tensors of one shape in which the ranks' elements, end to end, are in order."""
+    """Choose a layout in which the ranks' elements, joined end to end, are in row-major order."""
     layouts = [layout for x in tensors if (layout := layout_of(x))]
     for layout in layouts:
         split = layout.split

@@ -34,7 +34,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 
 
 def _one_element(*tensors: Tensor | None) -> list[Any]:
-    """Stand-ins on which a kernel shows what dtypes it accepts and gives, under autocast too."""
+    """Make tiny operands, on which a kernel shows its dtypes and errors, under autocast too."""
     return [x if x is None else x.new_ones(1) for x in tensors]
 
 

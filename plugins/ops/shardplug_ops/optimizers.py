@@ -26,7 +26,7 @@ _FOREACH = """
     "_foreach_zero_ _foreach_copy_ _fused_sgd_ _fused_adam_ _fused_adamw_ _fused_adagrad_"
 )
 def _by_element(op: Op, *args: Any, **kwargs: Any) -> Any:
-    """One call on local tensors. The i-th entries of all lists are cut as the first list's is."""
+    """Make one call on local tensors. Entry i of each list takes the layout of the first list's."""
     lists = [
         arg for arg in args if isinstance(arg, list | tuple) and arg and isinstance(arg[0], Tensor)
     ]

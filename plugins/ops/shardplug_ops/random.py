@@ -23,7 +23,7 @@ _SELU_FLOOR = 1.7580993408473766
 
 
 def _drawn(like: Tensor, fill: Op, dtype: torch.dtype | None = None) -> Tensor:
-    """`rules.random_like`, for a plain tensor too."""
+    """Call `rules.random_like`, or draw in the usual way if the tensor is plain."""
     if isinstance(like, ShardedTensor):
         return rules.random_like(like, fill, dtype)
     values = torch.empty_like(like, dtype=dtype)

@@ -26,7 +26,7 @@ family.rule(rules.composite, "norm F.softmax F.log_softmax F.softmin F.gumbel_so
 
 
 def _across(names: str) -> Callable[[Op], Op]:
-    """The function reduces across the split dim. Where it declines, the op runs locally."""
+    """Register a reduction across the split dim. Where it declines, the op runs locally."""
     return family.serves(names, otherwise=reduced_locally)
 
 
@@ -161,7 +161,8 @@ def _spread(
     if correction is None:
         correction = 1 if unbiased is None else int(unbiased)
     freedom = math.prod(input.shape[d] for d in dims) - correction
-    # With no degrees of freedom there are few elements, and the kernel has its own conventions.
+    # Here the correction leaves no degrees of freedom. The tensor is then small, and the dense
+    # kernel has its own conventions.
     if not crosses_ranks(input, dims) or freedom <= 0:
         return NotImplemented
     dtype = result_dtype(torch.var, input, correction=0)
@@ -208,7 +209,7 @@ def _vector_norm(
 
 
 def _root_of_powers(x: Tensor, ord: float, dims: list[int]) -> Tensor:
-    """A norm with one root. A norm of the ranks' norms has no second gradient if one is zero."""
+    """Take one root of the total. A norm of the ranks' norms has no second gradient at 0."""
     powers = (x * x.conj()).real if ord == 2 else x.abs().pow(ord)
     total = full_tensor(powers.sum(dims, keepdim=True))
     zero = total == 0  # where torch takes the gradient to be zero

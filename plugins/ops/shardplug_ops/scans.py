@@ -13,7 +13,8 @@ from shardplug_ops._reducing import crosses_ranks, result_dtype, widened
 from shardplug_ops._shapes import sharded_layout, wrap_dim
 
 family = Family()
-# On nothing, their gradient is a constant, so that rank would leave a second backward pass.
+# On an empty tensor these ops give a constant gradient, so a rank with an empty shard would drop
+# out of a second backward pass.
 family.rule(rules.along, "cummax cummin", pad=True)
 
 

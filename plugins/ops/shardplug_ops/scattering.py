@@ -35,7 +35,7 @@ def _cropped(x: Tensor, index: Tensor, keep: int | None = None) -> Tensor:
 
 
 def _dims(input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Dims:
-    """Operands that have the input's dims are split with it. An `index_add` index has only one."""
+    """Label the operands so that they split with the input. An `index_add` index has one dim."""
     labels = apart_from(input, [dim])
     alike = [x for x in rules.tensors_in((input, index, args, kwargs)) if x.ndim == input.ndim]
     if index.ndim == input.ndim:

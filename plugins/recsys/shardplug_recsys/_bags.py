@@ -22,7 +22,7 @@ class Bags(NamedTuple):
 
 
 def singles(ids: Tensor) -> Bags:
-    """Each id in a bag of its own."""
+    """Put each id in a bag of its own."""
     return Bags(ids, torch.arange(ids.shape[0] + 1, device=ids.device))
 
 

@@ -206,7 +206,7 @@ def _sequence_job(table: Table, ids: Tensor) -> _Job:
 
 
 def _distinct(ids: Tensor, padding: int | None) -> tuple[Request, Tensor, int | None]:
-    """A request for each row once, and where in the answer each id and the padding will be."""
+    """Request each row only once. Also say where each id and the padding are in the answer."""
     flat = ids.flatten() if padding is None else F.pad(ids.flatten(), (0, 1), value=padding)
     rows, places = flat.unique(return_inverse=True)
     padding = None if padding is None else int(places[-1])

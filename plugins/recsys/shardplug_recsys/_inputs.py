@@ -63,7 +63,7 @@ def _values(batch: Any, features: list[Feature]) -> list[Any]:
 
 
 def _unpack_jagged(batch: Any) -> dict[str, Bags]:
-    """From TorchRec's KeyedJaggedTensor, in which the keys' bags lie end to end."""
+    """Read TorchRec's KeyedJaggedTensor, in which the keys' bags lie end to end."""
     keys, ids, weights = list(batch.keys()), batch.values(), batch.weights_or_none()
     lengths = batch.lengths().flatten()
     if not keys:
@@ -93,7 +93,7 @@ def _unpack_jagged(batch: Any) -> dict[str, Bags]:
 
 
 def _bags(feature: Feature, value: Any) -> Bags:
-    """From the arguments of `nn.EmbeddingBag.forward`."""
+    """Read the arguments of `nn.EmbeddingBag.forward`."""
     given = [value] if isinstance(value, Tensor) else value
     if not isinstance(given, tuple | list) or not 1 <= len(given) <= 3:
         raise TypeError(f"{feature} must be (ids, offsets), (ids, offsets, weights) or 2-D ids")

@@ -94,7 +94,7 @@ class _Lookup:
         self.dtype = torch.float64 if wide else torch.float32
 
     def send(self, requests: Sequence[Request]) -> None:
-        """Exchange ids. After this, `sent` and `received` have the orders by the other rank."""
+        """Exchange ids. Afterwards `sent` and `received` list the orders for each other rank."""
         me, ranks = self.group.rank, range(self.group.size)
         self.batches = [request.bags.batch for request in requests]
         try:
@@ -117,7 +117,7 @@ class _Lookup:
             ]
 
     def answers(self) -> list[Tensor]:
-        """Pool for every rank, and put together what they pooled for this one."""
+        """Pool the rows that each rank asked for, and assemble the answers to this one."""
         with self._breaking_group_on_error():
             asked, awaited = self._answered(self.received), self._answered(self.sent)
             sizes, incoming = (
@@ -195,7 +195,7 @@ class _Lookup:
         ]
 
     def _pack(self, orders: list[_Order]) -> list[Tensor]:
-        """As int64: three sizes for each order, and then its ids, offsets and weights."""
+        """Encode orders as int64: three sizes for each, and then its ids, offsets and weights."""
         arrays = []
         for _, (ids, offsets, weights), _ in orders:
             bits = ids[:0] if weights is None else weights.to(self.dtype).view(_BITS[self.dtype])
@@ -219,7 +219,7 @@ class _Lookup:
 
     @contextmanager
     def _breaking_group_on_error(self) -> Iterator[None]:
-        """If this rank fails between collectives, say for lack of memory, no other may wait."""
+        """Break the group if this rank fails between collectives, so that no other waits for it."""
         try:
             yield
         except CollectiveError:

@@ -51,7 +51,7 @@ class Cut:
 
     @property
     def placement(self) -> Placement:
-        """What gives this cut again."""
+        """The `placement=` option that gives this cut."""
         if self.kind == "table_wise":
             return self.sizes.index(self.shape[0])
         return self.sizes if self.kind == "row_wise" else self.kind
@@ -128,7 +128,7 @@ class _Draft:
         self.plan = TablePlan({name: cuts[name] for name in tables})
 
     def _turn(self, x: Needs) -> tuple[int, ...]:
-        """A key to sort by. The tables that leave the planner the least choice go first."""
+        """Sort key that puts first the tables for which the planner has the least choice."""
         divisible = x.placement in (None, "row_wise")
         choice = 2 if divisible else 1 if x.placement == "table_wise" else 0
         size = x.nbytes(*x.shape)
@@ -182,7 +182,7 @@ class _Draft:
         return Cut("table_wise", x.shape, tuple(x.shape[0] * (r == owner) for r in self.ranks))
 
     def _by_rows(self, x: Needs) -> Cut:
-        """Evenly if that fits, else so that the ranks end up as equally full as they can."""
+        """Cut by rows: evenly if that fits, or else so that the ranks end up about equally full."""
         rows, columns = x.shape
         cut = Cut("row_wise", x.shape, _even(rows, len(self.ranks)))
         if self._fits(x, cut):

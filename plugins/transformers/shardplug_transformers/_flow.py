@@ -1,7 +1,8 @@
-"""Follows the labels of weights' features through ATen ops.
+"""Follows labels, which stand for the output features of weights, through ATen ops.
 
-A weight that reads unlabelled features gives labels, and one that reads labelled features takes
-them and ends the block. Everything between them only has to keep each unit on its rank.
+A weight that reads unlabelled features starts a block, and gives its outputs new labels. One that
+reads labelled features takes those labels, and ends the block. The ops between the two only have to
+keep each unit, such as an attention head, on its rank.
 """
 
 import itertools
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardplug.rules import tensors_in
 from shardplug_transformers._units import Units, compact
 
 #: The products, each with the place of its first factor among the arguments.
@@ -87,7 +89,7 @@ class Flow:
 
     def follow(self, op: Any, args: Any, kwargs: Any, inputs: list[Tensor], result: Any) -> None:
         """Note what an op that has run made of its inputs."""
-        outputs = tensors_in([result])
+        outputs = list(tensors_in(result))
         given = [self._of(x) for x in inputs]
         self.seen.update(value.origin.path for value in given if value.origin)
         try:
@@ -180,7 +182,7 @@ class Flow:
         return use.labels if use.gives and use.dim == outer else None
 
     def _look_up(self, table: Tensor, out: Tensor) -> list[Value]:
-        """Looked-up rows act as a bias does: T5's position bias follows its heads so."""
+        """Treat looked-up rows like a bias, so that T5's position bias splits with its heads."""
         if (origin := self._of(table).origin) is None or self._dim_of(origin, -2) != 0:
             return []
         self.tables.add(origin.path)
@@ -196,7 +198,7 @@ class Flow:
     def _elementwise(
         self, inputs: Sequence[Tensor], out: Tensor, labels: Tensor | None = None
     ) -> Value:
-        """Join the labels that meet. A parameter that meets them becomes their follower."""
+        """Join the labels that line up. A parameter among the operands is split as they are."""
         given = [self._of(x) for x in inputs]
         for value in given:
             if value.labels is not None:
@@ -256,8 +258,8 @@ class Flow:
                 twins = op(origin.twin, *args[1:], **kwargs)
             else:
                 return []
-            return [Value(None, origin._replace(twin=twin)) for twin in tensors_in([twins])]
-        sources = tensors_in(args[:1])
+            return [Value(None, origin._replace(twin=twin)) for twin in tensors_in(twins)]
+        sources = list(tensors_in(args[:1]))
         found = [self._of(x).labels for x in sources]
         if all(labels is None for labels in found):
             return []
@@ -267,7 +269,7 @@ class Flow:
             for labels, x in zip(found, sources, strict=True)
         ]
         moved = op(spread[0] if isinstance(args[0], Tensor) else spread, *args[1:], **kwargs)
-        return [Value(compact(x) if x.numel() else None) for x in tensors_in([moved])]
+        return [Value(compact(x) if x.numel() else None) for x in tensors_in(moved)]
 
     def _complex_view(self, name: str, x: Tensor) -> list[Value] | None:
         """The two parts of a complex number are one unit."""
@@ -278,17 +280,6 @@ class Flow:
             return [Value(labels.unsqueeze(-1))]
         labels = self.units.along(labels, [-1])
         return [] if labels is None else [Value(labels.squeeze(-1))]
-
-
-def tensors_in(values: Any) -> list[Tensor]:
-    """The tensors in nested lists and tuples."""
-    found: list[Tensor] = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += tensors_in(value)
-    return found
 
 
 def _with_dims(labels: Tensor, ndim: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""What can be split in a model, and along which lines. It does not depend on the ranks."""
+"""Finds which of a model's weights can be split, and into which units, for any number of ranks."""
 
 import contextlib
 import math
@@ -133,9 +133,9 @@ def _groups(flow: Flow) -> list[_Group]:
 
 
 def _stream_sources(flow: Flow, group: _Group) -> set[str]:
-    """The weights whose outputs became the residual stream, and so were taken for a block's start.
+    """Find the weights that were taken for a block's start, but only feed the residual stream.
 
-    The sign is a weight that gives a unit which another has already taken.
+    The sign is that such a weight produces a unit which another weight has already consumed.
     """
     uses = {path: flow.uses[path] for path in group if path in flow.uses}
     end = min((use.time for use in uses.values() if not use.gives), default=math.inf)

@@ -20,8 +20,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from shardplug.rules import tensors_in
 from shardplug_transformers._files import one_line
-from shardplug_transformers._flow import PRODUCTS, Flow, tensors_in
+from shardplug_transformers._flow import PRODUCTS, Flow
 
 _TOKENS = 4
 # An op on more elements than this gets only its result's shape.
@@ -71,7 +72,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _hollow(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Zeros of this shape, in the memory of one."""
+    """Make zeros of this shape that take the memory of one element."""
     return torch.zeros((), dtype=dtype or x.dtype).expand(x.shape)
 
 
@@ -159,7 +160,7 @@ class _Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        inputs = tensors_in([*args, *kwargs.values()])
+        inputs = list(tensors_in((args, kwargs)))
         if not any(x in self.flow.values for x in inputs):
             return op(*args, **kwargs)
         result = _run(op, args, kwargs, inputs)

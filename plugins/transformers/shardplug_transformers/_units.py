@@ -1,8 +1,9 @@
-"""Which features must be on one rank together.
+"""Works out which features must be on one rank together.
 
 Each output feature of a weight gets a label. Features that the model's arithmetic mixes are joined
-into one unit: that is how a head, or a gate row with its up row, emerges. A tensor of labels has
-size 1 in every dim along which it does not vary, so it stays small for any length of input.
+into one unit, such as an attention head, or a gate row with its up row. A feature is called whole
+if every rank needs it. A tensor of labels has size 1 in every dim along which it does not vary, so
+it stays small for any length of input.
 """
 
 from collections.abc import Iterable
@@ -59,7 +60,7 @@ class Units:
         return compact(roots)
 
     def join(self, one: Tensor, other: Tensor) -> None:
-        """Join the labels that meet when the two are broadcast. What is whole joins nothing."""
+        """Join the labels that line up when the two are broadcast. Whole features join nothing."""
         one, other = torch.broadcast_tensors(self.find(one), self.find(other))
         apart = (one != other) & (one != WHOLE) & (other != WHOLE)
         one, other = one[apart], other[apart]
@@ -98,7 +99,7 @@ class Units:
         return self.live(mixed)
 
     def normalise(self, labels: Tensor | None, dims: Iterable[int]) -> Tensor | None:
-        """As `along`, for a mean or norm. One over all units is only a small sum across ranks."""
+        """Like `along`, for a mean or norm. One over all units needs only a small all-reduce."""
         dims = list(dims)
         if (labels := self.live(labels)) is None or not _is_one_unit(
             labels.amax(dims, keepdim=True)
