@@ -42,7 +42,7 @@ def _rebuild(
     place: str, exact: ErrorClasses, classes: list[str], text: str, errno: list[Any] | None
 ) -> Exception:
     """Build an error of the first of `classes` that this rank has and that takes a message."""
-    known: list[type[Exception]] = [Exception]
+    known: list[Any] = [Exception]
     for name in reversed(classes):
         known += [sub for base in known for sub in base.__subclasses__() if _name(sub) == name]
     named = f"{classes[0].rpartition('.')[2]}: {text}"  # for when a base class has to stand in
@@ -50,15 +50,15 @@ def _rebuild(
         message = f"{place}: {text if _name(kind) == classes[0] else named}"
         args = (errno[0], message, errno[1]) if errno and issubclass(kind, OSError) else (message,)
         with suppress(Exception):  # its constructor may need other arguments
-            make = kind if issubclass(kind, (*exact, RuntimeError)) else _also_runtime(kind)
-            error = make(*args)
+            is_exact = issubclass(kind, (*exact, RuntimeError))
+            error = (kind if is_exact else _also_runtime(kind))(*args)
             if message in error.args or message in str(error):
                 return error
     return RuntimeError(f"{place}: {named}")
 
 
 @functools.cache
-def _also_runtime(kind: type[Exception]) -> type[Exception]:
+def _also_runtime(kind: Any) -> type[Exception]:
     """Make a subclass that `except RuntimeError` catches too. It prints and pickles as `kind`."""
     members = {
         "__module__": kind.__module__,
