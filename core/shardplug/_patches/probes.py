@@ -17,6 +17,7 @@ from torch.utils import checkpoint
 from shardplug._tensor.sharded import ShardedTensor, tag
 
 Probe = Callable[[Any], bool]
+_ASSIGNED = "data", "grad", "_grad", "real", "imag"
 
 
 class Reached(Exception):
@@ -77,7 +78,7 @@ def _plain() -> Tensor:
     return torch.ones(2, device="cpu", requires_grad=True)
 
 
-def _source_has(file: str, *phrases: str) -> Probe:
+def _uses(file: str, *phrases: str) -> Probe:
     """For a part of torch that is too slow to run, check that its source calls what we wrap."""
 
     def probe(x: Tensor) -> bool:
@@ -126,19 +127,11 @@ def _transforms(x: Tensor) -> bool:
 def _checkpointing(x: Tensor) -> bool:
     table = "_allowed_determinism_checks_to_fns"
     wrapped = _is_ours(vars(checkpoint)[table]["default"])
-    return wrapped and _source_has("utils/checkpoint.py", f"{table}[")(x)
+    return wrapped and _uses("utils/checkpoint.py", f"{table}[")(x)
 
 
 def _assignment(name: str) -> Probe:
-    return lambda x: _raises(Reached, setattr, _plain(), name, x.detach())
-
-
-def _part(name: str) -> Probe:
-    def probe(x: Tensor) -> bool:
-        plain = torch.ones(2, device="cpu", dtype=torch.complex64)
-        return _raises(Reached, setattr, plain, name, x.detach())
-
-    return probe
+    return lambda x: _raises(Reached, setattr, _plain().detach().cfloat(), name, x.detach())
 
 
 def _aliases(x: Tensor) -> bool:
@@ -174,9 +167,7 @@ def _engine(x: Any) -> bool:
 
 def _ddp(x: Tensor) -> bool:
     methods = DistributedDataParallel.__setattr__, DistributedDataParallel.__setstate__
-    return all(map(_is_ours, methods)) and _source_has(
-        "nn/parallel/distributed.py", "self.module = "
-    )(x)
+    return all(map(_is_ours, methods)) and _uses("nn/parallel/distributed.py", "self.module = ")(x)
 
 
 PROBES: dict[str, Probe] = {
@@ -187,40 +178,28 @@ PROBES: dict[str, Probe] = {
     "module backward hooks": _node_hook,
     "torch.func": _transforms,
     "activation checkpointing": _checkpointing,
-    "assignment to Tensor.data": _assignment("data"),
-    "assignment to Tensor.grad": _assignment("grad"),
-    "assignment to Tensor._grad": _assignment("_grad"),
-    "assignment to Tensor.real": _part("real"),
-    "assignment to Tensor.imag": _part("imag"),
+    **{f"assignment to Tensor.{name}": _assignment(name) for name in _ASSIGNED},
     "Tensor.new and Variable": _aliases,
     "Tensor.new_tensor, Tensor.set_ and nested_tensor": _copies,
     "to_dlpack": _dlpack,
-    "jagged tensors": _source_has(
-        "nested/_internal/nested_tensor.py", "import jagged_torch_function"
-    ),
-    "DTensor.from_local": _source_has("distributed/tensor/_api.py", "_FromTorchTensor.apply("),
-    "distribute_tensor": _source_has("distributed/tensor/_api.py", "def distribute_tensor("),
-    "parallelize_module": _source_has(
-        "distributed/tensor/parallel/api.py", "def parallelize_module("
-    ),
-    "restarts": _source_has("distributed/distributed_c10d.py", "= rendezvous("),
+    "jagged tensors": _uses("nested/_internal/nested_tensor.py", "import jagged_torch_function"),
+    "DTensor.from_local": _uses("distributed/tensor/_api.py", "_FromTorchTensor.apply("),
+    "distribute_tensor": _uses("distributed/tensor/_api.py", "def distribute_tensor("),
+    "parallelize_module": _uses("distributed/tensor/parallel/api.py", "def parallelize_module("),
+    "restarts": _uses("distributed/distributed_c10d.py", "= rendezvous("),
     "Tensor.register_hook": _tensor_hook,
     "the gradients that are passed to backward": _seeds,
     "errors in backward": _engine,
     "DistributedDataParallel": _ddp,
-    "fully_shard": _source_has(
-        "distributed/fsdp/_fully_shard/_fsdp_init.py", "= _get_managed_modules("
-    ),
-    "FullyShardedDataParallel": _source_has(
+    "fully_shard": _uses("distributed/fsdp/_fully_shard/_fsdp_init.py", "= _get_managed_modules("),
+    "FullyShardedDataParallel": _uses(
         "distributed/fsdp/fully_sharded_data_parallel.py", "_init_ignored_module_states(self"
     ),
-    "ZeroRedundancyOptimizer": _source_has(
+    "ZeroRedundancyOptimizer": _uses(
         "distributed/optim/zero_redundancy_optimizer.py",
         "self._partition_parameters(",
         "self._local_step(",
     ),
-    "async_save": _source_has(
-        "distributed/checkpoint/_state_dict_stager.py", "self._offload_tensor("
-    ),
-    "torch.compile": _source_has("_dynamo/variables/builder.py", "nontraceable_tensor_subclasses"),
+    "async_save": _uses("distributed/checkpoint/_state_dict_stager.py", "self._offload_tensor("),
+    "torch.compile": _uses("_dynamo/variables/builder.py", "nontraceable_tensor_subclasses"),
 }
