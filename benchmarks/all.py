@@ -24,6 +24,7 @@ RUNS = {
     "allreduce": (ON_RANKS, "allreduce.py"),
     "decode": (ON_RANKS, "decode.py"),
     "training": (ON_RANKS, "training.py"),
+    "shortcuts": (ON_RANKS, "shortcuts.py"),
     "checks": (ON_RANKS, "checks.py"),
     "embedding": (ON_RANKS, "embedding.py"),
     "bfloat16": (ON_RANKS, "decode.py --dtype bfloat16 --rounds 5"),

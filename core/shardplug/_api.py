@@ -4,7 +4,7 @@ from shardplug import _patches
 from shardplug._checkpoint import load, save
 from shardplug._collectives.group import Group
 from shardplug._collectives.transport import Transport
-from shardplug._drift.checksum import checksum
+from shardplug._drift.fingerprint import checksum
 from shardplug._layout.boxes import Box, BoxTree
 from shardplug._layout.budget import Budget
 from shardplug._layout.layout import Layout

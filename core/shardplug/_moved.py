@@ -8,23 +8,15 @@ from typing import Any
 
 # Each old module within `shardplug`, and a module that has its classes and functions now.
 _MOVED = {
-    "_collectives.counting": "shardplug",
-    "_compile": "shardplug",
+    **dict.fromkeys(("_collectives.counting", "_compile", "_sharder"), "shardplug"),
+    **dict.fromkeys(("_interop", "_interop.conversions"), "shardplug"),
+    **dict.fromkeys(("_sharding", "_sharding.apply", "_sharding.auto"), "shardplug"),
+    **{f"testing._{name}": "shardplug.testing" for name in ("asserts", "pool", "report", "sweep")},
     "_compile.capture": "shardplug_compile.capture",
-    "_interop": "shardplug",
-    "_interop.conversions": "shardplug",
-    "_sharder": "shardplug",
-    "_sharding": "shardplug",
-    "_sharding.apply": "shardplug",
-    "_sharding.auto": "shardplug",
     "_sharding.outputs": "shardplug_modules.outputs",
     "_tensor.picture": "shardplug_debug._picture",
     "_tensor.tracing": "shardplug_debug._trace",
     "rules._run": "shardplug.rules",
-    "testing._asserts": "shardplug.testing",
-    "testing._pool": "shardplug.testing",
-    "testing._report": "shardplug.testing",
-    "testing._sweep": "shardplug.testing",
 }
 
 

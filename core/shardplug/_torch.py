@@ -23,9 +23,9 @@ as_local: Any = torch._C.DisableTorchFunctionSubclass
 dispatching: Callable[[], bool] = torch._C._is_torch_function_enabled
 profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 # A dispatch mode, such as selective checkpointing's, sees each op's result and may keep it.
-watched: Callable[[], int] = torch._C._len_torch_dispatch_stack
-unwatched: Any = _python_dispatch._disable_current_modes
-has_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
+has_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+without_dispatch_modes: Any = _python_dispatch._disable_current_modes
+has_function_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 wrap_dim: Callable[[int, int], int] = canonicalize_dim  # with the dense error for a bad dim
 _in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
@@ -45,9 +45,12 @@ _CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function
 
 
 @contextlib.contextmanager
-def unobserved() -> Iterator[None]:
+def without_modes() -> Iterator[None]:
     """A context for shardplug's own work on plain tensors, of which no mode is to hear."""
-    with torch._C.DisableTorchFunction(), unwatched() if watched() else contextlib.nullcontext():
+    with (
+        torch._C.DisableTorchFunction(),
+        without_dispatch_modes() if has_dispatch_modes() else contextlib.nullcontext(),
+    ):
         yield
 
 
@@ -72,17 +75,17 @@ def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def transforming() -> bool:
+def in_transform() -> bool:
     """Whether forward-mode autograd or a `torch.func` transform is at work."""
     return forward_ad._current_level >= 0 or _in_torch_func()
 
 
-def tracking() -> bool:
+def autograd_is_on() -> bool:
     """Whether autograd is at work in any form."""
     return torch.is_grad_enabled() or forward_ad._current_level >= 0 or _in_torch_func()
 
 
-def is_engines_own(func: Any) -> bool:
+def is_backward_kernel(func: Any) -> bool:
     """Whether this is a kernel of a built-in backward, which a dispatch mode is passing on."""
     if type(func) is not torch._ops.OpOverload or func.namespace != "aten":
         return False
@@ -91,29 +94,14 @@ def is_engines_own(func: Any) -> bool:
     return in_mode and node is not None and not isinstance(node, FunctionNode)
 
 
-def exclude_from_compiler(package: str, classes: list[Any], codes: list[types.CodeType]) -> None:
-    """Unlike `torch.compiler.disable`, this adds nothing to the cost of an eager call."""
-
-    def exclude(dynamo: Any) -> None:
-        dynamo.config.nontraceable_tensor_subclasses.update(classes)
-        dynamo.trace_rules.add(package)
-        skip = dynamo.types.FrameAction.SKIP
-        for code in codes:
-            dynamo.eval_frame.set_code_exec_strategy(
-                code, dynamo.types.FrameExecStrategy(skip, skip)
-            )
-
-    when_imported("torch._dynamo", exclude)
-
-
 def mode_may_replay() -> bool:
     """Whether a dispatch mode may keep ops' results to reuse, as in selective checkpointing."""
-    return bool(watched() and torch._C._autograd._top_saved_tensors_default_hooks(False))
+    return bool(has_dispatch_modes() and torch._C._autograd._top_saved_tensors_default_hooks(False))
 
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether this is one of the fake tensors with which a compiler traces."""
-    return bool(watched()) and is_fake(tensor)
+    return bool(has_dispatch_modes()) and is_fake(tensor)
 
 
 @contextlib.contextmanager

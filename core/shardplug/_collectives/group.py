@@ -68,7 +68,7 @@ class Group(Ranks):
     @property
     def position(self) -> tuple[int, int] | None:
         """The collectives and errors so far, equal on ranks that are in step. None if broken."""
-        return self.health.position
+        return None if self.health.broken else (self.health.turn, self.health.faults)
 
     def poll(self, waited: float, absent: Sequence[int] = ()) -> None:
         """For a waiting transport: raises if a peer has failed or `waited` seconds is too long."""
@@ -91,16 +91,13 @@ class Group(Ranks):
             raise ValueError("all_reduce works in place, so it needs a contiguous tensor")
         if tensor.is_conj() or tensor.is_neg():  # its memory does not hold its values
             tensor.detach().copy_(self.all_reduce(_packed(tensor, tensor.numel())))
-        elif self.size > 1:
+        else:
             ops.all_reduce_(tensor.detach() if tensor.requires_grad else tensor, self._name)
         return tensor
 
     def reduce_scatter(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:
         """This rank's run of the sum of every rank's flattened tensor."""
-        tensor = _packed(tensor, self._total(sizes))
-        if self.size == 1:
-            return tensor.flatten().clone()
-        return ops.reduce_scatter(tensor, sizes, self._name)
+        return ops.reduce_scatter(_packed(tensor, self._total(sizes)), sizes, self._name)
 
     def all_gather(self, tensor: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
         """Every rank's elements in rank order. `sizes` is needed where their numbers differ."""
@@ -115,8 +112,6 @@ class Group(Ranks):
                 f"rank {self.rank} sends itself {sizes[self.rank]} elements, "
                 f"but expects {out_sizes[self.rank]}"
             )
-        if self.size == 1:
-            return tensor.flatten().clone()
         return ops.all_to_all(tensor, sizes, out_sizes, self._name)
 
     def broadcast(self, tensor: Tensor, src_rank: int) -> Tensor:
@@ -186,8 +181,6 @@ class Group(Ranks):
 
     def _gather(self, tensor: Tensor, sizes: Sequence[int], is_data: bool = False) -> Tensor:
         total, tensor = self._total(sizes), _packed(tensor, sizes[self.rank])
-        if self.size == 1:
-            return tensor.flatten().clone()
         if is_data:
             return ops.all_gather(tensor, sizes, self._name)
         self._run("all_gather", None, out := tensor.new_empty(total), tensor, sizes)
@@ -212,7 +205,9 @@ class Group(Ranks):
     def _run(self, kind: str, sent: int | None, out: Tensor, *args: Any) -> None:
         """Run any collective. `sent` is in bytes, or None if it only compares the ranks."""
         # It is one function, since every further call would show in a small all-reduce's time.
-        if out.is_meta:
+        if out.is_meta or self.size == 1:
+            if args and not out.is_meta:  # on one rank, a collective gives back its input
+                out.copy_(args[0].flatten())
             return
         if self.checking and sent is not None:
             self._check(kind, out, args)

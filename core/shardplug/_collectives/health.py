@@ -13,17 +13,18 @@ only after an error or during a long wait. Its keys are:
 import contextlib
 import json
 import os
+import sys
 import threading
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import NoReturn
 
 import torch.distributed as dist
 
 from shardplug import settings
-from shardplug._callers import users_frame
 from shardplug.errors import CollectiveError, WaitWarning
 
 _STORE_PATIENCE = 1.0  # seconds
@@ -38,9 +39,9 @@ class Health:
         self._store = dist.PrefixStore("shardplug", store)
         self._rank = rank
         self._peers = [peer for peer in range(size) if peer != rank]
-        self._faults = 0  # errors on this rank
+        self.faults = 0  # errors on this rank
         self._shared_faults = 0  # how many of them all ranks are known to have had
-        self._turn = 0  # the number of the current collective
+        self.turn = 0  # the number of the current collective
         self._kind = ""  # and its kind
         self._warned = 0  # the last turn that gave a WaitWarning
         self._asking = threading.Thread()  # the latest request to the store, which may hang
@@ -48,18 +49,13 @@ class Health:
         self.broken: str | None = None
         _all.add(self)
 
-    @property
-    def position(self) -> tuple[int, int] | None:
-        """The numbers of collectives and errors so far, or None if the group is broken."""
-        return None if self.broken else (self._turn, self._faults)
-
     def begin(self, kind: str) -> None:
         """Start a collective, unless a fault has put the ranks out of step."""
         if self.broken:
             raise CollectiveError(f"this process group cannot be used any more: {self.broken}")
-        self._turn += 1
+        self.turn += 1
         self._kind = kind
-        if self._shared_faults != self._faults:
+        if self._shared_faults != self.faults:
             self._wait_for_shared_fault()
 
     def record(self, error: BaseException) -> None:
@@ -69,8 +65,8 @@ class Health:
             return
         recorded.add(id(self))
         if self._peers and not self.broken:
-            self._faults += 1
-            fault = [self._faults, self._turn, f"{type(error).__name__}: {error}"[:500]]
+            self.faults += 1
+            fault = [self.faults, self.turn, f"{type(error).__name__}: {error}"[:500]]
             self._ask(self._store.set, f"fault/{self._rank}", json.dumps(fault))
 
     def poll(self, waited: float, absent: Sequence[int] = ()) -> None:
@@ -79,13 +75,13 @@ class Health:
             self.give_up(reason)
         for peer in self._peers:
             count, turn, message = self._fault_of(peer)
-            if count > self._faults and turn < self._turn:
+            if count > self.faults and turn < self.turn:
                 self.give_up(
                     f"rank {peer} failed alone with {message}. The ranks are now out of step, so "
                     "an error cannot be caught and skipped unless every rank has it"
                 )
         overdue = waited > settings.timeout()
-        warn = self._warned != self._turn and waited > min(_LONG_WAIT, settings.timeout() / 2)
+        warn = self._warned != self.turn and waited > min(_LONG_WAIT, settings.timeout() / 2)
         absent = absent or self._roll_call(listen=overdue or warn)
         who = ", ".join(f"rank {rank}" for rank in absent) or "another rank"
         if overdue:
@@ -97,7 +93,7 @@ class Health:
             self._compare_kinds()
         elif warn:
             self._warn_of_wait(who)
-        self._warned = self._turn if warn else self._warned
+        self._warned = self.turn if warn else self._warned
 
     def silent_peers(self) -> list[int]:
         """After the process group has failed, list the peers that stay silent for a second."""
@@ -121,7 +117,7 @@ class Health:
         """After an error here, wait until every peer has had one too."""
         # A peer that had none is waiting in a collective, where its `poll` breaks the group.
         start = time.monotonic()
-        while absent := [peer for peer in self._peers if self._fault_of(peer)[0] < self._faults]:
+        while absent := [peer for peer in self._peers if self._fault_of(peer)[0] < self.faults]:
             waited = time.monotonic() - start
             if reason := self._read("broken"):
                 self.give_up(reason)
@@ -131,7 +127,7 @@ class Health:
                 message = self._fault_of(self._rank)[2]
                 self.give_up(f"rank {self._rank} failed with {message}, but not rank {absent[0]}")
             time.sleep(min(0.05, 0.0002 + waited / 10))
-        self._shared_faults = self._faults
+        self._shared_faults = self.faults
 
     def _roll_call(self, listen: bool) -> list[int]:
         """Post that this rank is waiting. With `listen`, return the peers that have not done so.
@@ -139,9 +135,9 @@ class Health:
         This serves the transports that cannot see who is missing from a collective.
         """
         if not self._asking.is_alive():
-            self._ask(self._store.set, f"turn/{self._rank}", f"{self._turn} {self._kind}")
+            self._ask(self._store.set, f"turn/{self._rank}", f"{self.turn} {self._kind}")
         peers = self._peers if listen else []
-        return [peer for peer in peers if self._last_wait(peer)[0] < self._turn]
+        return [peer for peer in peers if self._last_wait(peer)[0] < self.turn]
 
     def _last_wait(self, rank: int) -> tuple[int, str]:
         """The turn and the kind of the last collective in which a rank had to wait."""
@@ -152,7 +148,7 @@ class Health:
         """Raise if the next rank waits in another kind of collective, as neither would ever end."""
         peer = (self._rank + 1) % (len(self._peers) + 1)
         turn, kind = self._last_wait(peer)
-        if turn == self._turn and kind != self._kind:
+        if turn == self.turn and kind != self._kind:
             self.give_up(
                 f"the ranks entered different collectives: rank {self._rank} is in {self._kind}; "
                 f"rank {peer} is in {kind}. {_SAME_CALLS}"
@@ -160,7 +156,9 @@ class Health:
 
     def _warn_of_wait(self, who: str) -> None:
         """Say what this rank waits for, long before the timeout does."""
-        frame, called = users_frame(skip_installed=True)
+        called = frame = sys._getframe()
+        while frame.f_back and _is_library(frame):
+            called, frame = frame, frame.f_back
         name = called.f_code.co_qualname.rpartition("<locals>.")[2]
         place = frame.f_code.co_filename, frame.f_lineno
         warning = WaitWarning(
@@ -205,6 +203,13 @@ class Health:
             thread.start()
             thread.join(_STORE_PATIENCE)
         return answers[0].decode() if answers and answers[0] else None
+
+
+def _is_library(frame: FrameType) -> bool:
+    """Whether a frame runs torch, shardplug or any installed package, and so is not the user's."""
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    ours = package in ("torch", "contextlib") or package.partition("_")[0] == "shardplug"
+    return ours or "site-packages" in frame.f_code.co_filename
 
 
 def _break_after_fork() -> None:

@@ -42,8 +42,7 @@ def all_reduce_(tensor: Tensor, group: str) -> None:
 @_op("all_reduce(Tensor tensor, str group) -> Tensor")
 def all_reduce(tensor: Tensor, group: str) -> Tensor:
     out = tensor.detach().clone(memory_format=torch.contiguous_format)
-    if groups[group].size > 1:
-        groups[group]._run("all_reduce", out.nbytes, out)
+    groups[group]._run("all_reduce", out.nbytes, out)
     return out
 
 

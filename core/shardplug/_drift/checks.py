@@ -23,7 +23,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from shardplug import _torch
 from shardplug._collectives.group import Group
 from shardplug._drift import fingerprint, parameters, report
-from shardplug._drift.checksum import checksum
+from shardplug._drift.fingerprint import checksum
 from shardplug._drift.parameters import KnownParameters
 from shardplug._plugins.registry import registry
 from shardplug._plugins.spellings import op_name
@@ -71,7 +71,7 @@ class _Progress:
     """A checksum of the random generators' states at its first op."""
     ops: int = 0
     """How many of its ops had plain operands."""
-    latest: tuple["Use", Any] | None = None
+    latest: tuple["Watcher", Any] | None = None
     """Its last op on plain data, with that operand, which is checked when the call returns."""
 
 
@@ -86,14 +86,19 @@ class _History:
     """A checksum of the random generators' states at the end of the last call."""
 
 
-@dataclass(frozen=True)
-class Use:
-    """An op that takes plain operands beside sharded ones."""
+class Watcher(NamedTuple):
+    """Tells the spot checks of the calls of one op that have plain operands in the same places."""
 
+    checks: "SpotChecks"
     op: Any
     device: torch.device
     plain_in: Callable[[Any], Sequence[Tensor]]
-    """Finds the plain operands in its arguments."""
+    """Finds the plain operands in some arguments."""
+    places: Sequence[int]
+
+    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        values = (*args, *kwargs.values())
+        self.checks.note_use(self, [values[at] for at in self.places])
 
 
 class _Thread(threading.local):
@@ -157,9 +162,9 @@ class SpotChecks:
     def note_op(self, op: Any, operands: Sequence[Tensor], device: torch.device) -> None:
         """Count work that bypasses dispatch as one use of `op`, with these plain operands."""
         if operands:
-            self.note_use(Use(op, device, list), operands)
+            self.note_use(Watcher(self, op, device, list, ()), operands)
 
-    def note_use(self, use: Use, arguments: Sequence[Any]) -> None:
+    def note_use(self, use: Watcher, arguments: Sequence[Any]) -> None:
         """Count a sharded op, and check it if that is due. `arguments` hold its plain operands."""
         if self.skip[0]:
             self.skip[0] -= 1
@@ -252,11 +257,11 @@ class SpotChecks:
         drew: bool = False,
     ) -> None:
         """Compare the tensors, and look for new parameters in `roots`. It is a collective."""
-        if device.type == "meta" or _torch.transforming() or self.group.health.broken:
+        if device.type == "meta" or _torch.in_transform() or self.group.health.broken:
             return
         new = self._searching and any(vars(root)[KNOWN].new_ones(root) for root in roots)
         seed = torch.initial_seed() if drew else None
-        with _torch.unobserved():
+        with _torch.without_modes():
             tensors = list(filter(fingerprint.can_read, tensors))[: report.MOST_TENSORS]
             brief = stage, self._steps, _plugins(), seed
             if not _is_asynchronous(device) and self._checksums.agree(brief, tensors, sure=not new):

@@ -1,17 +1,22 @@
-"""A few numbers that stand for a tensor's values, and that rounding changes only a little.
+"""What ranks compare in place of a whole tensor: an exact checksum, or a fingerprint.
 
-They are random projections: sums of the elements, weighted by position. Two fingerprints are about
+A fingerprint is a few random projections: sums of the elements, weighted by position. Two are about
 as far apart as their tensors, so a reordered batch shows, and a last-bit difference does not.
 """
 
+import ctypes
 import functools
 import math
+import zlib
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from shardplug import _torch
+
+_STEP_BYTES = 2**24  # `string_at` copies what it reads, and cannot read 2 GB at once
 _PROJECTIONS = 8
 _SIDE = 1024  # the elements are weighted as a matrix with this many columns, and at most such rows
 LENGTH = 2 * _PROJECTIONS + 2
@@ -26,6 +31,24 @@ def can_read(x: Tensor) -> bool:
     if not ordinary or wrapper or "_layout" in vars(x):
         return False
     return x.layout is torch.strided and not (x.is_meta or x.is_nested or x.is_quantized)
+
+
+def checksum(x: Tensor) -> str:
+    """Describe a plain tensor by its dtype, its shape and the CRC-32 of its values.
+
+    The text does not depend on the tensor's strides or device, so ranks can compare it.
+    """
+    if "_layout" in vars(x):
+        raise TypeError("checksum takes a plain tensor. Pass x.local_tensor() or full_tensor(x)")
+    # The spot checks call this with cold caches, where any torch op is slow. So the memory is
+    # read in place whenever it holds exactly the values.
+    in_order = type(x) in (Tensor, Parameter) and x.is_cpu and x.is_contiguous()
+    if not in_order or x.is_conj() or x.is_neg() or _torch.is_lazy_zeros(x):
+        x = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())
+    crc, size = 0, x.nbytes
+    for at in range(0, size, _STEP_BYTES):
+        crc = zlib.crc32(ctypes.string_at(x.data_ptr() + at, min(_STEP_BYTES, size - at)), crc)
+    return f"{x.dtype} {list(x.shape)} with checksum {crc:08x}"
 
 
 def fingerprint(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardplug._collectives.group import Group
 from shardplug._drift import fingerprint
-from shardplug._drift.checksum import checksum
+from shardplug._drift.fingerprint import checksum
 from shardplug.errors import MismatchError
 
 # Every report has one size, so that ranks which are in different checks can still exchange theirs.

@@ -15,8 +15,6 @@ from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, S
 from shardplug._layout.split import Interned, Split
 from shardplug._layout.tiling import check_tiling
 
-__all__ = ["Box", "Layout", "dense_strides"]
-
 _BOX_BYTES = 512  # the rough memory that a box takes, with all that is cached about it
 
 

@@ -22,4 +22,13 @@ def keep_eager(package: str, api: Sequence[Any]) -> None:
     functions = filter(inspect.isfunction, (getattr(m, "__func__", m) for m in members))
     # A decorated function may run another library's code, which is not ours to mark.
     codes = [f.__code__ for f in functions if f.__globals__["__name__"].startswith(package)]
-    _torch.exclude_from_compiler(package, tensors, codes)
+
+    # Unlike `torch.compiler.disable`, this adds nothing to the cost of an eager call.
+    def exclude(dynamo: Any) -> None:
+        dynamo.config.nontraceable_tensor_subclasses.update(tensors)
+        dynamo.trace_rules.add(package)
+        skip = dynamo.types.FrameExecStrategy(*[dynamo.types.FrameAction.SKIP] * 2)
+        for code in codes:
+            dynamo.eval_frame.set_code_exec_strategy(code, skip)
+
+    _torch.when_imported("torch._dynamo", exclude)

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from shardplug import _torch
 from shardplug._modules import named_tensors
 from shardplug._patches.wrapping import wrap
+from shardplug._tensor.partial import reduced
 from shardplug._tensor.sharded import layout_of
-from shardplug._tensor.sums import reduced
 
 _USE_DDP = "For data parallelism, use DistributedDataParallel over one rank from each replica"
 

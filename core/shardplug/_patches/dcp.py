@@ -10,9 +10,8 @@ from shardplug import _torch
 from shardplug._layout.layout import Box
 from shardplug._patches.wrapping import wrap
 from shardplug._tensor.guards import GuardedTensor
-from shardplug._tensor.partial import PartialTensor
+from shardplug._tensor.partial import PartialTensor, reduced
 from shardplug._tensor.sharded import ShardedTensor, from_layout, full_tensor, layout_of
-from shardplug._tensor.sums import reduced
 from shardplug.errors import AliasError
 
 

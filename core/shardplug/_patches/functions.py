@@ -18,7 +18,7 @@ from torch.utils import checkpoint
 from shardplug import _torch
 from shardplug._patches.wrapping import wrap
 from shardplug._tensor.attributes import locally
-from shardplug._tensor.autograd import lent, returned, tagged
+from shardplug._tensor.autograd import from_engine, from_hook, to_hook
 from shardplug._tensor.calls import tensors_in
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor, layout_of, owning_group
@@ -82,7 +82,7 @@ def _run_forward(node: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     node.shardplug_inputs, node.shardplug_outputs = inputs, layouts
     if node.shardplug_tracked:
         # Module hooks are hooks on such a node. With a pre-hook, they get sharded gradients too.
-        node.register_prehook(lambda grads: tuple(map(lent, grads, layouts)))
+        node.register_prehook(lambda grads: tuple(map(to_hook, grads, layouts)))
     elif any(_is_trained_input(node, x) for x in outputs):
         # Torch would detach it in C++, which drops its class.
         outputs = tuple(x.detach() if _is_trained_input(node, x) else x for x in outputs)
@@ -138,14 +138,14 @@ def _run_backward(run: Any, node: Any, *grads: Any) -> Any:
 def _as_its_output(grad: Any, layout: Any) -> Any:
     """Make a gradient sharded if its output has a layout, and plain if it has none."""
     if not isinstance(grad, ShardedTensor):
-        return tagged(grad, layout)
+        return from_engine(grad, layout)
     return grad if layout else grad.local_tensor()
 
 
 def _returned(grad: Any, layout: Any) -> Any:
     if layout and isinstance(grad, Tensor) and grad.shape != layout.shape:
         grad = grad.sum_to_size(layout.shape)  # as the engine does for a dense gradient
-    return returned(grad, layout)
+    return from_hook(grad, layout)
 
 
 def _register_hook(register: Any, node: Any, hook: Any) -> Any:
@@ -172,7 +172,7 @@ def _saved(node: Any) -> tuple[Any, ...]:
     if layouts := getattr(node, "shardplug_saved", None):
         pairs = zip(saved, layouts, strict=True)
         return tuple(
-            x if isinstance(x, ShardedTensor) else tagged(x, layout) for x, layout in pairs
+            x if isinstance(x, ShardedTensor) else from_engine(x, layout) for x, layout in pairs
         )
     return saved
 

@@ -24,9 +24,8 @@ from shardplug._patches.wrapping import wrap
 from shardplug._tensor import attributes, memory
 from shardplug._tensor.calls import map_tensors, tensors_in
 from shardplug._tensor.guards import GuardedTensor, guard_views
-from shardplug._tensor.partial import PartialTensor
+from shardplug._tensor.partial import PartialTensor, reduced
 from shardplug._tensor.sharded import ShardedTensor, full_tensor
-from shardplug._tensor.sums import reduced
 
 _OURS = ShardedTensor, PartialTensor
 _Base = _torch.TensorBase

@@ -74,6 +74,14 @@ def _raises(kind: type[Exception], action: Callable[..., object], *args: Any) ->
     return False
 
 
+def _gathers(action: Callable[[Tensor], object]) -> Probe:
+    return lambda x: _raises(Reached, action, x)
+
+
+def _assignment(name: str) -> Probe:
+    return _gathers(lambda x: setattr(_plain().detach().to(torch.cfloat), name, x.detach()))
+
+
 def _plain() -> Tensor:
     return torch.ones(2, device="cpu", requires_grad=True)
 
@@ -119,19 +127,10 @@ def _marks(x: Any) -> bool:
     return all(_raises(NotImplementedError, _Marking.apply, *call) for call in calls)
 
 
-def _transforms(x: Tensor) -> bool:
-    transforms = torch.vmap(lambda x: x), torch.func.grad(lambda x: x)
-    return all(_raises(NotImplementedError, transform, x) for transform in transforms)
-
-
 def _checkpointing(x: Tensor) -> bool:
     table = "_allowed_determinism_checks_to_fns"
     wrapped = _is_ours(vars(checkpoint)[table]["default"])
     return wrapped and _uses("utils/checkpoint.py", f"{table}[")(x)
-
-
-def _assignment(name: str) -> Probe:
-    return lambda x: _raises(Reached, setattr, _plain().detach().cfloat(), name, x.detach())
 
 
 def _aliases(x: Tensor) -> bool:
@@ -139,23 +138,9 @@ def _aliases(x: Tensor) -> bool:
     return all(type(make(x)) is ShardedTensor for make in makers)
 
 
-def _copies(x: Tensor) -> bool:
-    calls = (_plain().new_tensor, x), (torch.nested.nested_tensor, [x]), (_plain().set_, x)
-    return all(_raises(Reached, *call) for call in calls)
-
-
-def _dlpack(x: Tensor) -> bool:
-    exports = vars(torch)["to_dlpack"], torch.utils.dlpack.to_dlpack
-    return all(_raises(TypeError, export, x) for export in exports)
-
-
 def _tensor_hook(x: Tensor) -> bool:
     (plain := _plain()).register_hook(lambda grad: x.detach())
     return _raises(Reached, plain.sum().backward)
-
-
-def _seeds(x: Tensor) -> bool:
-    return _raises(Reached, torch.autograd.backward, _plain(), x.detach())
 
 
 def _engine(x: Any) -> bool:
@@ -176,19 +161,23 @@ PROBES: dict[str, Probe] = {
     "the gradients that custom Functions return": _returned_gradient,
     "the marks on a custom Function's outputs": _marks,
     "module backward hooks": _node_hook,
-    "torch.func": _transforms,
+    "torch.vmap": lambda x: _raises(NotImplementedError, torch.vmap(lambda x: x), x),
+    "torch.func.grad": lambda x: _raises(NotImplementedError, torch.func.grad(lambda x: x), x),
     "activation checkpointing": _checkpointing,
     **{f"assignment to Tensor.{name}": _assignment(name) for name in _ASSIGNED},
     "Tensor.new and Variable": _aliases,
-    "Tensor.new_tensor, Tensor.set_ and nested_tensor": _copies,
-    "to_dlpack": _dlpack,
+    "Tensor.new_tensor": _gathers(lambda x: _plain().new_tensor(x)),
+    "Tensor.set_": lambda x: _raises(Reached, _plain().set_, x),
+    "nested_tensor": _gathers(lambda x: torch.nested.nested_tensor([x])),
+    "torch.to_dlpack": lambda x: _raises(TypeError, vars(torch)["to_dlpack"], x),
+    "dlpack.to_dlpack": lambda x: _raises(TypeError, torch.utils.dlpack.to_dlpack, x),
     "jagged tensors": _uses("nested/_internal/nested_tensor.py", "import jagged_torch_function"),
     "DTensor.from_local": _uses("distributed/tensor/_api.py", "_FromTorchTensor.apply("),
     "distribute_tensor": _uses("distributed/tensor/_api.py", "def distribute_tensor("),
     "parallelize_module": _uses("distributed/tensor/parallel/api.py", "def parallelize_module("),
     "restarts": _uses("distributed/distributed_c10d.py", "= rendezvous("),
     "Tensor.register_hook": _tensor_hook,
-    "the gradients that are passed to backward": _seeds,
+    "backward's gradients": _gathers(lambda x: torch.autograd.backward(_plain(), x.detach())),
     "errors in backward": _engine,
     "DistributedDataParallel": _ddp,
     "fully_shard": _uses("distributed/fsdp/_fully_shard/_fsdp_init.py", "= _get_managed_modules("),

@@ -1,7 +1,8 @@
-"""Reads an op's parameters, from its Python signature or from torch's schemas."""
+"""Reads an op's parameters from its Python signature or torch's schemas, and binds arguments."""
 
 import functools
 import inspect
+from collections.abc import Iterator
 from inspect import Parameter, Signature
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class Argument(NamedTuple):
     """The type in the schema, such as "Optional[List[int]]"."""
     is_out: bool = False
     is_written: bool = False
+    annotation: Any = Parameter.empty
 
 
 Overload = list[Argument]
@@ -42,7 +44,8 @@ def overloads(op: Any) -> list[Overload]:
 
 
 def from_signature(signature: Signature) -> Overload:
-    return [Argument(p.name, p.kind, p.default) for p in signature.parameters.values()]
+    parameters = signature.parameters.values()
+    return [Argument(p.name, p.kind, p.default, annotation=p.annotation) for p in parameters]
 
 
 def _from_schema(argument: torch.Argument) -> Argument:
@@ -54,3 +57,40 @@ def _from_schema(argument: torch.Argument) -> Argument:
         argument.is_out,
         bool(argument.alias_info and argument.is_write),
     )
+
+
+def named_arguments(
+    op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """The arguments by name, in order and with defaults, for each overload that the call fits."""
+    for parameters in _by_python_names(op):
+        positional = [p.name for p in parameters if p.kind in POSITIONAL]
+        given = {**dict(zip(positional, args, strict=False)), **kwargs}
+        named = {p.name: given.get(p.name, p.default) for p in parameters}
+        fits = len(given) == len(args) + len(kwargs) and given.keys() <= named.keys()
+        if fits and all(_has_type(named[p.name], p.type) for p in parameters):
+            yield named
+
+
+def parameter_names(op: Any) -> set[str]:
+    """The names in any overload."""
+    return {parameter.name for parameters in _by_python_names(op) for parameter in parameters}
+
+
+def _has_type(value: Any, kind: str) -> bool:
+    if value is Parameter.empty:
+        return False
+    if kind == "bool":
+        return isinstance(value, bool)
+    if kind.replace("Optional[", "").startswith(("int", "List[int]")):
+        return not isinstance(value, bool | torch.Tensor | str | float)
+    return kind != "Tensor" or isinstance(value, torch.Tensor)
+
+
+def _by_python_names(op: Any) -> Iterator[Overload]:
+    """The parameters that a caller can name. A builtin's `self` is called `input` in Python."""
+    for overload in overloads(op):
+        named = [p for p in overload if p.kind not in VARIADIC]
+        if _torch.is_builtin(op):
+            named = [p._replace(name="input") if p.name == "self" else p for p in named]
+        yield named

@@ -13,37 +13,24 @@ from shardplug import _torch
 
 Call = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], Any]
 
-# A reflected operator is listed only where torch turns it into the op itself. The others
-# (`__rsub__`, `__rpow__`) swap their arguments, and so are ops of their own.
-_OPERATORS = {
-    "add": ("__add__", "__radd__"),
-    "add_": ("__iadd__",),
-    "sub": ("__sub__",),
-    "sub_": ("__isub__",),
-    "mul": ("__mul__", "__rmul__"),
-    "mul_": ("__imul__",),
-    "div": ("__truediv__", "__div__"),
-    "div_": ("__itruediv__", "__idiv__"),
-    "floor_divide": ("__floordiv__",),
-    "floor_divide_": ("__ifloordiv__",),
-    "remainder": ("__mod__",),
-    "remainder_": ("__imod__",),
-    "pow": ("__pow__",),
-    "pow_": ("__ipow__",),
-    "matmul": ("__matmul__",),
-    "bitwise_not": ("__invert__",),
-    "bitwise_and": ("__and__", "__rand__"),
-    "bitwise_and_": ("__iand__",),
-    "bitwise_or": ("__or__", "__ror__"),
-    "bitwise_or_": ("__ior__",),
-    "bitwise_xor": ("__xor__", "__rxor__"),
-    "bitwise_xor_": ("__ixor__",),
-    "bitwise_left_shift": ("__lshift__",),
-    "bitwise_left_shift_": ("__ilshift__",),
-    "bitwise_right_shift": ("__rshift__",),
-    "bitwise_right_shift_": ("__irshift__",),
-    **{name: (f"__{name}__",) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+# Each op that has an operator and an in-place one: "add" stands for `__add__` and `__iadd__`.
+_ARITHMETIC = {
+    **{name: [name] for name in ("add", "sub", "mul", "pow")},
+    **{"div": ["truediv", "div"], "floor_divide": ["floordiv"], "remainder": ["mod"]},
+    **{f"bitwise_{name}": [name] for name in ("and", "or", "xor")},
+    **{f"bitwise_{side}_shift": [f"{side[0]}shift"] for side in ("left", "right")},
 }
+IN_PLACE_OPERATORS = {f"{op}_": [f"__i{x}__" for x in names] for op, names in _ARITHMETIC.items()}
+_OPERATORS = {
+    **{op: [f"__{name}__" for name in names] for op, names in _ARITHMETIC.items()},
+    **{name: [f"__{name}__"] for name in ("eq", "ne", "lt", "le", "gt", "ge", "matmul")},
+    **IN_PLACE_OPERATORS,
+    "bitwise_not": ["__invert__"],
+}
+# Torch turns these reflected operators into the op itself. The others, such as `__rsub__`, swap
+# their arguments, and so are ops of their own.
+for _op in ("add", "mul", "bitwise_and", "bitwise_or", "bitwise_xor"):
+    _OPERATORS[_op].append(f"__r{_ARITHMETIC[_op][0]}__")
 _OPERATOR_OPS = {operator: name for name, operators in _OPERATORS.items() for operator in operators}
 # `x.where(condition, y)` is `torch.where(condition, x, y)`.
 _DIFFERENT_METHODS = ("where", "polygamma")

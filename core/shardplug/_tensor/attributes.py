@@ -17,8 +17,8 @@ from shardplug._plugins.spellings import op_name
 from shardplug._tensor import autograd, memory, partial
 from shardplug._tensor.calls import map_tensors, tensors_in
 from shardplug._tensor.partial import PartialTensor
+from shardplug._tensor.rewrites import with_sums
 from shardplug._tensor.sharded import ShardedTensor, full_tensor, tag, to_local
-from shardplug._tensor.sums import with_sums
 from shardplug._torch import as_local
 from shardplug.errors import UnsupportedOpError
 
@@ -131,7 +131,7 @@ def _deepcopy(x: Tensor, memo: dict[int, Any]) -> Tensor:
         raise RuntimeError("only graph leaves support deepcopy; use clone() or detach()")
     new = tag(to_local(x.detach(), x._layout).clone(), x._layout.fresh)
     memo[id(x)] = new.requires_grad_(x.requires_grad)
-    ours = ("_layout", "_guard", "_lender")
+    ours = ("_layout", "_guard", "_engines_gradient")
     state = {key: value for key, value in vars(x).items() if key not in ours}
     vars(new).update(copy.deepcopy(state, memo))
     # As in dense torch, a copy of a parameter starts with no gradient.

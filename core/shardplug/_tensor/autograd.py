@@ -18,27 +18,27 @@ from shardplug._torch import as_local
 _stored_grad = _torch.TensorBase.grad.__get__
 
 
-def tagged(grad: Any, layout: Layout | None) -> Any:
+def from_engine(grad: Any, layout: Layout | None) -> Any:
     """A gradient from the engine, as user code must see it."""
     return grad if grad is None or layout is None else retag(grad, layout)
 
 
-def lent(grad: Any, layout: Layout | None) -> Any:
-    """`tagged`, for code that may keep it. The engine takes over a gradient that nothing holds."""
-    alias = tagged(grad, layout)
+def to_hook(grad: Any, layout: Layout | None) -> Any:
+    """`from_engine`, for a hook, which may keep the gradient."""
+    alias = from_engine(grad, layout)
     if alias is not grad:
-        alias._lender = grad
+        alias._engines_gradient = grad  # the engine would write to one that nothing else holds
     return alias
 
 
-def returned(grad: Any, layout: Layout | None) -> Any:
-    """`fitted` and tagged, but with no new alias, which the engine would think its own."""
+def from_hook(grad: Any, layout: Layout | None) -> Any:
+    """A gradient that a hook or a Function returned, in the layout that its tensor has."""
     if layout and type(grad) is ShardedTensor and grad._layout.bare is layout.bare:
-        return grad
-    return tagged(fitted(grad, layout), layout)
+        return grad  # the engine would take a new alias for its own, and write to it
+    return from_engine(to_engine(grad, layout), layout)
 
 
-def fitted(grad: Any, layout: Layout | None) -> Any:
+def to_engine(grad: Any, layout: Layout | None) -> Any:
     """A gradient from user code, as the engine must see it."""
     if not isinstance(grad, Tensor):
         return grad
@@ -70,7 +70,7 @@ def set_grad(x: Tensor, grad: Tensor | None) -> None:
     layout = layout_of(x)
     own = layout_of(grad)
     if not (layout and own and own.bare is layout.bare):
-        grad = tagged(fitted(grad, layout), layout)
+        grad = from_engine(to_engine(grad, layout), layout)
     with as_local():
         x.grad = grad
 
@@ -81,7 +81,7 @@ def register_hook(x: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
 
     def fitting(grad: Tensor) -> Any:
         layout = attributes.get("_layout")
-        return returned(hook(lent(grad, layout)), layout)
+        return from_hook(hook(to_hook(grad, layout)), layout)
 
     with as_local():
         return x.register_hook(fitting)
@@ -109,8 +109,8 @@ def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> 
     roots, seeds = _roots(outputs, grad_outputs)
     grads = _torch.python_body(torch.autograd.grad)(roots, inputs, seeds, **kwargs)
     if isinstance(grads, dict):
-        return {key: tagged(grads[key], layout_of(inputs[key])) for key in grads}  # type: ignore[return-value]
-    return tuple(map(tagged, grads, map(layout_of, _listed(inputs))))
+        return {key: from_engine(grads[key], layout_of(inputs[key])) for key in grads}  # type: ignore[return-value]
+    return tuple(map(from_engine, grads, map(layout_of, _listed(inputs))))
 
 
 def _listed(value: Any) -> Sequence[Any]:
@@ -130,7 +130,7 @@ def _roots(outputs: Any, seeds: Any) -> tuple[list[Any], list[Any]]:
             if layout.shape.numel() != 1 or output.is_complex():
                 raise RuntimeError("grad can be implicitly created only for real scalar outputs")
             seed = torch.ones(layout.shape, dtype=output.dtype, device=output.device)
-        local = fitted(seed, layout)
+        local = to_engine(seed, layout)
         # A leaf's `.grad` would take over an alias, and later sums would change the caller's seed.
         local_seeds.append(local.clone() if layout_of(seed) else local)
         with torch.enable_grad():

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from shardplug import _torch
 from shardplug._collectives.group import observers
+from shardplug._drift.checks import Watcher
 from shardplug._layout.caches import remember
 from shardplug._layout.split import Interned
 from shardplug._tensor import guards
 from shardplug._tensor.calls import Args, Kwargs, written_places
-from shardplug._tensor.operands import Watcher
 from shardplug._tensor.sharded import ShardedTensor, group_in
 
 
@@ -55,7 +55,7 @@ def allow_repeats(
         key = call_key(func, args, kwargs, rule.reads_numbers)
     if key not in _cache:
         may_write = bool(written_places(func) or kwargs.get("inplace", False) is not False)
-        skip = watcher.skip if watcher else None
+        skip = watcher.checks.skip if watcher else None
         remember(_cache, key, _Repeat(runner, watcher, skip, may_write))
 
 
@@ -70,9 +70,15 @@ def is_observed() -> bool:
     return any(observer._hears_calls for observer in observers)
 
 
+def may_skip_dispatch() -> bool:
+    """Whether dispatch is on, and no mode or observer must hear the call."""
+    heard = _torch.has_function_modes() or (observers and is_observed())
+    return _torch.dispatching() and not heard
+
+
 def _repeat(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The call's result, or NotImplemented if it is new, or a mode or an observer must hear it."""
-    if func not in _repeated or not _torch.dispatching() or _torch.has_modes() or is_observed():
+    """The call's result, or NotImplemented if it is new or must go through dispatch."""
+    if func not in _repeated or not may_skip_dispatch():
         return NotImplemented
     try:
         with _torch.as_local():
@@ -141,7 +147,7 @@ with contextlib.suppress(ModuleNotFoundError):  # it was installed without a C c
     _native.configure(
         *(ShardedTensor, Tensor, torch.nn.Parameter),
         *(_base.dtype, _base.shape, _base.layout, _base.stride, _base.is_contiguous),
-        *(_torch.dispatching, _torch.has_modes, _torch.tracking),
+        *(_torch.dispatching, _torch.has_function_modes, _torch.autograd_is_on),
         *(_context.__enter__, _context.__exit__, _cache, _repeated, observers, is_observed),
         *(_value_key, guards.note_writes, _report),
     )

@@ -1,35 +1,36 @@
-"""Finding the tensors in a call's arguments."""
+"""Finding the tensors in a call's arguments or results."""
 
+import copy
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 from torch import Tensor
 
 from shardplug import _torch
 from shardplug._plugins.schemas import overloads
+from shardplug._plugins.spellings import IN_PLACE_OPERATORS
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-_WRITING_OPERATORS = {
-    f"__{name}__"
-    for name in (
-        *("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow"),
-        *("iand", "ior", "ixor", "ilshift", "irshift"),
-    )
-}
+_WRITING_OPERATORS = {"__setitem__"}.union(*IN_PLACE_OPERATORS.values())
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors in nested lists, tuples and dicts, in order."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    elif isinstance(value, dict):
+        value = value.values()
+    elif not isinstance(value, (list, tuple)):
+        value = (value,)
+    for item in value:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, (list, tuple, dict, slice)):
             yield from tensors_in(item)
-    elif isinstance(value, slice):
-        yield from tensors_in((value.start, value.stop, value.step))
 
 
 def map_tensors(func: Callable[[Any], Any], value: Any) -> Any:
@@ -44,6 +45,52 @@ def map_tensors(func: Callable[[Any], Any], value: Any) -> Any:
         return slice(*map_tensors(func, (value.start, value.stop, value.step)))
     items = [map_tensors(func, item) for item in value]
     return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
+
+
+def container_items(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The keys and items of a container that `replace_tensors` looks into, or else None."""
+    if isinstance(value, tuple | list):
+        return enumerate(value)
+    if isinstance(value, MutableMapping):
+        return value.items()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))
+    return None
+
+
+def replace_tensors(
+    value: Any,
+    change: Callable[[Tensor], Tensor],
+    in_place: bool = False,
+    above: tuple[int, ...] = (),
+) -> Any:
+    """Return `value` with `change` applied to each tensor in it.
+
+    This is for a user's object, such as a module's output. So unlike `map_tensors`, it keeps each
+    container's class and survives cycles. Torch's pytree would skip unregistered classes.
+
+    A container is copied only if its items change. With `in_place` it is updated instead, unless it
+    is a tuple. `above` has the ids of the enclosing containers, so that a cycle ends.
+    """
+    if isinstance(value, Tensor):
+        return change(value)
+    if (items := container_items(value)) is None or id(value) in above:
+        return value
+    above = (*above, id(value))
+    both = ((key, old, replace_tensors(old, change, in_place, above)) for key, old in items)
+    new = {key: item for key, old, item in both if item is not old}
+    if not new:
+        return value
+    if isinstance(value, tuple):
+        rebuild = getattr(value, "_make", type(value))  # a named tuple has _make
+        return rebuild([new.get(index, old) for index, old in enumerate(value)])
+    value = value if in_place else copy.copy(value)
+    for key, item in new.items():
+        if isinstance(value, list | MutableMapping):
+            value[key] = item
+        else:
+            object.__setattr__(value, key, item)  # the dataclass may be frozen
+    return value
 
 
 def copied(value: Any) -> Any:

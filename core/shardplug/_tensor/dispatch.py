@@ -10,21 +10,18 @@ from torch import Tensor
 
 from shardplug import _torch
 from shardplug._collectives.group import Group, observers
-from shardplug._drift.checks import this_thread
+from shardplug._drift.checks import Watcher, this_thread
 from shardplug._plugins.registry import registry
 from shardplug._plugins.schemas import overloads
 from shardplug._plugins.spellings import op_name, packer
-from shardplug._tensor import attributes, cache, foreach, guards, operands
+from shardplug._tensor import attributes, cache, guards, operands, rewrites
 from shardplug._tensor.calls import Args, Kwargs, tensors_in
-from shardplug._tensor.foreign import with_whole_tensors
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.observers import Call, observed
-from shardplug._tensor.out import into
 from shardplug._tensor.partial import PartialTensor, keep_pending
 from shardplug._tensor.runners import Rule
 from shardplug._tensor.scalars import with_numbers
 from shardplug._tensor.sharded import ShardedTensor, group_in, unwrapped
-from shardplug._tensor.sums import with_sums
 from shardplug._torch import as_local
 from shardplug.errors import UnsupportedOpError
 
@@ -40,10 +37,11 @@ class _Route:
         self.implementations = registry.table().implementations(func)
         self.attribute = attributes.handler_for(func)
         self.is_torch = _torch.is_torchs_own(func)
-        self.takes_lists = foreach.is_list_op(func)
+        is_builtin = _torch.is_builtin(func)
+        self.takes_lists = is_builtin and func.__name__.startswith(("_foreach_", "_fused_"))
         self.pack = packer(func)
         # NumPy's names are aliases only where the op has no parameter of that name.
-        schemas = overloads(func) if _torch.is_builtin(func) else []
+        schemas = overloads(func) if is_builtin else []
         own = {argument.name for schema in schemas for argument in schema if argument.type}
         self.renames = {old: new for old, new in _NUMPY_NAMES.items() if own and old not in own}
 
@@ -73,9 +71,9 @@ def _serve_partial(call: Call) -> Any:
     if attribute := _route(func).attribute:
         return attribute(*args, **kwargs)
     if not _KNOWN.issuperset(types):
-        return with_whole_tensors(func, types, args, kwargs)
+        return rewrites.with_whole_tensors(func, types, args, kwargs)
     result = keep_pending(func, args, kwargs)
-    return with_sums(func, types, args, kwargs) if result is NotImplemented else result
+    return rewrites.with_sums(func, types, args, kwargs) if result is NotImplemented else result
 
 
 def _serve_sharded(call: Call) -> Any:
@@ -86,23 +84,23 @@ def _serve_sharded(call: Call) -> Any:
         kwargs = _torch.with_dropped(func, kwargs)
     if route.attribute and not call.implementations:
         return route.attribute(*args, **kwargs)
-    if not route.is_torch and _torch.is_engines_own(func):
+    if not route.is_torch and _torch.is_backward_kernel(func):
         with as_local():  # the tensors that autograd saved still have their class
             return func(*args, **kwargs)
-    if route.takes_lists and foreach.is_mixed(args):
-        return foreach.one_at_a_time(func, args, kwargs)
+    if route.takes_lists and rewrites.has_mixed_list(args):
+        return rewrites.one_at_a_time(func, args, kwargs)
     if len(types) > 1:
         if not _KNOWN.issuperset(types):
-            return with_whole_tensors(func, types, args, kwargs)
+            return rewrites.with_whole_tensors(func, types, args, kwargs)
         if PartialTensor in types:
-            return with_sums(func, types, args, kwargs)
+            return rewrites.with_sums(func, types, args, kwargs)
     if kwargs and route.is_torch:
         if not route.renames.keys().isdisjoint(kwargs):
             kwargs = {route.renames.get(name, name): value for name, value in kwargs.items()}
         if "out" in kwargs:
             kwargs = dict(kwargs)
             if (out := kwargs.pop("out")) is not None:
-                return into(out, func, args, kwargs)
+                return rewrites.without_out(out, func, args, kwargs)
     if converted := with_numbers(func, args, kwargs):
         return func(*converted[0], **converted[1])
     if (group := group_in((*args, *kwargs.values()), None)) is None:
@@ -136,7 +134,7 @@ def _checked_call(call: Call, route: _Route, kwargs: Kwargs, group: Group) -> An
         skip[0] = held
 
 
-def _prepare_repeats(call: Call, route: _Route, watcher: operands.Watcher | None) -> None:
+def _prepare_repeats(call: Call, route: _Route, watcher: Watcher | None) -> None:
     """If a rule is sure to serve all calls like this one, open the fast path to them."""
     first = call.implementations[0] if call.implementations else None
     if not (first and first.spec is None and isinstance(first.call, Rule)):

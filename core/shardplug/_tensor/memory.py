@@ -7,7 +7,7 @@ the ranks that hold them, or their gradients would go to other elements.
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,9 +18,15 @@ from shardplug._layout.specs import ChunkShardingSpec
 from shardplug._layout.split import Split
 from shardplug._tensor import guards
 from shardplug._tensor.guards import GuardedTensor
-from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.sharded import ShardedTensor, full_tensor, layout_of, tag, to_local
-from shardplug._tensor.sums import reduced
+from shardplug._tensor.partial import PartialTensor, reduced
+from shardplug._tensor.sharded import (
+    ShardedTensor,
+    full_tensor,
+    layout_of,
+    refusing_old_graphs,
+    tag,
+    to_local,
+)
 from shardplug._torch import as_local
 from shardplug.errors import UnsupportedOpError
 
@@ -176,14 +182,7 @@ def _leave_graphs(x: ShardedTensor) -> None:
         if x.grad_dtype != x.dtype:
             other.grad_dtype = x.grad_dtype
         _torch.swap_contents(x, other)
-        other.register_hook(_refuse_old_graph)
-
-
-def _refuse_old_graph(grad: Tensor) -> NoReturn:
-    raise RuntimeError(
-        "a sharded tensor changed shape in place between this forward and backward pass. "
-        "Run the forward pass again"
-    )
+        other.register_hook(refusing_old_graphs("changed shape"))
 
 
 def _in_place_view(method: Any) -> Any:

@@ -55,7 +55,7 @@ def depend_on(x: Tensor, others: list[Tensor]) -> Tensor:
 
 def refuse_transforms() -> None:
     """Moves carry no tangents and no batch dims, and must not drop them silently."""
-    if _torch.transforming():
+    if _torch.in_transform():
         raise NotImplementedError(
             "forward-mode autograd and torch.func transforms do not work on sharded tensors"
         )
@@ -64,7 +64,7 @@ def refuse_transforms() -> None:
 def _move(x: Tensor, group: Group, forward: _Function, backward: _Function) -> Tensor:
     refuse_transforms()
     if _torch.mode_may_replay() and not _torch.is_traced(x):
-        with _torch.unwatched():  # a move writes to its buffers, so the mode must not keep them
+        with _torch.without_dispatch_modes():  # the mode must not keep buffers that a move writes
             return _move(x, group, forward, backward)
     if not (x.requires_grad and torch.is_grad_enabled()):
         return forward(x)

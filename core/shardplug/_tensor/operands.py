@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from shardplug._collectives.group import Group
-from shardplug._drift.checks import SpotChecks, Use
-from shardplug._drift.checksum import checksum
+from shardplug._drift.checks import Watcher
+from shardplug._drift.fingerprint import checksum
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor.calls import Args, Kwargs, tensors_in, written
 from shardplug._tensor.sharded import ShardedTensor
@@ -36,18 +36,6 @@ def _read_by(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
     return [x for x in plain if id(x) not in outputs]
 
 
-class Watcher:
-    """Tells the spot checks of the plain operands in calls of one kind."""
-
-    def __init__(self, checks: SpotChecks, use: Use, places: list[int]) -> None:
-        self.skip = checks.skip
-        self._checks, self._use, self._places = checks, use, places
-
-    def __call__(self, args: Args, kwargs: Kwargs) -> None:
-        values = (*args, *kwargs.values())
-        self._checks.note_use(self._use, [values[at] for at in self._places])
-
-
 def watcher(func: Any, args: Args, kwargs: Kwargs, group: Group) -> Watcher | None:
     """The Watcher for calls like this one, or None if the spot checks have nothing to compare."""
     if group.spot_checks is None or not (plain := _read_by(func, args, kwargs)):
@@ -56,7 +44,7 @@ def watcher(func: Any, args: Args, kwargs: Kwargs, group: Group) -> Watcher | No
     values = (*args, *kwargs.values())
     places = [at for at, value in enumerate(values) if ids.intersection(map(id, tensors_in(value)))]
     device = next(x.device for x in tensors_in(values) if isinstance(x, ShardedTensor))
-    return Watcher(group.spot_checks, Use(func, device, _plain_in), places)
+    return Watcher(group.spot_checks, func, device, _plain_in, places)
 
 
 def _plain_in(values: Any) -> list[Tensor]:

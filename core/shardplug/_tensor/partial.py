@@ -10,6 +10,7 @@ from shardplug import _torch
 from shardplug._collectives.group import Group
 from shardplug._runtime import group_of
 from shardplug._tensor import moves
+from shardplug._tensor.calls import map_tensors
 
 _data = _torch.TensorBase.data.__get__
 
@@ -35,7 +36,7 @@ class _Sum:
         if not self.pending:
             return
         if _torch.mode_may_replay():
-            with _torch.unwatched():
+            with _torch.without_dispatch_modes():
                 self.reduce()
         elif self.data.is_inference() and not torch.is_inference_mode_enabled():
             with torch.inference_mode():
@@ -110,7 +111,7 @@ def make_partial(
     `wide` is the term in float32, if it overflowed. With `view`, the result is a view.
     """
     term = _private(term)
-    if term.requires_grad or _torch.transforming():
+    if term.requires_grad or _torch.in_transform():
         term = moves.mark_partial(term, group)
     state = _Sum(term, group)
     if wide is not None:
@@ -123,11 +124,16 @@ def make_partial(
     return term
 
 
+def reduced(value: Any) -> Any:
+    """Nested values, with a plain view of the sum in place of each partial tensor."""
+    return map_tensors(lambda x: x.as_subclass(Tensor) if type(x) is PartialTensor else x, value)
+
+
 def _private(term: Tensor) -> Tensor:
     """The term in contiguous memory that no mode has kept, so that it can be summed in place."""
     if not _torch.mode_may_replay():
         return term.contiguous()
-    with _torch.unwatched():
+    with _torch.without_dispatch_modes():
         return term.clone(memory_format=torch.contiguous_format)
 
 

@@ -1,5 +1,6 @@
 """The one way to prepare and run a decision: a Rule prepares a Runner, which serves the calls."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from torch import Tensor
 from shardplug import _torch, settings
 from shardplug._layout.layout import Layout
 from shardplug._tensor import cache
-from shardplug._tensor.calls import Args, Kwargs
+from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in
 from shardplug._tensor.sharded import tag
 
 Arguments = tuple[Args, Kwargs]
@@ -42,13 +43,13 @@ class Runner(ABC):
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         """Serve a call, while dispatch is off. `csrc/cache.c` repeats the steps after the move."""
         given = moved = args, kwargs
-        if self._must_move or (self.replicated and _torch.tracking()):
+        if self._must_move or (self.replicated and _torch.autograd_is_on()):
             moved = self._move(args, kwargs)
         out = self._call_op(*moved)
         layout = self._result_layout if type(out) is Tensor else None
-        if layout and not (self._verify and _differs(out, layout)):
-            return tag(out, layout)
-        return self._wrap(out, given, moved)
+        if layout and self._verify:
+            layout = layout if out.is_contiguous() and out.shape == layout.local_shape else None
+        return tag(out, layout) if layout else self._wrap(out, given, moved)
 
     def run_local(self, args: Args, kwargs: Kwargs) -> Any:
         """The same work from local tensors to local tensors, in a form that a compiler can trace.
@@ -56,7 +57,17 @@ class Runner(ABC):
         It needs `is_local`, and takes a pending sum at once. The caller first passes the
         `replicated` tensors through `shardplug.replicated`, so that several ops can share that.
         """
-        return self._call_op(args, kwargs)
+        operands, count = list(tensors_in((args, kwargs))), itertools.count()
+
+        def finish(out: Tensor) -> Tensor:
+            index = next(count)
+            return out if any(out is x for x in operands) else self._finish_local(out, index)
+
+        return map_tensors(finish, self._call_op(args, kwargs))
+
+    def _finish_local(self, out: Tensor, index: int) -> Tensor:
+        """For `run_local`: a new result, in the memory order that its layout would give it."""
+        return out
 
     def _call_op(self, args: Args, kwargs: Kwargs) -> Any:
         if self._fixed_args is None:
@@ -70,10 +81,6 @@ class Runner(ABC):
     @abstractmethod
     def _wrap(self, result: Any, given: Arguments, moved: Arguments) -> Any:
         """The caller's result, from any local result that `_result_layout` does not describe."""
-
-
-def _differs(out: Tensor, layout: Layout) -> bool:
-    return not out.is_contiguous() or out.shape != layout.local_shape
 
 
 @dataclass(eq=False)
@@ -91,11 +98,8 @@ class Rule:
 
     def __call__(self, types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
         runner = cache.runner_for(self, args, kwargs)
-        if runner and not (runner._gathered_bytes and _is_too_big(runner)):
+        gathered = runner._gathered_bytes if runner else 0
+        if runner and not (gathered and gathered > settings.gather_limit()):
             with _torch.as_local():
                 return runner.run(args, kwargs)
         return self.otherwise(*args, **kwargs) if self.otherwise else NotImplemented
-
-
-def _is_too_big(runner: Runner) -> bool:
-    return runner._gathered_bytes > settings.gather_limit()

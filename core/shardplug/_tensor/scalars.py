@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from shardplug import _torch
-from shardplug._plugins.schemas import POSITIONAL, overloads
+from shardplug._plugins.schemas import POSITIONAL, VARIADIC, Argument, overloads
 from shardplug._tensor.calls import Args, Kwargs
 
 _USUAL = frozenset({int, float, bool, str, type(None)})
@@ -57,23 +57,24 @@ def _as_number(value: Any, is_number: bool, flags: bool) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _number_slots(func: Any, count: int, names: tuple[str, ...]) -> tuple[bool, ...] | None:
     """For each argument, whether no overload that fits the call takes a tensor there."""
-    overloads = _overloads(func)
-    if not overloads:
+    is_python = inspect.isfunction(inspect.unwrap(func)) and _torch.is_torchs_own(func)
+    found = [[p for p in each if p.kind not in VARIADIC] for each in overloads(func)]
+    if not (found := [each for each in found if is_python or all(p.type for p in each)]):
         return None
-    known = {name for overload in overloads for name, _, _ in overload}
+    known = {p.name for overload in found for p in overload}
     fitting = [
         overload
-        for overload in overloads
-        if count <= sum(positional for _, positional, _ in overload)
-        and known.intersection(names) <= {name for name, _, _ in overload[count:]}
+        for overload in found
+        if count <= sum(p.kind in POSITIONAL for p in overload)
+        and known.intersection(names) <= {p.name for p in overload[count:]}
     ]
     # If none fits, a list is spread over the arguments, as in `x.view(2, 3)`.
     tensors = {
         key
-        for overload in fitting or overloads
-        for at, (name, positional, takes_tensor) in enumerate(overload)
-        for key in ([name, at] if positional else [name])
-        if takes_tensor
+        for overload in fitting or found
+        for at, p in enumerate(overload)
+        for key in ([p.name, at] if p.kind in POSITIONAL else [p.name])
+        if _may_be_tensor(p)
     }
     spread = _torch.is_builtin(func) or bool(fitting)
     # A method's own tensor comes first, whatever its place in the schema.
@@ -81,18 +82,10 @@ def _number_slots(func: Any, count: int, names: tuple[str, ...]) -> tuple[bool, 
     return *by_place, *(name in known and name not in tensors for name in names)
 
 
-def _overloads(func: Any) -> list[list[tuple[str, bool, bool]]]:
-    """Each parameter's name, whether it is positional, and whether it may be a tensor."""
-    if inspect.isfunction(inspect.unwrap(func)) and _torch.is_torchs_own(func):
-        parameters = inspect.signature(func).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        return [[(p.name, p.kind is not p.KEYWORD_ONLY, _may_be_tensor(p)) for p in named]]
-    schemas = (each for each in overloads(func) if all(p.type for p in each))
-    return [[(p.name, p.kind in POSITIONAL, "Tensor" in p.type) for p in each] for each in schemas]
-
-
-def _may_be_tensor(parameter: inspect.Parameter) -> bool:
-    if parameter.annotation is parameter.empty:
+def _may_be_tensor(parameter: Argument) -> bool:
+    if parameter.type:
+        return "Tensor" in parameter.type
+    if parameter.annotation is inspect.Parameter.empty:
         return parameter.name not in ("dim", "dims") and not isinstance(parameter.default, Number)
     # The annotations for lists of sizes, such as `BroadcastingList2[int]`, evaluate to None.
     text = str(parameter.annotation)

@@ -1,5 +1,6 @@
 """ShardedTensor, and the conversions between it, local tensors and plain tensors."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
@@ -173,15 +174,23 @@ class ShardedTensor(Tensor):
         self._layout, new._layout = new._layout, self._layout
         if leaf and needs_grad:
             self.requires_grad_().grad = grad
-            new.register_hook(_refuse_stale_graph)
+            new.register_hook(refusing_old_graphs("was resharded"))
         return self
 
     def as_subclass(self, cls: Any) -> NoReturn:
         raise TypeError("a ShardedTensor has no other class; use local_tensor() or full_tensor()")
 
 
-def _refuse_stale_graph(grad: Tensor) -> NoReturn:
-    raise RuntimeError("a tensor was resharded in place between this forward and backward pass")
+def refusing_old_graphs(change: str) -> Callable[[Tensor], NoReturn]:
+    """A gradient hook for the contents that a tensor had before it was changed in place."""
+
+    def refuse(grad: Tensor) -> NoReturn:
+        raise RuntimeError(
+            f"a sharded tensor {change} in place between this forward and backward pass. "
+            "Run the forward pass again"
+        )
+
+    return refuse
 
 
 def tag(local: Tensor, layout: Layout) -> ShardedTensor:

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 
 from shardplug import _torch
-from shardplug._collectives.group import observers
 from shardplug._tensor import autograd, cache
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.sharded import ShardedTensor
@@ -19,11 +18,6 @@ from shardplug._tensor.sharded import ShardedTensor
 _REPEATED = {name: name for name in ("view", "reshape", "transpose", "contiguous", "__getitem__")}
 _REPEATED |= {f"__{name}__": name for name in ("add", "mul", "neg")}
 _GRAD = _torch.TensorBase.grad
-
-
-def _may_skip_dispatch() -> bool:
-    heard = _torch.has_modes() or (observers and cache.is_observed())
-    return _torch.dispatching() and not heard
 
 
 def _repeating(method: Any, func: Any) -> Any:
@@ -43,7 +37,7 @@ def _residual_add(method: Any, reflected: bool) -> Any:
         if type(other) is not Tensor:
             return method(x, other)
         first, second = (other, x) if reflected else (x, other)
-        if not _may_skip_dispatch():
+        if not cache.may_skip_dispatch():
             return Tensor.__add__(first, second)
         with _torch.as_local():
             x._sum.reduce()
@@ -54,7 +48,7 @@ def _residual_add(method: Any, reflected: bool) -> Any:
 
 def _grad(x: ShardedTensor) -> Tensor | None:
     """Optimizers read `x.grad` several times for each parameter."""
-    return autograd.get_grad(x) if _may_skip_dispatch() else _GRAD.__get__(x)
+    return autograd.get_grad(x) if cache.may_skip_dispatch() else _GRAD.__get__(x)
 
 
 def install() -> None:

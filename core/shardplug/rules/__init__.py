@@ -6,14 +6,18 @@ returns a function marked by `sharded_op`, to be bound to a name in a plugin.
 """
 
 from shardplug._layout.caches import cached
-from shardplug._tensor.calls import map_tensors, tensors_in, written
+from shardplug._tensor.calls import (
+    container_items,
+    map_tensors,
+    replace_tensors,
+    tensors_in,
+    written,
+)
 from shardplug._tensor.guards import guarded_copy
-from shardplug._tensor.nested import container_items, replace_tensors
 from shardplug._tensor.random import random_like
 from shardplug._tensor.runners import Runner
 from shardplug.rules._dims import Dims, Label, broadcast
-from shardplug.rules._elementwise import elementwise
-from shardplug.rules._kinds import along, batched, composite, einsum, labelled, lift
+from shardplug.rules._kinds import along, batched, composite, einsum, elementwise, labelled, lift
 from shardplug.rules._views import View, view
 
 __all__ = [

@@ -6,16 +6,19 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from shardplug import _torch
+from shardplug._layout.layout import Layout
 from shardplug._plugins.marker import sharded_op
+from shardplug._plugins.schemas import named_arguments, parameter_names
 from shardplug._plugins.spellings import op_name
-from shardplug._tensor.calls import Args, Kwargs, tensors_in
-from shardplug._tensor.runners import Rule
-from shardplug._tensor.sharded import layout_of
-from shardplug._tensor.sums import reduced
-from shardplug.rules._arguments import named_arguments, parameter_names
+from shardplug._tensor import moves
+from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in, written
+from shardplug._tensor.partial import reduced
+from shardplug._tensor.runners import Arguments, Rule, Runner
+from shardplug._tensor.sharded import ShardedTensor, layout_of, tag
 from shardplug.rules._dims import Dims, Label, broadcast
-from shardplug.rules._elementwise import elementwise  # noqa: F401 (old pickles look for it here)
 from shardplug.rules._labelled import Describe, Op, prepare
 
 
@@ -53,6 +56,29 @@ def lift(func: Op, describe: Describe) -> Op:
         return result
 
     return lifted
+
+
+def elementwise(op: Op, **options: Any) -> Op:
+    """Each element of the result depends on the same element of the broadcast tensors."""
+
+    def describe(*args: Any, **kwargs: Any) -> Dims:
+        tensors = list(tensors_in((args, kwargs)))
+        output, labels = broadcast(*(x.shape for x in tensors))
+        inputs = dict(zip(tensors, labels, strict=True))
+        for x in written(op, args, kwargs):
+            if inputs[x] != output:
+                raise RuntimeError(
+                    f"output with shape {list(x.shape)} doesn't match the broadcast shape"
+                )
+        return Dims(inputs, output, like=next((x for x in tensors if inputs[x] == output), None))
+
+    def prepare_elementwise(args: Args, kwargs: Kwargs) -> Runner | None:
+        layouts: list[Any] = list(map(layout_of, tensors_in((args, kwargs))))
+        if _torch.is_torchs_own(op) and _are_cut_alike(layouts):
+            return _CutAlikeRunner(op, layouts)
+        return prepare(op, describe, op, args, kwargs)
+
+    return sharded_op(op, **options)(Rule(prepare_elementwise, reads_numbers=False))
 
 
 def batched(op: Op, core: int | Sequence[int], *, pad: bool = False, **options: Any) -> Op:
@@ -167,3 +193,31 @@ def _in_order(op: Op, args: Args, kwargs: Kwargs, gaps: bool = False) -> list[An
     if next(tensors_in(kwargs), None) is not None:
         values = next(named_arguments(op, args, kwargs), {}).values() or (*args, *kwargs.values())
     return [x for v in values for x in ([None] if gaps and v is None else tensors_in(v))]
+
+
+def _are_cut_alike(layouts: list[Layout | None]) -> bool:
+    first = layouts[0]
+    # Only the owner's part of a 0-dim tensor is 0-dim, as `masked_fill` needs its value to be.
+    if not first or (not first.shape and len(layouts) > 1):
+        return False
+    return all(layout and layout.bare is first.bare for layout in layouts)
+
+
+class _CutAlikeRunner(Runner):
+    """Operands that are all cut alike need no labels, so this also serves those of a grid."""
+
+    def __init__(self, op: Op, layouts: list[Layout]) -> None:
+        self._op, self.layout = op, layouts[0].fresh
+        self._result_layout = None if self.layout.order else self.layout
+        # Kernels keep the order of their operands' memory, so only other orders can need a copy.
+        self._verify = not all(layout.is_contiguous for layout in layouts)
+
+    def _wrap(self, result: Any, given: Arguments, moved: Arguments) -> Any:
+        def wrap(out: Tensor) -> Tensor:
+            in_place = isinstance(out, ShardedTensor)
+            return out if in_place else tag(self._finish_local(out, 0), self.layout)
+
+        return map_tensors(wrap, result)
+
+    def _finish_local(self, out: Tensor, index: int) -> Tensor:
+        return moves.in_memory_order(out, self.layout)

@@ -156,21 +156,18 @@ class _LabelledRunner(Runner):
         return tag(out.view(out.shape) if view and not out._is_view() else out, layout)
 
     def run_local(self, args: Args, kwargs: Kwargs) -> Any:
-        added, count = iter(self.added), itertools.count()
+        added = iter(self.added)
         args, kwargs = map_tensors(
             lambda x: moves.to_partial(x, self.group) if next(added) else x, (args, kwargs)
         )
+        result = super().run_local(args, kwargs)
+        return map_tensors(lambda x: moves.all_reduce(x, self.group) if self.summed else x, result)
 
-        def finish(out: Tensor) -> Tensor:
-            index = next(count)
-            if self.summed:
-                return moves.all_reduce(out, self.group)
-            if any(out is x for x in tensors_in((args, kwargs))):
-                return out
-            layout = self._layout_for(out, index)
-            return moves.in_memory_order(out, layout) if layout else out.detach()
-
-        return map_tensors(finish, self._op(*args, **kwargs))
+    def _finish_local(self, out: Tensor, index: int) -> Tensor:
+        if self.summed:
+            return out
+        layout = self._layout_for(out, index)
+        return moves.in_memory_order(out, layout) if layout else out.detach()
 
     def _in_float32(self, call: Arguments, index: int) -> Tensor | None:
         """This rank's term in float32, as a dense kernel accumulates it. None if the op refuses."""
@@ -178,7 +175,7 @@ class _LabelledRunner(Runner):
         def widened(x: Tensor) -> Tensor:
             return x.float() if x.dtype is torch.float16 else x
 
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), _torch.unwatched():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), _torch.without_dispatch_modes():
             args, kwargs = map_tensors(widened, call)
             try:
                 return list(tensors_in(self._op(*args, **kwargs)))[index].contiguous()

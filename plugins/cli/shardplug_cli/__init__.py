@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from shardplug_cli import _check, _contributed, _doctor, _listing, _new, _run
 from shardplug_cli._output import reader_has_left
@@ -36,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if entry.name not in commands.choices:
             commands.add_parser(entry.name, help=f"added by the plugin {plugin!r}")
     if parser.parse_args(arguments).version:
-        return _execute(argparse.Namespace(command=_version))
+        line = f"shardplug {version('shardplug')}"
+        return _execute(argparse.Namespace(command=lambda _: print(line)))
     parser.print_help(sys.stderr)
     return 2
 
@@ -54,9 +56,3 @@ def _execute(options: argparse.Namespace) -> int:
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
     return status
-
-
-def _version(options: argparse.Namespace) -> None:
-    from importlib.metadata import version
-
-    print("shardplug", version("shardplug"))

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch._dynamo import exc
 
 from shardplug import layout_of, op_table
 from shardplug.errors import UnsupportedOpError
 from shardplug.rules import replace_tensors
-from shardplug_compile import torch_internals
 from shardplug_compile.borders import groups_of
 from shardplug_compile.placeholders import Placeholders
 from shardplug_compile.program import Program, warn_not_compiled
@@ -44,13 +44,13 @@ class CompiledForward:
         return torch.compile(entry, backend=_backend, fullgraph=True, dynamic=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._gave_up or torch_internals.has_dispatch_modes():  # a mode must see each op
+        if self._gave_up or torch._C._len_torch_dispatch_stack():  # a mode must see each op
             return self.__wrapped__(*args, **kwargs)
         call, why = _Invocation(self.options), None
         try:
             if (result := self._run_traced(call, args, kwargs)) is not NotImplemented:
                 return result
-        except _TRACING_ERRORS as error:
+        except (_TracedAlone, exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
             if call.started:
                 raise
             if not isinstance(error, _TracedAlone):
@@ -66,8 +66,10 @@ class CompiledForward:
 
     def _run_traced(self, call: "_Invocation", args: Any, kwargs: Any) -> Any:
         token, given = _current.set(call), [args, dict(kwargs)]
+        # By default the compiler overlooks hooks that a module gets later, or alone has.
+        guarding_hooks = torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
         try:
-            with call.placeholders.put_in(self.module, given), torch_internals.guarding_hooks():
+            with call.placeholders.put_in(self.module, given), guarding_hooks:
                 result = self._traced(self.__wrapped__, *given)
                 return replace_tensors(result, call.placeholders.restore, in_place=True)
         finally:
@@ -91,9 +93,6 @@ def _entry_for(kind: Any) -> Callable[..., Any]:
 
 class _TracedAlone(UnsupportedOpError):
     """This rank traced a module that another could not."""
-
-
-_TRACING_ERRORS: tuple[type[Exception], ...] = (_TracedAlone, *torch_internals.TRACING_ERRORS)
 
 
 @dataclass
@@ -121,9 +120,12 @@ def _check(graph: fx.GraphModule) -> None:
     if next(graph.children(), None) is not None:
         raise NotImplementedError("it holds a custom Function, a checkpoint or another subgraph")
     for node in graph.graph.nodes:
-        if torch_internals.is_symbolic(node):
+        values = torch.utils._pytree.tree_leaves(node.meta.get("example_value"))
+        facts = (fact for x in values for fact in (x.shape if isinstance(x, Tensor) else [x]))
+        if any(isinstance(fact, torch.SymInt | torch.SymFloat | torch.SymBool) for fact in facts):
             raise NotImplementedError(f"{node.name} is a number or has a shape that is not fixed")
-        if torch_internals.skips_dispatch(node.target):
+        home = getattr(node.target, "__module__", None) or ""
+        if home.startswith(("torch._C._autograd", "torch._C._functorch", "torch._functorch")):
             raise NotImplementedError("it uses `.data` or a torch.func transform")
 
 

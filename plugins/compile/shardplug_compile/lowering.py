@@ -14,10 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from shardplug import Call, Group, Layout, Observer, ShardedTensor, layout_of, op_name, replicated
+from shardplug import Call, Group, Layout, Observer, layout_of, op_name, replicated
 from shardplug.rules import map_tensors, tensors_in, written
 from shardplug_compile.borders import is_guarded, reduced, to_locals, to_sharded
-from shardplug_compile.torch_internals import shares_storage
 
 _Function = Callable[..., Any]
 _SLOT = torch.empty(0, device="meta")  # keeps a tensor's place in a call, and not the tensor
@@ -189,8 +188,5 @@ def _are_alike(one: Layout | None, other: Layout | None) -> bool:
 
 def _overlap(some: Any, others: Iterable[Any]) -> bool:
     """Whether a sharded tensor among `some` shares memory with one of the others."""
-    first, second = (
-        [x.local_tensor() for x in values if isinstance(x, ShardedTensor)]
-        for values in (tensors_in(some), others)
-    )
-    return any(shares_storage(x, y) for x in first for y in second)
+    storages = [x.untyped_storage() for x in tensors_in(some) if layout_of(x)]
+    return any(y.untyped_storage() is each for each in storages for y in others if layout_of(y))

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from shardplug import layout_of
 from shardplug.rules import replace_tensors
-from shardplug_compile import torch_internals
 from shardplug_compile.borders import reduced
 
 
@@ -46,7 +45,7 @@ class Placeholders:
 
         Containers are not copied, since the module may write to them, as to a cache.
         """
-        tables = [each for part in module.modules() for each in torch_internals.tensor_tables(part)]
+        tables = [each for part in module.modules() for each in (part._parameters, part._buffers)]
         places = [arguments, *filter(None, tables)]
         try:
             replace_tensors(places, self.replace, in_place=True)
@@ -59,18 +58,22 @@ class Placeholders:
                 _expire(placeholder)
 
     def _was_changed(self, x: Tensor) -> bool:
-        return torch_internals.has_hooks(x) or x.grad is not self._grads.get(id(x))
+        hooks = x._backward_hooks or x._post_accumulate_grad_hooks
+        return bool(hooks) or x.grad is not self._grads.get(id(x))
 
 
 @functools.lru_cache(maxsize=256)
 @torch.inference_mode(False)
-def _blank(*metadata: Any) -> Tensor:
-    return torch_internals.without_memory(*metadata)
+def _blank(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor that has only this metadata. Reading it would crash."""
+    empty = torch.empty(0, dtype=dtype, device=device)
+    return torch.ops.aten._reshape_alias(empty, shape, strides).detach()
 
 
 def _expire(placeholder: Tensor) -> None:
     # Some calls, such as `torch.tensor`, read a tensor without asking its class.
-    torch_internals.set_data(placeholder, _blank((0,), (1,), placeholder.dtype, placeholder.device))
+    empty = _blank((0,), (1,), placeholder.dtype, placeholder.device)
+    torch._C.TensorBase.data.__set__(placeholder, empty)  # type: ignore[attr-defined]
     placeholder.__class__ = _Expired
 
 

@@ -10,7 +10,6 @@ from torch import Tensor, fx, nn
 
 from shardplug import layout_of, rules, settings
 from shardplug.errors import FallbackWarning, UnsupportedOpError
-from shardplug_compile import torch_internals
 from shardplug_compile.borders import (
     groups_of,
     is_guarded,
@@ -56,7 +55,8 @@ class Program:
     def _first(self, inputs: Sequence[Any]) -> Any:
         if self._groups and settings.check():
             return self._eager(inputs)  # a compiled graph would check nothing
-        if not torch_internals.hooks_saved_tensors() or any(map(is_guarded, inputs)):
+        in_checkpoint = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        if not in_checkpoint or any(map(is_guarded, inputs)):
             return self._learn(inputs)
         # A checkpoint will repeat this call, and the two must save the same tensors.
         with _rehearsal(inputs) as copies:

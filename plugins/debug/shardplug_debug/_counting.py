@@ -1,7 +1,5 @@
 """Counts the collectives that a stretch of code causes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from shardplug import Group, Observer
@@ -29,8 +27,6 @@ class CollectiveCount(Observer):
             self.kinds[kind] = self.kinds.get(kind, 0) + 1
 
 
-@contextmanager
-def count_collectives() -> Iterator[CollectiveCount]:
-    """Count shardplug's collectives in this process, backward passes included."""
-    with CollectiveCount() as count:
-        yield count
+def count_collectives() -> CollectiveCount:
+    """A context manager that counts shardplug's collectives, backward passes included."""
+    return CollectiveCount()

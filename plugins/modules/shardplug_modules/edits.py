@@ -5,12 +5,14 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardplug import Group
 from shardplug_modules import paths
-from shardplug_modules._torch import swap_tensors
 
+# In this context, ops do not call the `__torch_function__` of a tensor subclass.
+ignoring_subclasses = torch._C.DisableTorchFunctionSubclass
 current: ContextVar["Editor | None"] = ContextVar("shardplug_editor", default=None)
 
 
@@ -69,7 +71,7 @@ class Editor:
         vars(new).update({**vars(old), **vars(new)})
         # Swapping keeps the Python object, which optimizers and other modules may refer to.
         try:
-            swap_tensors(old, new)
+            _swap(old, new)
         except RuntimeError:  # a graph, a view or a weak reference holds the old data
             self.rebind(old, new)
             return new
@@ -85,9 +87,20 @@ class Editor:
 
     def _swap_back(self, parameter: Tensor, original: Tensor) -> None:
         try:
-            swap_tensors(parameter, original)
+            _swap(parameter, original)
         except RuntimeError:
             self.rebind(parameter, original)
+
+
+def _swap(one: Tensor, other: Tensor) -> None:
+    """Swap the data, class and attributes of two tensors. Raises RuntimeError if one is in use."""
+    with ignoring_subclasses():
+        torch.utils.swap_tensors(one, other)
+        # Each object keeps its dicts of hooks. Assigning them connects them to its new data.
+        for tensor in (one, other):
+            for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+                if (hooks := getattr(tensor, name)) is not None:
+                    setattr(tensor, name, hooks)
 
 
 def _restore(state: Any, saved: Any) -> None:

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from shardplug import Group, PartialTensor, ShardedTensor, checksum, special_kind
 from shardplug.errors import MismatchError
 from shardplug.rules import container_items
-from shardplug_modules._torch import ignoring_subclasses
 from shardplug_modules.broadcast import broadcast_
-from shardplug_modules.edits import Editor
+from shardplug_modules.edits import Editor, ignoring_subclasses
 
 _Distributed = ShardedTensor | PartialTensor
 

@@ -7,7 +7,7 @@
 /* Set once by `configure`, in this order. */
 static PyObject *sharded, *tensor, *parameter;
 static PyObject *dtype_of, *shape_of, *kind_of, *strides_of, *is_contiguous;
-static PyObject *dispatching, *has_modes, *tracking;
+static PyObject *dispatching, *has_function_modes, *autograd_is_on;
 static PyObject *dispatch_off, *dispatch_on, *cache, *repeated, *observers, *is_observed;
 static PyObject *value_key, *note_writes, *report;
 static descrgetfunc read_attribute;
@@ -143,7 +143,7 @@ static int fits(PyObject *out, PyObject *layout) {
 static PyObject *run(PyObject *runner, PyObject *args, PyObject *kwargs) {
     int moves = holds(PyObject_GetAttr(runner, s_must_move));
     if (!moves && (moves = holds(PyObject_GetAttr(runner, s_replicated))) > 0)
-        moves = holds(PyObject_CallNoArgs(tracking));
+        moves = holds(PyObject_CallNoArgs(autograd_is_on));
     if (moves < 0) return NULL;
     if (moves) return PyObject_CallMethodObjArgs(runner, s_run, args, kwargs, NULL);
 
@@ -216,7 +216,7 @@ static PyObject *repeat(PyObject *Py_UNUSED(module), PyObject *const *given, Py_
     if (!is_call(given, count, 3)) return NULL;
     PyObject *numbers = PyDict_GetItemWithError(repeated, given[0]); /* a bool, which never dies */
     if (numbers && holds(PyObject_CallNoArgs(dispatching)) > 0 &&
-        !holds(PyObject_CallNoArgs(has_modes)) &&
+        !holds(PyObject_CallNoArgs(has_function_modes)) &&
         !(Py_SIZE(observers) && holds(PyObject_CallNoArgs(is_observed))))
         return run_as_local(given[0], given[1], given[2], numbers);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
@@ -225,8 +225,9 @@ static PyObject *repeat(PyObject *Py_UNUSED(module), PyObject *const *given, Py_
 static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_UnpackTuple(args, "configure", 20, 20, &sharded, &tensor, &parameter, &dtype_of,
                            &shape_of, &kind_of, &strides_of, &is_contiguous, &dispatching,
-                           &has_modes, &tracking, &dispatch_off, &dispatch_on, &cache, &repeated,
-                           &observers, &is_observed, &value_key, &note_writes, &report))
+                           &has_function_modes, &autograd_is_on, &dispatch_off, &dispatch_on,
+                           &cache, &repeated, &observers, &is_observed, &value_key, &note_writes,
+                           &report))
         return NULL;
     Py_INCREF(args); /* keeps them for the life of the process */
     read_attribute = (descrgetfunc)PyType_GetSlot(Py_TYPE(dtype_of), Py_tp_descr_get);
