@@ -4,12 +4,17 @@
 
 A difference of 1% would drown in the noise between long turns. So a turn is one token or one step,
 the two contenders' weights are in the same memory, and each goes first in half of the rounds.
+The lead still moves by a few percent between runs, so the time inside the checks is measured too.
 """
 
 import copy
 import os
+import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import harness
 import llama
@@ -18,6 +23,7 @@ import torch.distributed as dist
 from training import trainer
 
 import shardplug
+from shardplug._drift.checks import SpotChecks
 
 SETTINGS = {harness.OURS: "", f"{harness.OURS}, `SHARDPLUG_CHECK=0`": "0"}
 
@@ -48,8 +54,28 @@ def decoder(model: Any) -> Callable[[], None]:
     return step
 
 
+def share_in_checks(step: Callable[[], object]) -> float:
+    """The percentage of one step that is spent in the checks, which includes waiting for a peer."""
+    spent = 0.0
+
+    def timed(method: Any) -> Any:
+        def call(*args: Any) -> None:
+            nonlocal spent
+            start = time.perf_counter()
+            method(*args)
+            spent += time.perf_counter() - start
+
+        return call
+
+    with ExitStack() as stack:
+        for name in ("note_use", "returned", "gradient", "stepping"):
+            stack.enter_context(patch.object(SpotChecks, name, timed(getattr(SpotChecks, name))))
+        total = harness.seconds(step)
+    return 100 * spent / total
+
+
 def main() -> None:
-    args = harness.options(__doc__, rounds=120).parse_args()
+    args = harness.options(__doc__, rounds=200).parse_args()
     shardplug.init()
     results = []
     for transport in ("shm", "gloo"):
@@ -58,12 +84,16 @@ def main() -> None:
             "a training step": (llama.build(8, 1024), trainer),
         }
         for work, (dense, start) in works.items():
+            models = twins(dense)
             turns = {
                 name: lambda step=start(model): 1000 * harness.seconds(step)  # noqa: B008
-                for name, model in twins(dense).items()
+                for name, model in models.items()
             }
             samples = harness.take_turns(turns, args.rounds, swap=True)
             results.append(harness.Result(f"Spot checks in {work}, on {transport}", "ms", samples))
+            inside = {harness.OURS: partial(share_in_checks, start(models[harness.OURS]))}
+            samples = harness.take_turns(inside, max(args.rounds // 4, 2))
+            results.append(harness.Result("Of that, inside the checks", "%", samples))
         if transport == "shm":
             shardplug.unregister_plugin("shm")
     harness.report(results, args.json)

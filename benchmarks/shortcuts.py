@@ -34,7 +34,7 @@ WITHOUT: dict[str, list[tuple[Any, str, Any]]] = {
 
 
 def main() -> None:
-    args = harness.options(__doc__, rounds=120).parse_args()
+    args = harness.options(__doc__, rounds=400).parse_args()
     step = decoder(llama.with_shardplug(llama.build(30, 49152).eval()))
 
     def turn(changes: list[tuple[Any, str, Any]]) -> Callable[[], float]:
