@@ -23,8 +23,14 @@ def test_slice_equals_dense(pools, part):
     names = random.Random(0).sample(sweep.entry_names(pool), PARTS * PART_SIZE)[part::PARTS]
     found = [sweep.run_entry([pool], name, samples=2, seed=0) for name in names]
     assert sum(bool(result.cases) for result in found) > PART_SIZE / 2
-    failed = [result.explain() for result in found if result.kind in ("wrong", "raises")]
+    failed = [result.explain() for result in found if any(map(_has_failed, result.cases))]
     assert not failed, "\n".join(failed)
+
+
+def _has_failed(case):
+    """A grid's shape cannot change in place. Which ops the slice holds depends on the torch."""
+    refused = "'grid'" in case.where and "changes a tensor's shape or memory in place" in case.error
+    return case.wrong or (case.error and not refused)
 
 
 def _sweep_sin_as(function):

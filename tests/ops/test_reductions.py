@@ -184,3 +184,13 @@ def test_a_spread_with_no_degrees_of_freedom(op, rows, correction):
             return op(x, 0, correction=correction)
 
     assert_equals_dense(spread, torch.arange(rows * 2.0).view(rows, 2), limit=8)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("op", [torch.sum, torch.std, torch.logsumexp])
+def test_a_bool_tensor_is_a_dim_as_in_dense_torch(op):
+    def reduce(x):
+        one, zero = torch.tensor(True), torch.tensor(False)
+        return op(x, one), op(x, zero), op(x, [one]), op(x, [zero])
+
+    assert_equals_dense(reduce, torch.randn(5, 4), limit=8)

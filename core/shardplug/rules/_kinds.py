@@ -114,7 +114,8 @@ def along(op: Op, *names: str, reduces: bool = False, pad: bool = False, **optio
         tensors = list(tensors_in((args, kwargs)))
         ndim = max(x.ndim for x in tensors)
         values: list[Any] = [named.get(name) for name in names]
-        if not ndim or any(value is None or value in ([], ()) for value in values):
+        unreadable = list(tensors_in(values))  # dispatch leaves a dim that is a bool tensor
+        if not ndim or unreadable or any(value is None or value in ([], ()) for value in values):
             return Dims({})
         dims = (dim for v in values for dim in (v if isinstance(v, Sequence) else [v]))
         whole = {_torch.wrap_dim(ndim, operator.index(dim)) - ndim for dim in dims}
