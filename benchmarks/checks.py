@@ -9,7 +9,6 @@ The lead still moves by a few percent between runs, so the time inside the check
 
 import copy
 import os
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -56,22 +55,16 @@ def decoder(model: Any) -> Callable[[], None]:
 
 def share_in_checks(step: Callable[[], object]) -> float:
     """The percentage of one step that is spent in the checks, which includes waiting for a peer."""
-    spent = 0.0
+    spent: list[float] = []
 
     def timed(method: Any) -> Any:
-        def call(*args: Any) -> None:
-            nonlocal spent
-            start = time.perf_counter()
-            method(*args)
-            spent += time.perf_counter() - start
-
-        return call
+        return lambda *args: spent.append(harness.seconds(partial(method, *args)))
 
     with ExitStack() as stack:
         for name in ("note_use", "returned", "gradient", "stepping"):
             stack.enter_context(patch.object(SpotChecks, name, timed(getattr(SpotChecks, name))))
         total = harness.seconds(step)
-    return 100 * spent / total
+    return 100 * sum(spent) / total
 
 
 def main() -> None:

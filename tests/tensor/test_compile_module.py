@@ -256,7 +256,7 @@ def test_writes_to_a_container_of_shards_reach_the_caller():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.filterwarnings("ignore:.*found no compiled frames")  # torch 2.12 warns under a stance
+@pytest.mark.filterwarnings("ignore:.*found no compiled frames")  # only torch 2.12 warns of this
 def test_with_the_compiler_off_it_runs_eagerly():
     graphs = []
     dense, sharded = blocks(backend=keeping(graphs))

@@ -114,7 +114,7 @@ def along(op: Op, *names: str, reduces: bool = False, pad: bool = False, **optio
         tensors = list(tensors_in((args, kwargs)))
         ndim = max(x.ndim for x in tensors)
         values: list[Any] = [named.get(name) for name in names]
-        unreadable = list(tensors_in(values))  # dispatch leaves a dim that is a bool tensor
+        unreadable = list(tensors_in(values))  # a dim given as a bool tensor has no value here
         if not ndim or unreadable or any(value is None or value in ([], ()) for value in values):
             return Dims({})
         dims = (dim for v in values for dim in (v if isinstance(v, Sequence) else [v]))
