@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 import random
+import re
 
 import pytest
 import torch
@@ -106,6 +107,30 @@ def test_tilings_are_accepted_exactly_when_each_element_has_one_shard():
             with pytest.raises(ValueError, match=r"overlap|gap"):
                 Layout.of(boxes(*shards), (2, 2), TWO)
     assert accepted > 50
+
+
+@pytest.mark.parametrize("ndim", [0, 1, 2, 3])
+def test_a_spec_is_refused_exactly_when_two_shards_overlap(ndim):
+    """Gaps may come before or after the overlap, and there are enough shards to need a tree."""
+    draw, side, refused = random.Random(ndim), (1, 60, 14, 6)[ndim], 0
+    for _ in range(300):
+        shards, cells = [], []
+        for _ in range(draw.randint(1, 14 if ndim else 2)):
+            offsets = [draw.randrange(side) for _ in range(ndim)]
+            sizes = draw.choices([0, 1, 2, 5], [1, 6, 4, 1], k=ndim)
+            shards.append((offsets, sizes, 0))
+            edges = (range(at, at + size) for at, size in zip(offsets, sizes, strict=True))
+            cells.append(set(itertools.product(*edges)))
+        if not any(one & other for one, other in itertools.combinations(cells, 2)):
+            assert len(boxes(*shards).shards) == len(shards)
+            continue
+        with pytest.raises(ValueError, match="overlap") as error:
+            boxes(*shards)
+        one, other = map(int, re.findall(r"shard (\d+),", str(error.value)))
+        assert one < other
+        assert str(error.value).endswith(f"overlap at {list(min(cells[one] & cells[other]))}")
+        refused += 1
+    assert 50 < refused < 250
 
 
 def test_equal_layouts_are_one_object():

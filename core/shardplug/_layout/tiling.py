@@ -1,9 +1,10 @@
-"""Checks that shards cover a shape exactly once, in time linear in their number."""
+"""Checks that shards cover a shape exactly once. Those that do take time linear in their number."""
 
 import itertools
 from collections import Counter
 from collections.abc import Sequence
 
+from shardplug._layout.boxes import Box, BoxTree
 from shardplug._layout.metadata import ShardMetadata
 
 
@@ -20,10 +21,11 @@ def check_tiling(shards: Sequence[ShardMetadata], shape: Sequence[int] | None) -
     point = _first_flaw(shards, bounding_shape(shards) if shape is None else shape)
     if point is None:
         return
-    holders = [index for index, shard in enumerate(shards) if not _distance(shard, point)]
-    if holders:
-        one, other = (f"shard {index}, {shards[index]}," for index in holders[:2])
-        raise ValueError(f"{one} and {other} overlap at {list(point)}")
+    # The first flaw may be a gap with an overlap behind it, so overlaps need a search of their own.
+    if pair := _overlapping_pair(shards):
+        one, other = (f"shard {index}, {shards[index]}," for index in sorted(pair))
+        start = map(max, *(shards[index].shard_offsets for index in pair))
+        raise ValueError(f"{one} and {other} overlap at {list(start)}")
     if shape is not None:
         index = min(range(len(shards)), key=lambda index: _distance(shards[index], point))
         raise ValueError(
@@ -49,6 +51,19 @@ def _distance(shard: ShardMetadata, point: Sequence[int]) -> int:
     """How many steps `point` lies outside the shard. It is 0 for a point inside."""
     edges = zip(shard.shard_offsets, _ends(shard), point, strict=True)
     return sum(max(start - at, at - end + 1, 0) for start, end, at in edges)
+
+
+def _overlapping_pair(shards: Sequence[ShardMetadata]) -> tuple[int, int] | None:
+    """The indices of two shards that share an element, if there are any."""
+    boxes: dict[tuple[int, ...], Box] = {}  # by offsets, each with its index in place of a rank
+    for index, shard in enumerate(shards):
+        box = Box(tuple(shard.shard_offsets), tuple(shard.shard_sizes), index)
+        # The tree cannot tell apart boxes that start at the same element.
+        if box.numel() and boxes.setdefault(box.offsets, box) is not box:
+            return boxes[box.offsets].rank, index
+    tree = BoxTree(list(boxes.values()))
+    pairs = ((box.rank, other.rank) for box in boxes.values() for other in tree.overlapping(box))
+    return next(((one, other) for one, other in pairs if one != other), None)
 
 
 def _first_flaw(shards: Sequence[ShardMetadata], shape: Sequence[int]) -> tuple[int, ...] | None:
