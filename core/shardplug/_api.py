@@ -35,6 +35,7 @@ from shardplug._tensor.create import (
     shard_tensor,
     zeros,
 )
+from shardplug._tensor.nesting import call_next
 from shardplug._tensor.observers import Call, Observer
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.placing import special_kind
@@ -76,6 +77,7 @@ __all__ = [
     "Split",
     "TensorProperties",
     "Transport",
+    "call_next",
     "check_shardable",
     "check_torch",
     "checksum",

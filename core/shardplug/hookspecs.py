@@ -28,7 +28,7 @@ hookimpl = pluggy.HookimplMarker("shardplug")
 _hookspec = pluggy.HookspecMarker("shardplug")
 
 #: The minor number rises when plugins gain something, and the major one when they must change.
-API_VERSION = "1.0"
+API_VERSION = "1.1"
 
 
 def require_api(version: str) -> None:

@@ -78,7 +78,7 @@ def test_two_plugins_with_one_command(site, capsys, monkeypatch, announced):  # 
         ("parser.set_defaults", "yield parser.set_defaults", "return nothing"),
         ("@shardplug.hookimpl", "", "@hookimpl"),
         ('"name")', "name)", "NameError"),
-        ('"1.0"', '"1.1"', "needs version 1.1 of the plugin API, .* has 1.0. Upgrade shardplug"),
+        ('"1.0"', '"1.9"', "needs version 1.9 of the plugin API, .* has 1.1. Upgrade shardplug"),
         ('"1.0")', '"2"); shardplug.new_name', "needs version 2 of"),
         ('"1.0"', '"0.9"', "Upgrade the plugin"),
         ('"1.0"', "1.0", "is a string such as"),

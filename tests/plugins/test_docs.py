@@ -32,6 +32,7 @@ def test_the_examples_run():
     assert_equals_dense(lambda x: x.histc(10, 0, 1), x, gradients=False)
     for op in (torch.special.sinc, torch.special.ndtr, torch.ravel, torch.trace):
         assert_equals_dense(op, x, limit=6)
+    assert_equals_dense(lambda x: x.cumsum(0), x.bfloat16(), limit=6)
     model = torch.nn.ModuleDict({"embed": torch.nn.Embedding(5, 2)})
     shardplug.shard_module(model, shardplug.ShardingPlan({"embed": "by-rows"}))
     assert model.embed.weight.sharding_spec() == shardplug.ChunkShardingSpec(0, [0, 1])

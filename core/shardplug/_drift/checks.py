@@ -104,8 +104,8 @@ class Watcher(NamedTuple):
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.calls: list[RootCall] = []
-        self.depth = 0
-        """How many implementations are running. The ops that they call may differ by rank."""
+        self.running: list[Any] = []
+        """The op calls being served. The ops that their implementations call may differ by rank."""
 
 
 this_thread = _Thread()
@@ -169,7 +169,7 @@ class SpotChecks:
         if self.skip[0]:
             self.skip[0] -= 1
             return
-        if this_thread.depth or _torch.backward_id() >= 0:
+        if this_thread.running or _torch.backward_id() >= 0:
             return
         first = arguments[0]
         counts = self._uses.get(use.op) or self._uses.setdefault(use.op, [0, 1])

@@ -59,6 +59,11 @@ def allow_repeats(
         remember(_cache, key, _Repeat(runner, watcher, skip, may_write))
 
 
+def stop_repeats(func: Any) -> None:
+    """Send the next call of `func` through dispatch, which may allow repeats again."""
+    _repeated.pop(func, None)
+
+
 def clear() -> None:
     """Forget every decision, since another implementation may now come first."""
     _cache.clear()

@@ -14,7 +14,7 @@ from shardplug._drift.checks import Watcher, this_thread
 from shardplug._plugins.registry import registry
 from shardplug._plugins.schemas import overloads
 from shardplug._plugins.spellings import op_name, packer
-from shardplug._tensor import attributes, cache, guards, operands, rewrites
+from shardplug._tensor import attributes, cache, guards, nesting, operands, rewrites
 from shardplug._tensor.calls import Args, Kwargs, tensors_in
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.observers import Call, observed
@@ -56,7 +56,8 @@ def _torch_function(cls: type, func: Any, types: Args, args: Args = (), kwargs: 
     if result is not NotImplemented:
         return result
     route = _route(func)
-    call = Call(func, types, args, kwargs, route.implementations, route.attribute is None)
+    implementations = nesting.still_to_try(func, route.implementations)
+    call = Call(func, types, args, kwargs, implementations, route.attribute is None)
     return observed(_SERVE[cls], call) if observers else _SERVE[cls](call)
 
 
@@ -116,6 +117,7 @@ def _serve_sharded(call: Call) -> Any:
 
 def _checked_call(call: Call, route: _Route, kwargs: Kwargs, group: Group) -> Any:
     """Compare the plain operands between the ranks, if that is due, and then serve the call."""
+    nesting.refuse_endless(call)
     watcher = operands.watcher(call.func, call.args, kwargs, group)
     if group.checking:
         operands.compare_exactly(call.func, call.args, kwargs, group)
@@ -126,11 +128,11 @@ def _checked_call(call: Call, route: _Route, kwargs: Kwargs, group: Group) -> An
     # The ops that an implementation calls may differ by rank, so spot checks do not count them.
     skip = group.spot_checks.skip if group.spot_checks else [0]
     held, skip[0] = skip[0], 0
-    this_thread.depth += 1
+    this_thread.running.append(call)
     try:
         return _try_implementations(call, route, kwargs, group)
     finally:
-        this_thread.depth -= 1
+        this_thread.running.pop()
         skip[0] = held
 
 
