@@ -1,6 +1,7 @@
 """Joining the job, and the one Group of each process group."""
 
 import atexit
+import contextlib
 import os
 import secrets
 import warnings
@@ -103,7 +104,19 @@ def _connect(process_group: dist.ProcessGroup) -> Group:
     return group
 
 
+def _finish_started(group: Group) -> None:
+    """Complete the collectives whose handles were dropped, since the peers may be waiting."""
+    with contextlib.suppress(CollectiveError):  # nothing here uses their results
+        group._finish(group.health.turn)
+
+
 @atexit.register  # before `_leave` is, so it runs after it
+def _at_exit() -> None:
+    for group in list(_groups.values()):
+        _finish_started(group)
+    _forget_destroyed()
+
+
 def _forget_destroyed() -> None:
     """Release the groups that were destroyed, even if the program still refers to them."""
     for process_group in list(_groups):
@@ -116,6 +129,7 @@ def _forget_destroyed() -> None:
 def _release(group: Group) -> None:
     """Free what a group holds. Its tensors may live on, but can no longer communicate."""
     if group.health.broken != _DESTROYED:
+        _finish_started(group)
         group.health.broken = _DESTROYED
         group.transport.close()
         group.transport = group._native  # a plugin's transport may refer to the process group
@@ -123,6 +137,7 @@ def _release(group: Group) -> None:
 
 
 def _leave() -> None:
+    _at_exit()
     # gloo's threads abort the process if they are still running when Python ends.
     if dist.is_initialized() and not any(group.health.broken for group in _groups.values()):
         dist.destroy_process_group()

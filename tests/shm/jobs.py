@@ -58,6 +58,11 @@ def killed(rank):
     return die() if rank == 1 else add()
 
 
+def killed_before_a_start(rank):
+    add()
+    return die() if rank == 1 else shardplug.group_of().start_all_reduce(torch.ones(1)).wait()
+
+
 def killed_in_a_collective(rank):
     add()
     if rank == 1:
@@ -110,6 +115,7 @@ def in_two_networks(rank):
 JOBS = {
     "killed": (3, killed),
     "killed_on_gloo": (3, killed),
+    "killed_before_a_start": (2, killed_before_a_start),
     "killed_in_a_collective": (2, killed_in_a_collective),
     "store_host_killed_leaving_a_child": (3, store_host_killed_leaving_a_child),
     "exited_early": (2, exited_early),

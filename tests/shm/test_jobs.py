@@ -37,6 +37,7 @@ def reports(tmp_path_factory):
     ("job", "dead", "survivors"),
     [
         ("killed", 1, [0, 2]),
+        ("killed_before_a_start", 1, [0]),
         ("killed_in_a_collective", 1, [0]),
         ("killed_in_a_pid_namespace", 1, [0]),
         ("store_host_killed_leaving_a_child", 0, [1, 2]),

@@ -153,3 +153,11 @@ def test_a_layout_needs_no_running_ranks():
 def test_impossible_ranks_are_refused(ranks, rank):
     with pytest.raises(ValueError, match="ranks"):
         Ranks(ranks, rank)
+
+
+def test_a_split_gives_the_positions_of_any_rank():
+    split = Split([(1, 1), (2, 0), (2, 1)], Ranks(range(3), rank=1))
+    assert [split.positions("cpu", rank).tolist() for rank in range(3)] == [[1, 2], [0, 3, 4], []]
+    assert split.positions(torch.device("cpu")).tolist() == [0, 3, 4]
+    with pytest.raises(ValueError, match="rank is 3, but the group has 3 ranks"):
+        split.positions("cpu", 3)

@@ -5,9 +5,10 @@ import itertools
 import json
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -16,13 +17,17 @@ from torch import Tensor
 from shardplug import _torch, settings
 from shardplug._collectives import agreement, ops
 from shardplug._collectives.health import Health
-from shardplug._collectives.transport import ProcessGroupTransport, Transport
+from shardplug._collectives.pending import Pending
+from shardplug._collectives.transport import ProcessGroupTransport, Transport, Wait
 from shardplug._layout.ranks import Ranks
 from shardplug._torch import profiling
 from shardplug.errors import CollectiveError, MismatchError
 
 # What an exchange that only compares the ranks is called in profiles and messages.
 _CHECKS = {"all_gather": "check", "all_to_all": "spot_check"}
+
+# One more start waits for the oldest, so that dropped handles cannot pile up their buffers.
+_MOST_IN_FLIGHT = 64
 
 _numbers = itertools.count()
 
@@ -33,10 +38,22 @@ requirements: list[Callable[[], None]] = []
 """Checks that must pass before a Group is made, and so before any tensor is sharded."""
 
 
+class _InFlight(NamedTuple):
+    """A collective that has been started and not waited for."""
+
+    turn: int
+    transport: Transport
+    wait: Wait
+    buffers: tuple[Any, ...]
+    """Kept alive here, since a transport may hold only their addresses."""
+
+
 class Group(Ranks):
     """Collectives on plain tensors, with no autograd. `group_of` gives a process group's one.
 
     Ranks are numbered within the group, sizes count elements, and gathered results are flat.
+    Each `start_` method copies its tensor, and returns a `Pending` whose `wait()` gives the result.
+    Collectives finish in the order of their calls, so a blocking one first waits for those started.
     """
 
     def __init__(self, process_group: dist.ProcessGroup, store: dist.Store | None = None) -> None:
@@ -51,6 +68,9 @@ class Group(Ranks):
         self.checking = settings.check()
         self.spot_checks: Any = None  # a `SpotChecks`, unless they are off or there is one rank
         self._busy = threading.Lock()
+        self._in_flight: deque[_InFlight] = deque()
+        self._starting: int | None = None  # the thread whose next collective is only to be started
+        self._subgroups: dict[Any, Group] = {}  # this rank's, for each division of the ranks
         # Torch gives a destroyed group's name to a new one, whose data this must never carry.
         self._name = f"group {next(_numbers)}"
         ops.groups[self._name] = self
@@ -84,6 +104,8 @@ class Group(Ranks):
         If every rank reports an error, the group stays usable. Dispatch reports those of ops.
         """
         self.health.record(error)
+        for subgroup in self._subgroups.values():  # a peer may be waiting in one of those
+            subgroup.report_error(error)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum a contiguous tensor over the ranks, in place."""
@@ -121,6 +143,30 @@ class Group(Ranks):
         sizes = [tensor.numel() * (rank == src_rank) for rank in range(self.size)]
         mine = tensor if self.rank == src_rank else tensor.new_empty(0)
         return self.all_gather(mine, sizes).view(tensor.shape).detach()
+
+    def start_all_reduce(self, tensor: Tensor) -> Pending[Tensor]:
+        """Start `all_reduce` on a copy of the tensor, which need not be contiguous."""
+        return self._start(self.all_reduce, tensor)
+
+    def start_reduce_scatter(self, tensor: Tensor, sizes: Sequence[int]) -> Pending[Tensor]:
+        """Start `reduce_scatter`."""
+        return self._start(self.reduce_scatter, tensor, sizes)
+
+    def start_all_gather(
+        self, tensor: Tensor, sizes: Sequence[int] | None = None
+    ) -> Pending[Tensor]:
+        """Start `all_gather`."""
+        return self._start(self.all_gather, tensor, sizes)
+
+    def start_all_to_all(
+        self, tensor: Tensor, sizes: Sequence[int], out_sizes: Sequence[int]
+    ) -> Pending[Tensor]:
+        """Start `all_to_all`."""
+        return self._start(self.all_to_all, tensor, sizes, out_sizes)
+
+    def start_broadcast(self, tensor: Tensor, src_rank: int) -> Pending[Tensor]:
+        """Start `broadcast`."""
+        return self._start(self.broadcast, tensor, src_rank)
 
     def broadcast_rng_state(self, src_rank: int, device: torch.device) -> None:
         """Give every rank `src_rank`'s random generator state, on the CPU and on `device`."""
@@ -202,6 +248,44 @@ class Group(Ranks):
                         f"to rank {target}, which expects {room}"
                     )
 
+    def _start(
+        self, collective: Callable[..., Tensor], tensor: Tensor, *args: Any
+    ) -> Pending[Tensor]:
+        """Call one of the blocking methods, but have `_run` leave its collective in flight."""
+        # Without a copy, a write before the wait would silently change what the peers receive.
+        copy = _packed(tensor, tensor.numel())
+        copy = copy.clone() if _torch.shares_storage(copy, tensor) else copy
+        before = self.health.turn
+        # A dispatch mode may read an op's result at once, or trace the op into a graph.
+        self._starting = None if _torch.has_dispatch_modes() else threading.get_ident()
+        try:
+            out = collective(copy, *args)
+        finally:
+            self._starting = None
+        turn = self.health.turn if self.health.turn > before else 0  # 0 if nothing was sent
+
+        def finish() -> Tensor:
+            self._finish(turn)
+            return out
+
+        return Pending(finish)
+
+    def _finish(self, turn: int) -> None:
+        """Wait for the started collectives up to this turn, oldest first."""
+        while self._in_flight and (oldest := self._in_flight[0]).turn <= turn:
+            self.health.refuse_if_broken()
+            if not self._busy.acquire(False):
+                self._refuse_second_thread()
+            try:
+                # The caller's modes may not be those of the start, in which the buffers were made.
+                with _torch.without_modes(), torch.inference_mode():
+                    oldest.wait()
+                self._in_flight.popleft()
+            except BaseException as error:
+                self._fail(error, oldest.transport)
+            finally:
+                self._busy.release()
+
     def _run(self, kind: str, sent: int | None, out: Tensor, *args: Any) -> None:
         """Run any collective. `sent` is in bytes, or None if it only compares the ranks."""
         # It is one function, since every further call would show in a small all-reduce's time.
@@ -212,32 +296,45 @@ class Group(Ranks):
         if self.checking and sent is not None:
             self._check(kind, out, args)
         transport = self.transport if self.transport.accepts(out) else self._native
+        starts = self._starting and sent is not None and self._starting == threading.get_ident()
+        if self._in_flight:
+            self._finish(self.health.turn - (_MOST_IN_FLIGHT - 1 if starts else 0))
         if not self._busy.acquire(False):
-            self.give_up(f"two threads of rank {self.rank} used the group at once")
+            self._refuse_second_thread()
         try:
             self.health.begin(name := _CHECKS[kind] if sent is None else kind)
-            if sent is None and profiling():  # the others are ops, which the profiler lists
+            if starts:
+                wait = transport.start_collective(kind, out, *args)
+                self._in_flight.append(_InFlight(self.health.turn, transport, wait, (out, *args)))
+            elif sent is None and profiling():  # the others are ops, which the profiler lists
                 with torch.profiler.record_function(f"shardplug::{name}"):
                     getattr(transport, kind)(out, *args)
             else:
                 getattr(transport, kind)(out, *args)
-        except CollectiveError as error:
-            self.health.mark_broken(str(error))
-            raise
         except BaseException as error:
-            reason = f"a collective on rank {self.rank} ended in {error!r}"
-            if transport is self._native and isinstance(error, RuntimeError):
-                # The backend reports a dead peer only by its network address.
-                silent = " or ".join(f"rank {rank}" for rank in self.health.silent_peers())
-                reason = f"{silent} may have died: {reason}" if silent else reason
-            reason = self.health.mark_broken(reason)
-            if isinstance(error, RuntimeError):
-                raise CollectiveError(reason) from error
-            raise
+            self._fail(error, transport)
         finally:
             self._busy.release()
         for observer in observers:
             observer.collective(self, None if sent is None else kind, sent or 0)
+
+    def _refuse_second_thread(self) -> NoReturn:
+        self.give_up(f"two threads of rank {self.rank} used the group at once")
+
+    def _fail(self, error: BaseException, transport: Transport) -> NoReturn:
+        """Break the group after an error in a collective, and raise."""
+        if isinstance(error, CollectiveError):
+            self.health.mark_broken(str(error))
+            raise error
+        reason = f"a collective on rank {self.rank} ended in {error!r}"
+        if transport is self._native and isinstance(error, RuntimeError):
+            # The backend reports a dead peer only by its network address.
+            silent = " or ".join(f"rank {rank}" for rank in self.health.silent_peers())
+            reason = f"{silent} may have died: {reason}" if silent else reason
+        reason = self.health.mark_broken(reason)
+        if isinstance(error, RuntimeError):
+            raise CollectiveError(reason) from error
+        raise error
 
 
 def _packed(tensor: Tensor, numel: int) -> Tensor:

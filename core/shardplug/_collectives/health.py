@@ -51,12 +51,17 @@ class Health:
 
     def begin(self, kind: str) -> None:
         """Start a collective, unless a fault has put the ranks out of step."""
-        if self.broken:
-            raise CollectiveError(f"this process group cannot be used any more: {self.broken}")
+        if self.broken:  # tested here too, to spare a small all-reduce the call
+            self.refuse_if_broken()
         self.turn += 1
         self._kind = kind
         if self._shared_faults != self.faults:
             self._wait_for_shared_fault()
+
+    def refuse_if_broken(self) -> None:
+        """Raise if the group can no longer communicate."""
+        if self.broken:
+            raise CollectiveError(f"this process group cannot be used any more: {self.broken}")
 
     def record(self, error: BaseException) -> None:
         """Post an error in the store. It counts once, however many calls it passes through."""

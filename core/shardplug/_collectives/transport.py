@@ -5,10 +5,13 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+Wait = Callable[[], None]
 
 _POLL_INTERVAL = timedelta(milliseconds=100)
 # Narrow floats are summed in float32. The backends cannot sum the integer types listed here.
@@ -58,6 +61,17 @@ class Transport(ABC):
     ) -> None:
         """Send the i-th run to rank i, and put those that arrive in `out`."""
 
+    def start_collective(self, kind: str, *args: Any) -> Wait:
+        """Start the method named `kind` on `args`, and return a function that waits for its end.
+
+        Override this to overlap collectives with work: by default it runs the method at once.
+        Several may be in flight. Each function is called at most once, oldest first, and all have
+        returned before one of the four methods is called. A peer may meet a started collective
+        with the method itself.
+        """
+        getattr(self, kind)(*args)
+        return lambda: None
+
     def close(self) -> None:  # noqa: B027 (optional)
         """Release what the transport holds. It does not communicate."""
 
@@ -82,46 +96,78 @@ class ProcessGroupTransport(Transport):
         return True
 
     def all_reduce(self, tensor: Tensor) -> None:
-        tensor = _real(tensor)
-        work = tensor.to(self._device(tensor), _WIDER.get(tensor.dtype, tensor.dtype))
-        self._wait(dist.all_reduce(work, group=self._group, async_op=True), work)
-        if work is not tensor:
-            tensor.copy_(work)
+        self._start_all_reduce(tensor)()
 
     def reduce_scatter(self, out: Tensor, tensor: Tensor, sizes: Sequence[int]) -> None:
-        # Not every backend scatters unequal runs, but all of them exchange such runs.
-        terms = out.new_empty(len(sizes), out.numel())
-        self.all_to_all(terms, tensor, [out.numel()] * len(sizes), sizes)
-        terms, out = _real(terms), _real(out)
-        out.copy_(terms.to(_WIDER.get(out.dtype, out.dtype)).sum(0))
+        self._start_reduce_scatter(out, tensor, sizes)()
 
     def all_gather(self, out: Tensor, tensor: Tensor, sizes: Sequence[int]) -> None:
-        device, sizes = self._device(tensor), [n * out.itemsize for n in sizes]
-        out, tensor = _as_bytes(out), _as_bytes(tensor).to(device)
-        work = out.to(device)
-        runs = work.split(sizes)
-        if len(set(sizes)) == 1:
-            self._wait(dist.all_gather(list(runs), tensor, self._group, async_op=True), work)
-        else:
-            runs[self._group.rank()].copy_(tensor)
-            for rank, run in enumerate(runs):
-                if len(run):
-                    sent = dist.broadcast(run, group=self._group, async_op=True, group_src=rank)
-                    self._wait(sent, work)
-        if work is not out:
-            out.copy_(work)
+        self._start_all_gather(out, tensor, sizes)()
 
     def all_to_all(
         self, out: Tensor, tensor: Tensor, out_sizes: Sequence[int], sizes: Sequence[int]
     ) -> None:
+        self._start_all_to_all(out, tensor, out_sizes, sizes)()
+
+    def start_collective(self, kind: str, *args: Any) -> Wait:
+        return getattr(self, f"_start_{kind}")(*args)
+
+    def _start_all_reduce(self, tensor: Tensor) -> Wait:
+        tensor = _real(tensor)
+        staged = tensor.to(self._device(tensor), _WIDER.get(tensor.dtype, tensor.dtype))
+        work = dist.all_reduce(staged, group=self._group, async_op=True)
+        return self._finisher([work], staged, tensor)
+
+    def _start_reduce_scatter(self, out: Tensor, tensor: Tensor, sizes: Sequence[int]) -> Wait:
+        # Not every backend scatters unequal runs, but all of them exchange such runs.
+        terms = out.new_empty(len(sizes), out.numel())
+        wait_for_terms = self._start_all_to_all(terms, tensor, [out.numel()] * len(sizes), sizes)
+
+        def wait() -> None:
+            wait_for_terms()
+            total = _real(out)
+            total.copy_(_real(terms).to(_WIDER.get(total.dtype, total.dtype)).sum(0))
+
+        return wait
+
+    def _start_all_gather(self, out: Tensor, tensor: Tensor, sizes: Sequence[int]) -> Wait:
+        device, sizes = self._device(tensor), [n * out.itemsize for n in sizes]
+        out, tensor = _as_bytes(out), _as_bytes(tensor).to(device)
+        staged = out.to(device)
+        runs = staged.split(sizes)
+        if len(set(sizes)) == 1:
+            works = [dist.all_gather(list(runs), tensor, self._group, async_op=True)]
+        else:
+            runs[self._group.rank()].copy_(tensor)
+            works = [
+                dist.broadcast(run, group=self._group, async_op=True, group_src=rank)
+                for rank, run in enumerate(runs)
+                if len(run)
+            ]
+        return self._finisher(works, staged, out)
+
+    def _start_all_to_all(
+        self, out: Tensor, tensor: Tensor, out_sizes: Sequence[int], sizes: Sequence[int]
+    ) -> Wait:
         device = self._device(tensor)
         runs = [n * out.itemsize for n in out_sizes], [n * out.itemsize for n in sizes]
         out, tensor = _as_bytes(out), _as_bytes(tensor).to(device)
-        work = out.to(device)
-        sent = dist.all_to_all_single(work, tensor, *runs, self._group, async_op=True)
-        self._wait(sent, work)
-        if work is not out:
-            out.copy_(work)
+        staged = out.to(device)
+        work = dist.all_to_all_single(staged, tensor, *runs, self._group, async_op=True)
+        return self._finisher([work], staged, out)
+
+    def _finisher(self, works: list[Any], staged: Tensor, out: Tensor) -> Wait:
+        """A function that waits until the backend has filled `staged`, and moves that to `out`."""
+        _waiting.update(dict.fromkeys(works, self._group))
+
+        def wait() -> None:
+            for work in works:
+                self._wait(work, staged)
+                del _waiting[work]
+            if staged is not out:
+                out.copy_(staged)
+
+        return wait
 
     def _device(self, tensor: Tensor) -> torch.device:
         """Where the backend needs the data: gloo on the host, NCCL on its accelerator."""
@@ -130,22 +176,18 @@ class ProcessGroupTransport(Transport):
             return tensor.device
         return torch.device("cpu" if "cpu" in self._backends else next(iter(self._backends)))
 
-    def _wait(self, work: dist.Work | None, data: Tensor) -> None:
-        assert work is not None
+    def _wait(self, work: dist.Work, data: Tensor) -> None:
         start = time.monotonic()
         # On an accelerator a wait only orders streams, and a timed one would abort the group.
         while self._backends[data.device.type] == "gloo":
             try:
                 work.wait(_POLL_INTERVAL)
-                _waiting.pop(work, None)
                 return
             except RuntimeError:
                 if work.is_completed():
                     break
-            _waiting[work] = self._group
             self._poll(time.monotonic() - start)
         work.wait()
-        _waiting.pop(work, None)
 
 
 def _real(tensor: Tensor) -> Tensor:

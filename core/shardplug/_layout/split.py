@@ -103,10 +103,14 @@ class Split(Interned):
         """How many of this rank's elements lie before a global position."""
         return sum(min(stop, position) - start for start, stop in self.spans if start < position)
 
-    def positions(self, device: torch.device) -> torch.Tensor:
-        """The global position of each of this rank's elements."""
-        spans = self.spans or ((0, 0),)
-        return torch.cat([torch.arange(start, stop, device=device) for start, stop in spans])
+    def positions(self, device: torch.device | str, rank: int | None = None) -> torch.Tensor:
+        """The global position of each element that a rank holds, by default this rank."""
+        spans = self.spans
+        if rank is not None:
+            if rank not in range(self.group.size):
+                raise ValueError(f"rank is {rank!r}, but the group has {self.group.size} ranks")
+            spans = tuple((start, stop) for start, stop, owner in self if owner == rank)
+        return torch.cat([torch.arange(*span, device=device) for span in spans or [(0, 0)]])
 
     def locate(self, index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Whether this rank holds each global position, and its local position (0 if not held)."""

@@ -48,7 +48,8 @@ class Observer:
     def collective(self, group: Group, kind: str | None, nbytes: int) -> None:
         """Hear of a finished collective, such as "all_reduce", and the bytes that this rank put in.
 
-        `kind` is None for a small exchange that only compares the ranks.
+        `kind` is None for a small exchange that only compares the ranks. A collective that is
+        started, to be waited for later, is heard as it starts.
         """
 
     @property

@@ -2,11 +2,12 @@
 
 import fcntl
 import os
+import threading
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch import Tensor
 from shardplug import Group, Transport
 from shardplug.errors import CollectiveError
 from shardplug_shm import _native
+from shardplug_shm._background import Background
 
 _KINDS = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
 _DTYPES = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
@@ -46,6 +48,7 @@ class ShmTransport(Transport):
         # A forked child does not inherit it, and it needs no process id.
         fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, group.rank)
         self._watch = partial(_watch, group, self._endpoint, fd)
+        self._latest: Background | None = None  # of the started collectives
         self._close_fd = weakref.finalize(self, os.close, fd)
         self._close_fd.atexit = False  # exit handlers may still communicate
         _open.add(self)
@@ -80,7 +83,28 @@ class ShmTransport(Transport):
         if not self._endpoint.all_to_all(self._watch, *_buffers(out, tensor), sizes, out_sizes):
             self._mismatch()
 
+    def start_collective(self, kind: str, *args: Any) -> Callable[[], None]:
+        thread = Background(partial(getattr(self, kind), *args), self._latest)
+        try:
+            thread.start()
+        except RuntimeError:  # no thread starts while Python shuts down
+            if self._latest:
+                self._wait(self._latest)
+            return super().start_collective(kind, *args)
+        self._latest = thread
+        return partial(self._wait, thread)
+
+    def _wait(self, thread: Background) -> None:
+        try:
+            thread.wait(self._group.poll)
+        except BaseException as error:  # this stops the thread too
+            self._endpoint.abandon(str(error) if isinstance(error, CollectiveError) else "")
+            raise
+
     def close(self) -> None:
+        if self._latest and self._latest.is_alive():  # it must let go of the segment first
+            self._endpoint.abandon(f"rank {self._group.rank} left in the middle of a collective")
+            self._latest.join()
         self._endpoint.close()
         self._close_fd()
 
@@ -118,7 +142,9 @@ def _watch(group: Group, endpoint: _native.Endpoint, fd: int, waited: float) -> 
             group.poll(0)  # it may have posted an error before it went
             who = " and ".join(f"rank {rank}" for rank in dead)
             group.give_up(f"{who} died, or exited without joining a collective")
-        if absent:
+        if absent and isinstance(thread := threading.current_thread(), Background):
+            thread.stalled = waited, absent
+        elif absent:
             group.poll(waited, absent)
     except CollectiveError as error:
         # The store may have died with a rank, so the peers get the reason this way too.
