@@ -13,7 +13,8 @@ OTHER := build/other-torch
 # These start whole jobs, install packages or compile, which would take `make test` past ten minutes.
 SLOW := $(addprefix tests/,authors/test_check.py authors/test_tutorial.py checkpoint/test_interruptions.py \
 	cli/test_restarts.py cli/test_run.py drift/test_trainer.py hosts kit/test_pool.py opinfo \
-	shm/test_jobs.py tensor/test_compile_module.py transformers/test_commands.py)
+	shm/test_jobs.py tensor/test_compile_module.py transformers/test_commands.py \
+	authors/test_check_sharders_and_transports.py)
 
 test: $(READY)
 	$(BIN)/pytest $(addprefix --ignore=,$(SLOW)) $(ARGS)
@@ -30,9 +31,10 @@ test-torch:
 	$(OTHER)/bin/shardplug doctor
 	$(OTHER)/bin/pytest $(or $(ARGS),$(addprefix tests/,tensor ops opinfo sharding sharders drift interop))
 
-# Every op of our own plugins against dense torch. It takes minutes, so `make test` leaves it out.
+# Our own ops, sharders and transport against torch. It takes minutes, so `make test` leaves it out.
 check: $(READY)
 	$(BIN)/shardplug check ops $(ARGS)
+	for plugin in sharders shm recsys transformers; do $(BIN)/shardplug check $$plugin --strict || exit; done
 	$(BIN)/pip install -qU --no-deps --no-build-isolation --target $(VENV)/example plugins/example
 	PYTHONPATH=$(VENV)/example $(BIN)/shardplug check example --strict
 

@@ -95,6 +95,14 @@ def shardplug_sample_specs(
 
 
 @_hookspec
+def shardplug_sample_modules() -> Iterable[partial[Any] | tuple[Sharder, partial[Any]]] | None:
+    """In `shardplug check`, give modules to shard, each as `functools.partial(module, *inputs)`.
+
+    Each goes to the plugin's sharders that accept it, or as `(sharder, partial)` to that instance.
+    """
+
+
+@_hookspec
 def shardplug_commands(commands: Any) -> None:
     """At registration, and before an announced command runs, add the plugin's subcommands.
 

@@ -1,7 +1,10 @@
 """Embedding tables for recommenders: sharded, with sparse updates fused into backward."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import shardplug
-from shardplug_recsys import _kernels
+from shardplug_recsys import _kernels, _samples
 from shardplug_recsys._collections import EmbeddingBagCollection, EmbeddingCollection
 from shardplug_recsys._optimizer import FusedOptimizer
 from shardplug_recsys._planner import TablePlan
@@ -21,6 +24,11 @@ shardplug.require_api("1.0")
 @shardplug.hookimpl
 def shardplug_sharders() -> list[type[shardplug.Sharder]]:
     return [EmbeddingBagSharder]
+
+
+@shardplug.hookimpl(optionalhook=True)
+def shardplug_sample_modules() -> Iterator[Any]:
+    return _samples.samples()
 
 
 @shardplug.hookimpl

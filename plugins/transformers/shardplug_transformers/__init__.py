@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import shardplug
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from shardplug_transformers._load import from_pretrained
 
 __all__ = ["from_pretrained"]
@@ -32,6 +34,13 @@ def shardplug_module_sharded(module: Any) -> None:
 
         gather_when_saving()
         keep_resized_heads_split()
+
+
+@shardplug.hookimpl(optionalhook=True)
+def shardplug_sample_modules() -> Iterator[Any]:
+    from shardplug_transformers._samples import samples
+
+    return samples()
 
 
 @shardplug.hookimpl

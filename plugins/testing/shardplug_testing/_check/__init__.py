@@ -3,4 +3,7 @@
 A *sample* is one call of an op on plain tensors (`samples`). A *case* is one way to shard those
 tensors (`cases`). `trial` runs a sample's cases on the ranks. `checker` drives all this and shrinks
 a failure, which `snippet` writes out as a test.
+
+`sharders` puts a sharder through a `module_trial` for each of the `module_samples`, and
+`transports` tries a transport's collectives. Both run on the sets of ranks that `teams` lists.
 """

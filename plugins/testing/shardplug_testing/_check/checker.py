@@ -10,10 +10,11 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from shardplug import Implementation, Plugin, op_name, op_table
+from shardplug import Implementation, Plugin, Sharder, op_name, op_table
 from shardplug.errors import PluginError
-from shardplug_testing._check import cases, samples, snippet, trial
+from shardplug_testing._check import cases, samples, sharders, snippet, transports, trial
 from shardplug_testing._check.samples import Sample
+from shardplug_testing._check.teams import source_of
 from shardplug_testing._pool import RankPool
 from shardplug_testing._report import RankError
 from shardplug_testing._sweep import Case
@@ -131,6 +132,26 @@ class Checker:
         for rival in sorted(rivals - {self._plugin.name}):
             result.notes.append(f"in use, the plugin {rival!r} may come before it")
         return result
+
+    def check_sharder(self, kind: type[Sharder]) -> CheckResult:
+        """Check one of the plugin's `sharders`."""
+        if kind not in self._plugin.sharders:
+            raise ValueError(f"{kind!r} is not from the sharders of {self._plugin.name!r}")
+        result = CheckResult(kind.name, None, source_of(kind))
+        sharders.check(self._plugin, kind, self._pools, result)
+        return result
+
+    def check_transport(self) -> CheckResult:
+        """Check the transport that the plugin offers."""
+        if (hook := self._plugin.hooks.get(transports.HOOK)) is None:
+            raise ValueError(f"the plugin {self._plugin.name!r} has no {transports.HOOK} hook")
+        result = CheckResult(self._plugin.name, None, source_of(hook))
+        transports.check(self._plugin.name, self._pools, self._depth, result)
+        return result
+
+    def transport_name(self) -> str:
+        """The name of the transport that the plugin offers its ranks, or else the plugin's name."""
+        return transports.offered_name(self._plugin.name, self._pools)
 
     def _explore(self, op: Implementation, result: CheckResult) -> _Failure | None:
         """Try all of the plugin's samples, and OpInfo's until enough of them have been served."""
