@@ -1,5 +1,6 @@
 """The functions that make sharded tensors. Every rank of the group makes the same call."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -7,13 +8,11 @@ import torch
 from torch import Tensor
 
 from shardplug._layout.layout import Layout
-from shardplug._layout.metadata import Shard, ShardMetadata
+from shardplug._layout.metadata import Shard, ShardedTensorMetadata, TensorProperties
 from shardplug._layout.specs import EnumerableShardingSpec, ShardingSpec
-from shardplug._layout.split import Split
-from shardplug._layout.tiling import bounding_shape
 from shardplug._runtime import group_of, plugin_facts
-from shardplug._tensor import moves
-from shardplug._tensor.placing import agreed_layout, special_kind
+from shardplug._tensor import moves, pieces
+from shardplug._tensor.placing import agreed_layout
 from shardplug._tensor.random import random_like
 from shardplug._tensor.sharded import (
     ShardedTensor,
@@ -60,44 +59,51 @@ def shard_tensor(
         return tag(local.contiguous().requires_grad_(tensor.requires_grad), layout)
 
 
-def from_local(tensor: Tensor, dim: int, process_group: Any = None) -> ShardedTensor:
+def from_local(
+    tensor: Tensor,
+    dim: int | ShardingSpec,
+    process_group: Any = None,
+    *,
+    size: Sequence[int] | None = None,
+) -> ShardedTensor:
     """Join the ranks' tensors along `dim`, in rank order, without moving them. Differentiable.
 
-    The pieces may differ in size along `dim`. A contiguous piece is aliased, not copied.
+    The pieces may differ in size along `dim`. A contiguous piece is aliased, not copied. In place
+    of a dim, pass a spec and the whole tensor's `size`: each piece is then its rank's local tensor.
     """
     group = group_of(process_group)
-    plain = isinstance(tensor, Tensor) and not owning_group(tensor)
-    refused = special_kind(tensor) if plain else f"a {type(tensor).__name__}"
-    tracked = plain and tensor.requires_grad and torch.is_grad_enabled()
-    reports = group.exchange(refused or [list(tensor.shape), tensor.dtype, dim, tracked])
+    refused = pieces.not_plain(tensor)
+    tracked = not refused and tensor.requires_grad and torch.is_grad_enabled()
+    along = "a spec" if isinstance(dim, ShardingSpec) or size is not None else dim
+    reports = group.exchange(
+        refused or [list(tensor.shape), [tensor.dtype, tensor.device.type], along, tracked]
+    )
     if group.spot_checks:
         group.spot_checks.has_local_data = True
     for rank, report in enumerate(reports):
         if isinstance(report, str):
             raise TypeError(f"from_local needs a plain tensor, but rank {rank} passed {report}")
-    shapes, dtypes, dims, tracking = zip(*reports, strict=True)
-    # A piece with nothing in it, such as torch.tensor([]), takes its shape and dtype from the rest.
+    shapes, types, dims, tracking = zip(*reports, strict=True)
+    # A piece with nothing in it, such as torch.tensor([]), takes its shape and type from the rest.
     filled = [rank for rank, shape in enumerate(shapes) if shape != [0]]
-    shape, dtype, dim, _ = reports[filled[0] if filled else 0]
-    if not isinstance(dim, int) or not -len(shape) <= dim < len(shape):
-        raise ValueError(f"from_local cannot join along dim {dim!r} of the shape {shape}")
-    dim %= len(shape)
-
-    def fits(rank: int) -> bool:
-        other = shapes[rank]
-        alike = len(other) == len(shape) and other == [*shape[:dim], other[dim], *shape[dim + 1 :]]
-        return alike and dtypes[rank] == dtype and dims[rank] in (dim, dim - len(shape))
-
-    if not all(map(fits, filled)):
-        found = "; ".join(
-            f"rank {rank} has {dtypes[rank]} of shape {shapes[rank]} and dim {dims[rank]}"
-            for rank in range(group.size)
-        )
-        raise MismatchError(f"from_local: pieces may differ only in size along dim {dim}: {found}")
-    split = Split([(shapes[rank][dim], rank) for rank in filled], group)
-    layout = Layout([*shape[:dim], split.length, *shape[dim + 1 :]], dim, split)
+    dtype, kind = types[filled[0] if filled else 0]
     if group.rank not in filled:
-        tensor = tensor.to(_dtype(dtype)).view(layout.local_shape)
+        if tensor.device.type != kind:
+            tensor = torch.empty(0, device=kind, requires_grad=tracked).clone()
+        tensor = tensor.to(pieces.dtype_named(dtype))
+    if "a spec" in dims:
+        with group.agreeing("from_local") as facts:
+            if not isinstance(dim, ShardingSpec) or size is None:
+                raise TypeError(
+                    "from_local takes either a dim, or a shardplug.ShardingSpec and the `size` of "
+                    f"the whole tensor, not {dim!r} and size={size!r}"
+                )
+            layout = Layout.of(dim, size, group, TensorProperties.create_from_tensor(tensor))
+            tensor = pieces.as_local_tensor(tensor, layout)
+            facts.update(pieces.layout_facts(tensor, layout))
+    else:
+        layout = pieces.joined_layout(shapes, types, dims, filled, group)
+        tensor = tensor if group.rank in filled else tensor.view(layout.local_shape)
     if not tracked and any(tracking):
         # Otherwise this rank would miss the collectives of the backward pass.
         tensor = tensor.detach().requires_grad_().clone()
@@ -105,36 +111,48 @@ def from_local(tensor: Tensor, dim: int, process_group: Any = None) -> ShardedTe
 
 
 def init_from_local_shards(
-    local_shards: Sequence[Shard], *global_size: Any, process_group: Any = None
+    local_shards: Sequence[Shard],
+    *global_size: Any,
+    process_group: Any = None,
+    sharding_spec: ShardingSpec | None = None,
 ) -> ShardedTensor:
-    """Copy the ranks' shards into a new leaf. By default its size is the least that holds them."""
-    group = group_of(process_group)
-    with group.agreeing("init_from_local_shards") as facts:
-        facts["size"] = size = _size(global_size)
-        for shard in local_shards:
-            if not isinstance(shard, Shard):
-                raise TypeError(f"expected a list of shardplug.Shard, but found {shard!r}")
-            if shard.metadata.placement.rank() != group.ranks[group.rank]:
-                raise ValueError(f"rank {group.ranks[group.rank]} cannot supply {shard.metadata}")
-    mine = [
-        (vars(s.metadata), [s.tensor.dtype, s.tensor.requires_grad, s.tensor.device.type])
-        for s in local_shards
-    ]
-    reports = [report for each in group.exchange(mine) for report in each]
-    spec = EnumerableShardingSpec([ShardMetadata(**fields) for fields, _ in reports])
-    dtype, requires_grad, kind = expected = reports[0][1]
-    for metadata, (_, found) in zip(spec.shards, reports, strict=True):
-        if found != expected:
-            raise MismatchError(
-                f"shards must agree in dtype, requires_grad and device type, but {metadata} "
-                f"has {found} and {spec.shards[0]} has {expected}"
-            )
-    device = local_shards[0].tensor.device if local_shards else torch.device(kind)
-    layout = Layout.of(spec, size or bounding_shape(spec.shards), group)
-    local = torch.empty(layout.local_shape, dtype=_dtype(dtype), device=layout.local_device(device))
-    for shard in local_shards:
-        layout.shard_in(local, shard.metadata).copy_(shard.tensor.detach())
-    return tag(local.requires_grad_(requires_grad), layout)
+    """Copy the ranks' shards into a new leaf. By default its size is the least that holds them.
+
+    If a size is None, the offsets are ignored, and the shards are joined along dim 0 in rank order.
+    In place of the size, pass the tensor's `ShardedTensorMetadata`: the ranks then compare only a
+    digest of it, and a rank's only shard is aliased if it is contiguous. A `sharding_spec` must
+    describe the same shards, and becomes the result's.
+    """
+    group, what = group_of(process_group), "init_from_local_shards"
+    given = len(global_size) == 1 and isinstance(global_size[0], ShardedTensorMetadata)
+    if given:
+        metadata, kind = global_size[0], torch.get_default_device().type
+    else:
+        with group.agreeing(what) as facts:
+            pieces.check_shards(local_shards, group)
+            facts["size"] = size = _size(global_size)
+        local_shards, metadata, kind = pieces.gather_metadata(local_shards, size, group)
+    with group.agreeing(what) as facts:
+        pieces.check_shards(local_shards, group)
+        pieces.check_against(metadata, local_shards, group)
+        properties = metadata.tensor_properties
+        spec = EnumerableShardingSpec(metadata.shards_metadata)
+        layout = listed = Layout.of(spec, metadata.size, group)
+        if sharding_spec is not None:
+            layout = Layout.of(sharding_spec, metadata.size, group, properties)
+            if metadata.size.numel() and layout.boxes != listed.boxes:
+                raise ValueError(f"{sharding_spec} gives {layout}, but the shards make {listed}")
+        device = local_shards[0].tensor.device if local_shards else torch.device(kind)
+        device = layout.local_device(device)
+        held = [shard for shard in local_shards if shard.tensor.numel()]
+        if given and len(held) == 1:
+            local = held[0].tensor.detach().to(device).contiguous()
+        else:
+            local = torch.empty(layout.local_shape, dtype=properties.dtype, device=device)
+            for shard in held:
+                layout.shard_in(local, shard.metadata).copy_(shard.tensor.detach())
+        facts.update(pieces.layout_facts(local, layout), requires_grad=properties.requires_grad)
+    return tag(local.requires_grad_(properties.requires_grad), layout)
 
 
 class Factory(Protocol):
@@ -214,10 +232,7 @@ def full(
     return filled(sharding_spec, size, dtype=value.dtype, **options)
 
 
-def _size(size: tuple[Any, ...]) -> list[int]:
-    """Read a size that was passed as one sequence, or as separate integers."""
-    return list(torch.Size(size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size))
-
-
-def _dtype(name: str) -> torch.dtype:
-    return getattr(torch, name.removeprefix("torch."))
+def _size(size: tuple[Any, ...]) -> list[Any]:
+    """Read a size that was passed as one sequence, or as separate integers. It keeps any None."""
+    dims = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
+    return [None if n is None else operator.index(n) for n in dims]

@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -121,25 +120,19 @@ def from_torch_sharded(x: Any) -> ShardedTensor:
     from torch.distributed._shard import sharded_tensor as api
 
     metadata = _expect("from_torch_sharded", x, api.ShardedTensor).metadata()
-    group = shardplug.group_of(x._process_group)
+    dtype, needs_grad = metadata.tensor_properties.dtype, metadata.tensor_properties.requires_grad
 
     def ours(shard: Any) -> ShardMetadata:
         return ShardMetadata(shard.shard_offsets, shard.shard_sizes, str(shard.placement))
 
-    spec = shardplug.EnumerableShardingSpec(list(map(ours, metadata.shards_metadata)))
-    layout, properties = Layout.of(spec, metadata.size, group), metadata.tensor_properties
-    held = [shard for shard in x.local_shards() if shard.tensor.numel()]
-    if len(held) == 1:
-        local = held[0].tensor.detach()
-    else:
-        kind = metadata.shards_metadata[0].placement.device().type
-        device = held[0].tensor.device if held else kind
-        local = torch.empty(layout.local_shape, dtype=properties.dtype, device=device)
-        for shard in held:
-            layout.shard_in(local, ours(shard.metadata)).copy_(shard.tensor.detach())
-    result = shardplug.from_layout(local, layout)
-    result.requires_grad_(properties.requires_grad)
-    return result
+    shards = [
+        shardplug.Shard(shard.tensor.detach().requires_grad_(needs_grad), ours(shard.metadata))
+        for shard in x.local_shards()
+    ]
+    properties = shardplug.TensorProperties(dtype, requires_grad=needs_grad)
+    listed = list(map(ours, metadata.shards_metadata))
+    whole = shardplug.ShardedTensorMetadata(listed, metadata.size, properties)
+    return shardplug.init_from_local_shards(shards, whole, process_group=x._process_group)
 
 
 def _layout(what: str, x: ShardedTensor) -> Layout:
