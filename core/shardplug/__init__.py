@@ -27,7 +27,9 @@ _TOOLS = {
         "compile": "compile_module",
         "debug": "CollectiveCount count_collectives picture trace",
         "interop": "from_dtensor from_torch_sharded to_dtensor to_torch_sharded",
-        "modules": "auto_plan shard_module shard_parameter",
+        "modules": (
+            "auto_plan pre_load_state_dict_hook shard_module shard_parameter state_dict_hook"
+        ),
     }.items()
     for name in names.split()
 }

@@ -2,5 +2,12 @@
 
 from shardplug_modules.apply import shard_module, shard_parameter
 from shardplug_modules.auto import auto_plan
+from shardplug_modules.state import pre_load_state_dict_hook, state_dict_hook
 
-__all__ = ["auto_plan", "shard_module", "shard_parameter"]
+__all__ = [
+    "auto_plan",
+    "pre_load_state_dict_hook",
+    "shard_module",
+    "shard_parameter",
+    "state_dict_hook",
+]
