@@ -55,6 +55,28 @@ def test_what_is_called_the_same_takes_the_same_parameters():
 
 
 @pytest.mark.ranks(2)
+def test_comparisons_follow_dense_torch():
+    x = shardplug.ones(shardplug.ChunkShardingSpec(0, [0, 1]), 3, 2)
+    y = shardplug.ones(shardplug.ChunkShardingSpec(1, [1, 0]), 3, 2, requires_grad=True)
+    assert torch.equal(x, y)
+    assert torch.equal(x, y.double())
+    assert not torch.equal(x, y[:1])
+    assert torch.allclose(x, y[:1])
+    with pytest.raises(RuntimeError, match="did not match"):
+        torch.allclose(x, y.double())
+
+
+@pytest.mark.ranks(2)
+def test_placements_need_a_rank_of_the_group():
+    for placement in ("cuda:0", torch.device("cpu")):
+        with pytest.raises(ValueError, match="write a rank"):
+            shardplug.ChunkShardingSpec(0, [placement])
+    outside = shardplug.ChunkShardingSpec(0, [0, 2])
+    with pytest.raises(ValueError, match="not in the process group"):
+        shardplug.ones(outside, 4)
+
+
+@pytest.mark.ranks(2)
 def test_the_code_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "page"}
