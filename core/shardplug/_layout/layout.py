@@ -1,5 +1,7 @@
 """The layout of a sharded tensor: its global shape, and which rank holds which part."""
 
+import contextlib
+import copy
 import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -18,12 +20,26 @@ from shardplug._layout.tiling import check_tiling
 _BOX_BYTES = 512  # the rough memory that a box takes, with all that is cached about it
 
 
+class _Origin:
+    """A user's spec, compared by identity, since it may be unhashable."""
+
+    def __init__(self, spec: ShardingSpec) -> None:
+        self.spec = spec
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Origin) and other.spec is self.spec
+
+    def __hash__(self) -> int:
+        return id(self.spec)
+
+
 class _Source(NamedTuple):
     """The spec that a layout came from, in a form that can be hashed."""
 
-    identity: object
-    """A built-in spec itself, or the id of a user's spec, which may be unhashable."""
+    identity: ShardingSpec | _Origin
+    """A built-in spec itself, or the user's spec that cut this tensor or one that it came from."""
     shards: Sequence[ShardMetadata]
+    """There are none if the spec does not give this layout."""
 
 
 class Layout(Interned):
@@ -47,6 +63,7 @@ class Layout(Interned):
     local_shape: torch.Size
     _cut: Split | tuple[Box, ...]
     _source: _Source | None
+    _origin: _Origin | None
 
     def __new__(
         cls, shape: Sequence[int], dim: int, split: Split, strides: Sequence[int] | None = None
@@ -73,7 +90,8 @@ class Layout(Interned):
             self = object.__new__(cls)
             vars(self).update(shape=torch.Size(shape), strides=strides, dim=dim, group=group)
             vars(self).update(split=None if dim is None else cut, spec=spec)
-            vars(self).update(_cut=cut, _source=source)
+            origin = source.identity if source and type(source.identity) is _Origin else None
+            vars(self).update(_cut=cut, _source=source, _origin=origin)
             vars(self).update(local_shape=self.shape_on(group.rank))
             cls._pool[key] = self
         return self
@@ -99,7 +117,7 @@ class Layout(Interned):
         check_tiling(shards, shape)
         dim, cut = _simplest_cut(_boxes(shards, group), shape, getattr(spec, "dim", 0), group)
         builtin = type(spec) in (ChunkShardingSpec, EnumerableShardingSpec)
-        source = _Source(spec if builtin else id(spec), shards)
+        source = _Source(spec if builtin else _Origin(spec), shards)
         return cls._intern(shape, dim, cut, group, None, source, spec)
 
     @classmethod
@@ -121,6 +139,24 @@ class Layout(Interned):
         return self._intern(
             self.shape, self.dim, self._cut, self.group, strides, self._source, self.spec
         )
+
+    @caches.cached
+    def _descended_from(self, operands: tuple["Layout", ...]) -> "Layout":
+        """This layout of a result, with the origin of one of the op's operands.
+
+        It gets that `spec` only if the spec gives exactly this layout, since an implementation that
+        is selected by a spec may rely on it. The origin is kept anyway, for later results.
+        """
+        origins = [layout._origin for layout in operands if layout._origin]
+        if self.spec is not None:
+            return self
+        source, spec = _Source(origins[0], ()), None
+        for origin in origins[::-1]:
+            with contextlib.suppress(Exception):  # the spec was not written for this shape
+                made = self.of(_on_dim(origin.spec, self.dim), self.shape, self.group)
+                if made.bare is self.bare:
+                    source, spec = _Source(origin, made.shards), made.spec
+        return self._intern(self.shape, self.dim, self._cut, self.group, self.strides, source, spec)
 
     # These two cache None where the answer is `self`, as a cycle would keep it from being freed.
 
@@ -266,7 +302,7 @@ class Layout(Interned):
     @cached_property
     def shards(self) -> Sequence[ShardMetadata]:
         """The shards as the spec gave them, or else one for each box."""
-        if self._source:
+        if self._source and self.spec is not None:
             return self._source.shards
         ranks = self.group.ranks
         boxes = self.boxes or [Box((0,) * len(self.shape), tuple(self.shape), 0)]
@@ -296,6 +332,15 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
 
 def _replaced(values: Sequence[int], dim: int | None, value: int) -> tuple[int, ...]:
     return tuple(value if index == dim else old for index, old in enumerate(values))
+
+
+def _on_dim(spec: ShardingSpec, dim: int | None) -> ShardingSpec:
+    """A spec that names the dim which it cuts, made to name another."""
+    if dim is None or getattr(spec, "dim", dim) == dim:
+        return spec
+    moved = copy.copy(spec)
+    object.__setattr__(moved, "dim", dim)  # it may be a frozen dataclass
+    return moved
 
 
 def _boxes(shards: Sequence[ShardMetadata], group: Ranks) -> list[Box]:
