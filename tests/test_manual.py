@@ -74,6 +74,8 @@ def test_the_ops_in_the_guide():
     shardplug.register_plugin(guide)
     x, y = torch.randn(3, 4), torch.randn(5, 4)
     assert_equals_dense(guide.project, x, y, torch.randn(5), gradients=False)
+    packed = torch.randint(256, (5, 2), dtype=torch.uint8)
+    assert_equals_dense(guide.int4_linear, x, packed, y[:, :2], 2, gradients=False, limit=12)
     assert_equals_dense(torch.cdist, x, y, limit=12)
     assert_equals_dense(torch.mv, x, torch.randn(4))
 

@@ -13,10 +13,10 @@ from torch import nn
 from shardplug import hookspecs
 from shardplug._layout.specs import ShardingSpec
 from shardplug._plan import Sharder
-from shardplug._plugins import commands, signatures
+from shardplug._plugins import commands, signatures, targets
 from shardplug._plugins.marker import Mark, marks_of
 from shardplug._plugins.signatures import Problem
-from shardplug._plugins.spellings import is_property, op_name, qualified_name, spellings
+from shardplug._plugins.spellings import op_name, qualified_name, spellings
 from shardplug._plugins.table import Implementation, Plugin
 from shardplug.errors import PluginError
 
@@ -25,7 +25,6 @@ _HOOKS = {
     for name, hook in vars(hookspecs).items()
     if name.startswith("shardplug_")
 }
-_NOT_AN_OP = "the op must be a torch function, a Tensor method or property, or a custom op"
 
 
 class Reader:
@@ -48,13 +47,15 @@ class Reader:
         """
         value = self._value
         self._read_function(value)
+        if _is_bare(value):
+            self._note_bare(value)
         for name in dir(value):
             # The look-up is static, so that no property runs and no lazy import starts.
             attribute = inspect.getattr_static(value, name, None)
             if marks_of(attribute):
                 self._read_function(getattr(value, name))
-            elif type(attribute) is Mark and getattr(attribute.op, "__name__", None) == name:
-                self._problems.append(f"{attribute.where}: {name}: write @sharded_op(the_op)")
+            elif _is_bare(attribute, name):
+                self._note_bare(attribute)
             elif (options := hook_options(value, name)) is not None:
                 with self._noting(getattr(value, name)):
                     self._read_hook(options.get("specname") or name, getattr(value, name), options)
@@ -85,6 +86,9 @@ class Reader:
             self._cause = self._cause or error
             self._problems.append(f"{_location(culprit)}{_short_name(culprit)}: raised {error!r}")
 
+    def _note_bare(self, mark: Any) -> None:
+        self._problems.append(f"{mark.where}: {_short_name(mark.op)}: write @sharded_op(the_op)")
+
     def _read_function(self, function: Any) -> None:
         for mark in marks_of(function):
             try:
@@ -95,10 +99,11 @@ class Reader:
 
     def _read_op(self, function: Any, mark: Mark) -> None:
         faults = list(_option_faults(mark))
-        if not _is_op(mark.op):
-            faults.insert(0, _NOT_AN_OP)
+        if reason := targets.why_unreachable(mark.op):
+            faults.insert(0, reason)
         else:
             family = spellings(mark.op)
+            faults += getattr(function, "rule_faults", tuple)()
             try:
                 call = signatures.general_form(function, family[0], mark.signature)
             except Problem as problem:
@@ -167,9 +172,12 @@ class Reader:
             self._sharders.append(sharder)
 
 
-def _is_op(op: Any) -> bool:
-    kind_is_wrong = inspect.isclass(op) or isinstance(op, nn.Module) or type(op).__hash__ is None
-    return (callable(op) and not kind_is_wrong) or is_property(op)
+def _is_bare(value: object, name: str | None = None) -> bool:
+    """Whether this is what `@sharded_op` makes of a function when it is given no op."""
+    if type(value) is not Mark:
+        return False
+    is_replaced = name in (None, getattr(value.op, "__name__", None))
+    return is_replaced or targets.why_unreachable(value.op) is not None
 
 
 def _option_faults(mark: Mark) -> Iterator[str]:
@@ -224,7 +232,7 @@ def _items(result: object) -> Iterable[Any]:
 
 
 def _describe(op: Any) -> str:
-    return op_name(op) if _is_op(op) else repr(op)
+    return op_name(op) if targets.is_op(op) else repr(op)
 
 
 def _short_name(function: Any) -> str:

@@ -63,7 +63,7 @@ def named_arguments(
     op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """The arguments by name, in order and with defaults, for each overload that the call fits."""
-    for parameters in _by_python_names(op):
+    for parameters in by_python_names(op):
         positional = [p.name for p in parameters if p.kind in POSITIONAL]
         given = {**dict(zip(positional, args, strict=False)), **kwargs}
         named = {p.name: given.get(p.name, p.default) for p in parameters}
@@ -74,7 +74,7 @@ def named_arguments(
 
 def parameter_names(op: Any) -> set[str]:
     """The names in any overload."""
-    return {parameter.name for parameters in _by_python_names(op) for parameter in parameters}
+    return {parameter.name for parameters in by_python_names(op) for parameter in parameters}
 
 
 def _has_type(value: Any, kind: str) -> bool:
@@ -87,10 +87,10 @@ def _has_type(value: Any, kind: str) -> bool:
     return kind != "Tensor" or isinstance(value, torch.Tensor)
 
 
-def _by_python_names(op: Any) -> Iterator[Overload]:
+def by_python_names(op: Any, variadic: bool = False) -> Iterator[Overload]:
     """The parameters that a caller can name. A builtin's `self` is called `input` in Python."""
     for overload in overloads(op):
-        named = [p for p in overload if p.kind not in VARIADIC]
+        named = [p for p in overload if variadic or p.kind not in VARIADIC]
         if _torch.is_builtin(op):
             named = [p._replace(name="input") if p.name == "self" else p for p in named]
         yield named

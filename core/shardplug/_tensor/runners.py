@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,6 +93,8 @@ class Rule:
     """Takes the op's own arguments, and serves the calls that are declined."""
     reads_numbers: bool = True
     """Whether `prepare` looks at the values of ints and floats."""
+    rule_faults: Callable[[], Iterable[str]] = tuple
+    """Says why the rule could never run or never be right. Registration asks it."""
 
     __name__ = "rule"  # for messages, which name an implementation as they would a function
 

@@ -16,13 +16,14 @@ from shardplug._tensor.calls import (
 from shardplug._tensor.guards import guarded_copy
 from shardplug._tensor.random import random_like
 from shardplug._tensor.runners import Runner
-from shardplug.rules._dims import Dims, Label, broadcast
+from shardplug.rules._dims import Dims, Label, Ratio, broadcast
 from shardplug.rules._kinds import along, batched, composite, einsum, elementwise, labelled, lift
 from shardplug.rules._views import View, view
 
 __all__ = [
     "Dims",
     "Label",
+    "Ratio",
     "Runner",
     "View",
     "along",

@@ -1,8 +1,12 @@
-"""Choosing the label to split a call on. It reads only global metadata, so all ranks agree."""
+"""Choosing the label to split a call on. It reads only global metadata, so all ranks agree.
+
+A label's size and its Split count blocks, which are single elements unless the label has a Ratio.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from torch import Tensor
 
@@ -10,7 +14,7 @@ from shardplug._collectives.group import Group
 from shardplug._layout import transfer
 from shardplug._layout.layout import Layout
 from shardplug._layout.split import Split
-from shardplug.rules._dims import Dims, Label
+from shardplug.rules._dims import Dims, Label, base, place_of, width
 
 
 @dataclass(frozen=True)
@@ -25,19 +29,21 @@ class Operand:
 
     def under(self, label: Label, split: Split) -> Layout | None:
         """The layout that it needs when `label` is split, or None if it is needed whole."""
-        if label not in self.labels:
+        if (place := place_of(label, self.labels)) is None:
             return None
-        return Layout(self.meta.shape, self.labels.index(label), split)
+        return Layout(self.meta.shape, place[0], in_elements(split, place[1]))
 
     def splits(self) -> Iterator[tuple[Label, Split]]:
         """Each label and split under which none of this operand's data changes owner."""
         layout = self.layout
         if layout and layout.split and layout.dim is not None:
             for label in self.labels[layout.dim : layout.dim + 1]:
-                yield label, layout.split
+                if split := layout.split.scaled(1, width(label)):
+                    yield base(label), split
             if len(layout.split.owners) == 1:
                 for label, size in zip(self.labels, layout.shape, strict=False):
-                    yield label, Split([(size, layout.split.owners[0])], layout.group)
+                    run = size // width(label), layout.split.owners[0]
+                    yield base(label), Split([run], layout.group)
 
     def cost(self, label: Label, split: Split) -> int:
         """The bytes that all ranks would send to cut this operand as the choice needs."""
@@ -46,6 +52,11 @@ class Operand:
         if target := self.under(label, split):
             return transfer.moved(self.layout, target) * self.meta.itemsize
         return self.meta.nbytes * (split.group.size - 1)
+
+
+def in_elements(split: Split, width: int) -> Split:
+    """A Split of blocks, as a Split of a dim that has `width` elements in each block."""
+    return split if width == 1 else cast(Split, split.scaled(width))
 
 
 def choose(
@@ -70,12 +81,13 @@ def choose(
         label, split = choice
         total = moved(choice)
         if label in dims.summed:
-            elements = math.prod(sizes.get(out, 1) for out in dims.labels_of(0) or ())
+            output = dims.labels_of(0) or ()
+            elements = math.prod(sizes.get(base(out), 1) * width(out) for out in output)
             total += 2 * (group.size - 1) * elements * operands[0].meta.itemsize
         # This fraction breaks ties, in favour of the split that shares the work most evenly.
         return total + max(split.sizes) / max(split.length, 1)
 
-    held = {label for x in operands if x.layout for label in x.labels}
+    held = {base(label) for x in operands if x.layout for label in x.labels}
     choices = [choice for _, choice in present]
     choices += [(k, Split.even(sizes[k], group)) for k in free if k in held and sizes[k] > 1]
     return min(choices, key=cost, default=None)
@@ -85,7 +97,8 @@ def _sizes(name: str, operands: Sequence[Operand]) -> dict[Label, int]:
     sizes: dict[Label, int] = {}
     for x in operands:
         mismatch = len(x.labels) > x.meta.ndim or any(
-            label is not None and sizes.setdefault(label, size) != size
+            label is not None
+            and sizes.setdefault(base(label), size // width(label)) * width(label) != size
             for label, size in zip(x.labels, x.meta.shape, strict=False)
         )
         if mismatch:
@@ -96,10 +109,14 @@ def _sizes(name: str, operands: Sequence[Operand]) -> dict[Label, int]:
 
 def _is_free(label: Label, dims: Dims, operands: Sequence[Operand]) -> bool:
     """Whether the op can work on each part of this label's dim by itself."""
-    if any(x.labels.count(label) > 1 or (x.written and label not in x.labels) for x in operands):
+
+    def count(labels: Sequence[Label]) -> int:
+        return list(map(base, labels)).count(label)
+
+    if any(count(x.labels) > 1 or (x.written and not count(x.labels)) for x in operands):
         return False
     if label in dims.summed:
         # A written operand cannot be left pending.
         return not any(x.written for x in operands)
     outputs = [dims.output] if dims.outputs is None else dims.outputs
-    return all(labels is None or list(labels).count(label) == 1 for labels in outputs)
+    return all(labels is None or count(labels) == 1 for labels in outputs)

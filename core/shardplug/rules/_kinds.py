@@ -2,8 +2,7 @@
 
 import functools
 import operator
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,14 +10,16 @@ from torch import Tensor
 from shardplug import _torch
 from shardplug._layout.layout import Layout
 from shardplug._plugins.marker import sharded_op
-from shardplug._plugins.schemas import named_arguments, parameter_names
+from shardplug._plugins.schemas import named_arguments
 from shardplug._plugins.spellings import op_name
 from shardplug._tensor import moves
 from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in, written
 from shardplug._tensor.partial import reduced
 from shardplug._tensor.runners import Arguments, Rule, Runner
 from shardplug._tensor.sharded import ShardedTensor, layout_of, tag
-from shardplug.rules._dims import Dims, Label, broadcast
+from shardplug.rules import _faults
+from shardplug.rules._dims import Dims, broadcast
+from shardplug.rules._equations import Equation
 from shardplug.rules._labelled import Describe, Op, prepare
 
 
@@ -35,8 +36,25 @@ def labelled(
     It sees tensors on the meta device, and its answer is cached. `local` runs on the local tensors
     in place of `op`. `otherwise` takes the op's arguments, and serves the calls that are declined.
     """
-    rule = Rule(functools.partial(prepare, op, describe, local or op), otherwise)
-    return sharded_op(op, **options)(rule)
+    return _checked(op, describe, tuple, local, otherwise, **options)
+
+
+def _checked(
+    op: Op,
+    describe: Describe,
+    faults: Callable[[], Iterable[str]],
+    local: Op | None = None,
+    otherwise: Op | None = None,
+    **options: Any,
+) -> Op:
+    """`labelled`, for a rule that knows of more `faults` than those of its functions."""
+
+    def all_faults() -> Iterable[str]:
+        yield from faults()
+        yield from _faults.in_functions(op, describe=describe, local=local, otherwise=otherwise)
+
+    decide = functools.partial(prepare, op, describe, local or op)
+    return sharded_op(op, **options)(Rule(decide, otherwise, rule_faults=all_faults))
 
 
 def lift(func: Op, describe: Describe) -> Op:
@@ -95,7 +113,7 @@ def batched(op: Op, core: int | Sequence[int], *, pad: bool = False, **options: 
         output, labels = broadcast(*shapes)
         return Dims(dict(zip(tensors, labels, strict=False)), output, pad=pad)
 
-    return labelled(op, describe, **options)
+    return _checked(op, describe, lambda: _faults.in_core(core), **options)
 
 
 def along(op: Op, *names: str, reduces: bool = False, pad: bool = False, **options: Any) -> Op:
@@ -105,8 +123,6 @@ def along(op: Op, *names: str, reduces: bool = False, pad: bool = False, **optio
     its results lack those dims, unless `keepdim` is passed. `pad` is as in Dims.
     """
     names = names or ("dim",)
-    if not _torch.is_torchs_own(op) and (missing := set(names) - parameter_names(op)):
-        raise ValueError(f"{op_name(op)} has no parameter {missing.pop()!r}")
 
     def describe(*args: Any, **kwargs: Any) -> Dims:
         fits = (found for found in named_arguments(op, args, kwargs) if set(names) <= found.keys())
@@ -129,7 +145,7 @@ def along(op: Op, *names: str, reduces: bool = False, pad: bool = False, **optio
             output = [label for label in output if label not in whole]
         return Dims(inputs, output, pad=pad)
 
-    return labelled(op, describe, **options)
+    return _checked(op, describe, lambda: _faults.in_names(op, names), **options)
 
 
 def einsum(
@@ -139,42 +155,16 @@ def einsum(
 
     The op must be a sum over each letter that the result lacks, unless the letter is in `whole`,
     which lists those that must not be split. `added` names a parameter that is added after the sum.
+    A dim may be in a ratio to a letter: "(i/2)", "(i*2)", "(i/group_size)" for one of the op's
+    parameters, or "(i/?)" for whatever whole number the operands' sizes give.
     """
-    sides = [side.split(",") for side in equation.replace(" ", "").split("->")]
-    terms = (term for side in sides for term in side)
-    if len(sides) != 2 or not all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", t) for t in terms):
-        raise ValueError(f"bad equation {equation!r} for {op_name(op)}: write it as 'ij,jk->ik'")
-    if added is not None and added not in parameter_names(op):
-        raise ValueError(f"{op_name(op)} has no parameter {added!r}")
-    ins, outs = sides
-    summed = set("".join(ins)) - set("".join(outs)) - set(whole) - {"."}
-
-    def spelt(term: str, batch: list[Label]) -> list[Label]:
-        before, dots, after = term.partition("...")
-        labels = [*before, *(batch if dots else ()), *after]
-        return [None if isinstance(label, str) and label in whole else label for label in labels]
+    parsed = Equation(op, equation, whole, added)
 
     def describe(*args: Any, **kwargs: Any) -> Dims:
-        named = next(named_arguments(op, args, kwargs), {}) if added else {}
-        pairs = [(x, t) for x, t in zip(_in_order(op, args, kwargs, True), ins, strict=False)]
-        shapes = {}
-        for x, term in (pair for pair in pairs if pair[0] is not None):
-            before, dots, after = term.partition("...")
-            spare = x.ndim - len(before) - len(after)
-            if spare < 0 or (spare and not dots):
-                raise RuntimeError(f"{op_name(op)}: {term!r} does not fit {list(x.shape)}")
-            shapes[x, term] = x.shape[len(before) : len(before) + spare]
-        batch, labels = broadcast(*shapes.values())
-        outputs = [spelt(term, batch) for term in outs]
-        return Dims(
-            {x: spelt(term, own) for (x, term), own in zip(shapes, labels, strict=True)},
-            outputs[0],
-            outputs if len(outputs) > 1 else None,
-            summed=summed,
-            added=[named.get(added or "")],
-        )
+        named = next(named_arguments(op, args, kwargs), {}) if added or parsed.parameters else {}
+        return parsed.describe(_in_order(op, args, kwargs, True), named)
 
-    return labelled(op, describe, **options)
+    return _checked(op, describe, parsed.faults, **options)
 
 
 def composite(op: Op, **options: Any) -> Op:

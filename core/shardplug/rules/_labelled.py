@@ -17,8 +17,8 @@ from shardplug._tensor.gradient_sums import shared_sum_gradient
 from shardplug._tensor.partial import make_partial, may_overflow
 from shardplug._tensor.runners import Arguments, Runner
 from shardplug._tensor.sharded import full_tensor, layout_of, no_view, tag
-from shardplug.rules._choice import Operand, choose
-from shardplug.rules._dims import Dims, Label
+from shardplug.rules._choice import Operand, choose, in_elements
+from shardplug.rules._dims import Dims, Label, place_of
 
 Op = Callable[..., Any]
 Describe = Callable[..., Dims | None]
@@ -42,6 +42,9 @@ def prepare(op: Op, describe: Describe, local: Op, args: Args, kwargs: Kwargs) -
         args, kwargs = map_tensors(to_meta, copied((args, kwargs)))
         if (dims := describe(*args, **kwargs)) is None:
             return None
+    if not isinstance(dims, Dims):
+        raise TypeError(f"the rule for {op_name(op)} must describe a call by Dims, not {dims!r}")
+    dims = dims.in_blocks()
     changed, aligned = set(written(op, args, kwargs)), set(dims.aligned)
     operands = [
         Operand(meta, tuple(dims.inputs.get(meta, ())), layout, meta in changed, meta in aligned)
@@ -64,6 +67,8 @@ class _LabelledRunner(Runner):
         self.summed = choice is not None and self.label in dims.summed
         #: For each operand, whether it is added after the pending sum, as a bias is.
         self.added = [self.summed and any(x.meta is y for y in dims.added) for x in operands]
+        if self.summed:
+            self._refuse_unlabelled()
         self.writes = any(x.written for x in operands)
         self.has_idle_rank = self.split is not None and 0 in self.split.sizes
         # Code that is not torch's may keep its arguments for backward, where tags would mislead it.
@@ -81,7 +86,18 @@ class _LabelledRunner(Runner):
             self._gathered_bytes = sum(x.meta.nbytes for x in operands if x.layout)
         self._op = op
         if self.split and not self.split.local_size and not self.writes:
-            self._op = partial(_run_on_empty_shard, op, dims, self.label, self.targets)
+            self._op = partial(_run_on_empty_shard, op, dims, self.label, operands)
+
+    def _refuse_unlabelled(self) -> None:
+        """Nothing says whether such a tensor belongs in every rank's term, or once in their sum."""
+        for at, (x, added) in enumerate(zip(self.operands, self.added, strict=True)):
+            if not (x.meta in self.dims.inputs or x.aligned or added):
+                raise ValueError(
+                    f"the rule for {self.name} splits the sum over {self.label!r}, and says "
+                    f"nothing of the call's tensor number {at + 1}, of shape {list(x.meta.shape)}. "
+                    "If the op adds it after the sum, as a bias, name it in `added`, or every rank "
+                    "would add it. Otherwise give it labels, even if they are all whole"
+                )
 
     def _move_for(self, x: Operand, target: Layout | None, added: bool) -> Op | None:
         """The function that turns an operand into the local tensor which the op needs."""
@@ -188,19 +204,20 @@ class _LabelledRunner(Runner):
             return known
         if (labels := self.dims.labels_of(index)) is None:
             return None
-        assert self.split
-        dim, shape = list(labels).index(self.label), list(out.shape)
-        if shape[dim : dim + 1] != [self.split.local_size]:
+        place, shape = place_of(self.label, labels), list(out.shape)
+        assert self.split and place
+        dim, split = place[0], in_elements(self.split, place[1])
+        if shape[dim : dim + 1] != [split.local_size]:
             raise RuntimeError(
                 f"the rule for {self.name} is wrong: dim {dim} of its result should "
-                f"have the size {self.split.local_size} on this rank, but the shape is {shape}"
+                f"have the size {split.local_size} on this rank, but the shape is {shape}"
             )
-        shape[dim] = self.split.length
+        shape[dim] = split.length
         like, order = self.dims.like, None
         if like is not None and like.ndim == len(shape) and not like.is_contiguous():
             strides = torch.empty_like(like).stride()
             order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
-        layout = Layout(shape, dim, self.split, dense_strides(shape, order))
+        layout = Layout(shape, dim, split, dense_strides(shape, order))
         return self.layouts.setdefault((index, out.shape), layout)
 
 
@@ -214,31 +231,30 @@ def _untagged(x: Tensor) -> Tensor:
 
 
 def _run_on_empty_shard(
-    op: Op, dims: Dims, label: Label, targets: list[Layout | None], /, *args: Any, **kwargs: Any
+    op: Op, dims: Dims, label: Label, operands: list[Operand], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Run the op on a rank that has no share, so that autograd saves what it does on the others.
 
-    If the kernel refuses empty input, it gets one slice of zeros, which is cut from its results.
+    If the kernel refuses empty input, it gets one block of zeros, which is cut from its results.
     """
     if not dims.pad:
         try:
             return op(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError, ZeroDivisionError, Warning):
             pass
-    remaining, count = iter(targets), itertools.count()
+    remaining, count = iter(operands), itertools.count()
 
     def padded(x: Tensor) -> Tensor:
-        target = next(remaining)
-        if target is None or target.dim is None:
+        if (place := place_of(label, next(remaining).labels)) is None:
             return x
-        shape = [1 if dim == target.dim else size for dim, size in enumerate(x.shape)]
-        return torch.cat([x, x.new_zeros(shape)], target.dim)
+        shape = [place[1] if dim == place[0] else size for dim, size in enumerate(x.shape)]
+        return torch.cat([x, x.new_zeros(shape)], place[0])
 
     def emptied(out: Tensor) -> Tensor:
-        labels = dims.labels_of(next(count))
-        if labels is None or label in dims.summed:
+        place = place_of(label, dims.labels_of(next(count)) or ())
+        if place is None or label in dims.summed:
             return out
-        empty = out.narrow(list(labels).index(label), 0, 0)
+        empty = out.narrow(place[0], 0, 0)
         return empty if out._is_view() else empty.clone()
 
     args, kwargs = map_tensors(padded, (args, kwargs))

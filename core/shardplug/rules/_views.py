@@ -12,6 +12,7 @@ from shardplug._tensor.guards import GuardedTensor, guard_views
 from shardplug._tensor.runners import Arguments, Rule, Runner
 from shardplug._tensor.sharded import tag
 from shardplug._torch import as_local
+from shardplug.rules import _faults
 
 
 class View(Runner):
@@ -56,4 +57,5 @@ def view(op: Callable[..., Any], plan: Callable[..., Any], **options: Any) -> Ca
     def plan_anew(*args: Any, **kwargs: Any) -> Any:
         return plan(*args, **kwargs)(args[0]) if args else NotImplemented
 
-    return sharded_op(op, **options)(Rule(prepare, plan_anew))
+    rule = Rule(prepare, plan_anew, rule_faults=lambda: _faults.in_functions(op, plan=plan))
+    return sharded_op(op, **options)(rule)

@@ -92,7 +92,7 @@ def _grouped_mm(
         return None
     if offs.shape != b.shape[:1] or offs.dtype is not torch.int32:
         raise RuntimeError(f"grouped_mm needs {len(b)} int32 offsets, one for each matrix")
-    return Dims({a: [None, "k"], b: [None, "k", "j"]}, [None, "j"], summed={"k"})
+    return Dims({a: [None, "k"], b: [None, "k", "j"], offs: [None]}, [None, "j"], summed={"k"})
 
 
 def _added_product(one: str, other: str, output: str) -> Op:
