@@ -119,6 +119,8 @@ GRAD = dataclasses.replace(HALVES, tensor_properties=TensorProperties(requires_g
     ("call", "error", "message"),
     [
         (lambda r: from_local(ONES, ROWS), TypeError, "the `size` of"),
+        (lambda r: from_local(ONES, ROWS, size=[None, 2]), TypeError, "the `size` of"),
+        (lambda r: init_from_local_shards(half(r), HALVES, None), TypeError, "by name"),
         (lambda r: from_local(ONES, 0, size=[4, 2]), TypeError, "either a dim"),
         (lambda r: from_local(ONES, [0, ROWS][r], size=[None, [4, 2]][r]), TypeError, "either"),
         (lambda r: from_local(ONES, ROWS, size=[3, 2]), ValueError, r"rank 1 .* shape \[1, 2\]"),

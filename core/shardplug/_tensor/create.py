@@ -93,12 +93,13 @@ def from_local(
         tensor = tensor.to(pieces.dtype_named(dtype))
     if "a spec" in dims:
         with group.agreeing("from_local") as facts:
-            if not isinstance(dim, ShardingSpec) or size is None:
+            whole = _size((size,))
+            if not isinstance(dim, ShardingSpec) or None in whole:
                 raise TypeError(
                     "from_local takes either a dim, or a shardplug.ShardingSpec and the `size` of "
                     f"the whole tensor, not {dim!r} and size={size!r}"
                 )
-            layout = Layout.of(dim, size, group, TensorProperties.create_from_tensor(tensor))
+            layout = Layout.of(dim, whole, group, TensorProperties.create_from_tensor(tensor))
             tensor = pieces.as_local_tensor(tensor, layout)
             facts.update(pieces.layout_facts(tensor, layout))
     else:
@@ -235,4 +236,10 @@ def full(
 def _size(size: tuple[Any, ...]) -> list[Any]:
     """Read a size that was passed as one sequence, or as separate integers. It keeps any None."""
     dims = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
-    return [None if n is None else operator.index(n) for n in dims]
+    try:
+        return [None if n is None else operator.index(n) for n in dims]
+    except TypeError:
+        raise TypeError(
+            f"a size must be integers, or one sequence of them, not {size!r}. "
+            "Pass any arguments that follow it by name"
+        ) from None
