@@ -64,6 +64,8 @@ lonely, shy, crash, noisy, constant, scribble, twice, odd, unknown, stale, rough
     ).items()
 )
 
+WIDE = (torch.float32, torch.float64)
+
 class Odd(shardplug.ChunkShardingSpec):
     def __init__(self, owners):
         super().__init__(0, owners)
@@ -84,7 +86,9 @@ g = sharded_op(twice, spec=Guessable)(lambda x: 2 * x)
 h = sharded_op(odd, spec=Odd)(lambda x: +x)
 i = sharded_op(unknown, spec=Unknown)(lambda x: +x)
 j = sharded_op(torch.cos, priority=-500)(lambda input: input.tan())  # `ops` would come first
-k = sharded_op(torch.sin)(lambda input: input.cos() * input.tan())
+k = sharded_op(torch.sin)(  # in half precision, its gradient would lose too many digits
+    lambda input: input.cos() * input.tan() if input.dtype in WIDE else NotImplemented
+)
 seen = []  # `m` is wrong from a layout's second call on
 m = sharded_op(stale)(lambda x: +x if layout_of(x) in seen else (seen.append(layout_of(x)), -x)[1])
 n = sharded_op(rough)(lambda x: 1e-3 - x if x.dtype is torch.float32 else NotImplemented)

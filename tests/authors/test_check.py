@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -32,11 +33,14 @@ for command in sys.argv[1:]:
 print(json.dumps(results))
 """
 QUICK = "--ranks 2 --depth 2 --json"
+FAULTY = "faulty --ranks 2 --depth 1 --json"
 COMMANDS = [
     *(f"{name} {QUICK}" for name in [*WRONG, "mixed"]),
+    FAULTY,
     *("mixed lonely", "mixed lonely --strict", "mixed nothing", "mixd", "shm"),
     *("broken --json", "strays", "rejected --json"),
 ]
+PLUGINS = {*WRONG, "mixed", "faulty", "broken", "strays", "rejected"}
 SIN = "op = rules.elementwise(torch.sin)\n@hookimpl\ndef shardplug_samples():\n    yield "
 
 
@@ -47,6 +51,7 @@ def site(tmp_path_factory):
     sources |= {"strays": SIN + "partial(torch.cos, 1)", "rejected": SIN + "partial(torch.sin, 1)"}
     for name, source in sources.items():
         site.install(name, PRELUDE + source)
+    site.install("faulty", Path(__file__).with_name("faulty.py").read_text())
     return site
 
 
@@ -54,7 +59,7 @@ def site(tmp_path_factory):
 def ran(site):
     done = subprocess.run(
         [sys.executable, "-c", DRIVER, *COMMANDS],
-        env={**os.environ, "PYTHONPATH": str(site.path)},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [site.path, *sys.path]))},
         capture_output=True,
         text=True,
         timeout=900,
@@ -90,17 +95,94 @@ def test_a_case_that_needs_repeats_or_an_odd_spec_can_be_pasted(ran, site, monke
     assert_it_fails_when_pasted(code, "result differs", "mixed", site, monkeypatch)
 
 
-def assert_it_fails_when_pasted(code, flaw, plugin, site, monkeypatch):
-    def pasted():
-        names = {}
-        exec(code, names)
-        next(test for key, test in names.items() if key.startswith("test_"))()
+#: Each op of faulty.py that is wrong, the variant that shows it, and the flaw.
+FAULTS = {
+    "views_its_input": ("transposed inputs", "view size is not compatible"),
+    "assumes_row_major": ("transposed inputs", "result differs"),
+    "assumes_no_gaps": ("sliced inputs", "result differs"),
+    "ignores_the_offset": ("offset inputs", "result differs"),
+    "copies_the_strides": ("expanded inputs", "refers to a single memory location"),
+    "copies_for_a_view": ("", "the memory of result is 'not shared with an input'"),
+    "views_for_a_copy": ("", "the memory of result is 'shared with inputs[0]'"),
+    "guards_a_copy": ("", "the memory of result is 'shared with inputs[0]'"),
+    "changes_its_input": ("", "inputs[0] after the call differs"),
+    "always_float32": ("float16 inputs", "the dtype of result is torch.float32"),
+    "overflows": ("long float16 inputs", "but got inf"),
+    "accumulates_in_bfloat16": ("long bfloat16 inputs", "result differs"),
+    "rounds_integers": ("int64 inputs", "result differs"),
+    "wraps_around": ("uint8 inputs", "result differs"),
+    "counts_bools": ("bool inputs", "the dtype of result is torch.int64"),
+    "does_not_promote": ("mixed dtypes", "the dtype of result is torch.float32"),
+    "forgets_the_conjugate": ("complex64 inputs", "the gradient of inputs[0] differs"),
+    "averages_integers": ("int64 inputs", "dense raises RuntimeError: mean()"),
+    "wraps_any_dim": ("a dim out of range", "dense raises IndexError"),
+    "crops_an_operand": ("shapes that do not fit", "dense raises RuntimeError: The size"),
+    "pads_empty_shards_with_zero": ("", "result differs"),
+    "assumes_equal_shards": ("", "result differs"),
+    "spoils_the_next_ones_result": ("", "result differs"),
+    "keeps_its_own_gradient": ("", "the gradient of inputs[1] differs"),
+}
 
+
+@pytest.fixture(scope="module")
+def faulty(ran):
+    return {row["op"].rpartition(".")[2]: row for row in json.loads(ran[FAULTY][1])["ops"]}
+
+
+@pytest.fixture(scope="module")
+def pool(site):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(site.path)
+        with RankPool(2, env={"SHARDPLUG_DISABLE": ",".join(PLUGINS - {"faulty"})}) as pool:
+            yield pool
+
+
+@pytest.mark.parametrize("op", FAULTS)
+@pytest.mark.filterwarnings("ignore::shardplug.errors.FallbackWarning")
+def test_each_fault_is_found_and_its_correction_passes(faulty, pool, op):
+    (variant, flaw), row = FAULTS[op], faulty[op]
+    assert row["status"] == "failed"
+    assert re.match(r"(?:with (.*?): )?", row["error"])[1] == (variant or None)
+    assert flaw in row["error"]
+    assert variant.replace(" ", "_") in row["code"] and len(row["code"]) < 700
+    if "failed: " not in row["error"]:
+        assert flaw in pool.run(flaw_when_pasted, row["code"])[0]
+    else:
+        with pytest.raises(RankError, match=flaw):
+            pool.run(paste, row["code"])
+    assert (faulty[f"{op}_fixed"]["status"], faulty[f"{op}_fixed"]["notes"]) == ("passed", [])
+    pool.run(paste, row["code"].replace(f"faulty.{op}(", f"faulty.{op}_fixed("))
+
+
+def test_refusals_and_rounding_are_no_faults(faulty):
+    assert {op for op, row in faulty.items() if row["status"] == "failed"} == FAULTS.keys()
+    assert faulty["rounds_each_term"]["status"] == faulty["refuses_halves"]["status"] == "passed"
+    assert faulty["only_defers"]["status"] == "unchecked"
+    assert faulty["only_defers_fixed"]["status"] == "passed"
+    assert faulty["refuses_halves"]["notes"] == [
+        "it raised NotImplementedError for float16 inputs, long float16 inputs"
+    ]
+
+
+def paste(code):
+    names = {}
+    exec(code, names)
+    next(test for key, test in names.items() if key.startswith("test_"))()
+
+
+def flaw_when_pasted(code):
+    """A difference is caught on the ranks, so that they need not restart."""
+    with pytest.raises(AssertionError) as caught:
+        paste(code)
+    return str(caught.value)
+
+
+def assert_it_fails_when_pasted(code, flaw, plugin, site, monkeypatch):
     monkeypatch.syspath_prepend(site.path)
-    others = ",".join({*WRONG, "mixed", "broken", "strays", "rejected"} - {plugin})
+    others = ",".join(PLUGINS - {plugin})
     pool = RankPool(2, env={"SHARDPLUG_DISABLE": others})
     with pool, pytest.raises(RankError, match=re.escape(flaw)):
-        pool.run(pasted)
+        pool.run(paste, code)
 
 
 @pytest.mark.parametrize(

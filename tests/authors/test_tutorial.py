@@ -45,4 +45,4 @@ def test_the_tutorial(tmp_path):
             assert re.fullmatch(pattern, done.stdout, re.DOTALL), done.stdout + done.stderr
             assert done.returncode == ("FAILED" in shown), done.stderr
             ran += 1
-    assert ran == 8
+    assert ran == 9

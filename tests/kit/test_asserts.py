@@ -5,7 +5,12 @@ import torch
 
 import shardplug
 from shardplug import from_layout, full_tensor, layout_of, to_local
-from shardplug.testing import assert_collectives, assert_equals_dense, sample_specs
+from shardplug.testing import (
+    assert_collectives,
+    assert_equals_dense,
+    assert_raises_like_dense,
+    sample_specs,
+)
 
 
 def locally(function):
@@ -177,3 +182,42 @@ def test_numbers_are_compared_with_float32s_tolerance_beyond_its_range(dense):
     assert_equals_dense(lambda x: dense * 1.00001 if layout_of(x) else dense, torch.ones(1))
     with pytest.raises(AssertionError, match="result differs"):
         assert_equals_dense(lambda x: dense * 2 if layout_of(x) else dense, torch.ones(1))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("strides", "expected"),
+    [("transposed", (1, 4)), ("sliced", (7, 2)), ("offset", (3, 1)), ("expanded", (0, 1))],
+)
+def test_inputs_get_the_strides_that_are_asked_for(strides, expected):
+    def double(x):
+        assert x.stride() == expected
+        return x * 2
+
+    assert_equals_dense(double, torch.randn(4, 3), limit=8, strides=strides)
+    grid = sample_specs([4, 3])["grid"]
+    with pytest.raises(ValueError, match="several dims"):
+        assert_equals_dense(double, torch.randn(4, 3), specs=[[grid]], strides=strides)
+    with pytest.raises(ValueError, match="strides must be"):
+        assert_equals_dense(double, torch.randn(4, 3), strides=strides.upper())
+
+
+@pytest.mark.ranks(2)
+def test_aliases_are_compared_on_request():
+    def copying(x):
+        return x.clone() if layout_of(x) else x
+
+    assert_equals_dense(copying, torch.randn(4, 3), limit=2)
+    assert_equals_dense(lambda x: x.view(2, 6), torch.randn(4, 3), aliases=True)  # often guarded
+    with pytest.raises(AssertionError, match="the memory of result is 'not shared"):
+        assert_equals_dense(copying, torch.randn(4, 3), aliases=True)
+
+
+@pytest.mark.ranks(2)
+def test_a_call_that_dense_rejects_must_raise():
+    x = torch.arange(5)
+    assert_raises_like_dense(torch.mean, x)
+    with pytest.raises(AssertionError, match="returns a result, but dense raises RuntimeError"):
+        assert_raises_like_dense(lambda x: x.sum() / 5 if layout_of(x) else x.mean(), x)
+    with pytest.raises(AssertionError, match="the dense call does not raise"):
+        assert_raises_like_dense(torch.sum, x)

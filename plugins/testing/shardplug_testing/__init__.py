@@ -13,17 +13,23 @@ __all__ = [
     "RankPool",
     "assert_collectives",
     "assert_equals_dense",
+    "assert_raises_like_dense",
     "sample_specs",
 ]
 # These need torch, so they load on first use: pytest imports this package in every run.
 _MODULES = {
     **dict.fromkeys(("CheckResult", "Checker"), "_check.checker"),
     **dict.fromkeys(("assert_collectives", "assert_equals_dense"), "_asserts"),
+    "assert_raises_like_dense": "_asserts",
     "sample_specs": "_sweep",
 }
 
 if TYPE_CHECKING:
-    from shardplug_testing._asserts import assert_collectives, assert_equals_dense
+    from shardplug_testing._asserts import (
+        assert_collectives,
+        assert_equals_dense,
+        assert_raises_like_dense,
+    )
     from shardplug_testing._check.checker import Checker, CheckResult
     from shardplug_testing._sweep import sample_specs
 else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, get_args
 
 import numpy
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 
 import shardplug
 from shardplug import CollectiveCount, Group, Layout, ShardingSpec, checksum, count_collectives
-from shardplug.errors import MismatchError
-from shardplug.rules import View, container_items, replace_tensors
-from shardplug_testing._sweep import Case, sample_cases
+from shardplug.errors import CollectiveError, MismatchError
+from shardplug.rules import container_items, replace_tensors
+from shardplug_testing._memory import Strides, aliased, as_expanded, writable
+from shardplug_testing._sweep import Case, has_grid, sample_cases
 
 _KINDS = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
 # (rtol, atol). Looser than torch's, because shards are summed in another order.
@@ -22,6 +23,9 @@ _TOLERANCES = {
     torch.float32: (1e-4, 1e-5),
     torch.float64: (1e-9, 1e-10),
 }
+_PLAIN = (Tensor, torch.nn.Parameter)
+HALVES = (torch.float16, torch.bfloat16)
+_UNKNOWN = object()  # an observation that this rank cannot make
 
 
 class Difference(AssertionError):
@@ -61,6 +65,8 @@ def assert_equals_dense(
     rtol: float | None = None,
     atol: float | None = None,
     process_group: Any = None,
+    strides: Strides | None = None,
+    aliases: bool = False,
 ) -> None:
     """Assert that `function(*inputs)` does the same when its tensors are sharded.
 
@@ -68,49 +74,174 @@ def assert_equals_dense(
     the inputs after the call, and gradients: of the inputs that require them, or if none does, of
     all that can. It tries up to `limit` combinations of `sample_specs` and plain tensors, or else
     each item of `specs`, which has a spec or None for each tensor in the inputs.
+
+    `strides` lays all the inputs out in memory in an unusual way. With `aliases`, each result must
+    share memory with the same input as in dense torch, or else with none.
     """
-    group = shardplug.group_of(process_group)
-    tensors = {name: x for name, x in _leaves(inputs, "inputs") if isinstance(x, Tensor)}
-    if not tensors or any(type(x) not in (Tensor, torch.nn.Parameter) for x in tensors.values()):
-        raise TypeError("assert_equals_dense shards its inputs itself: pass it plain tensors")
-    shapes = [x.shape for x in tensors.values()]
-    cases = sample_cases(shapes, group, limit) if specs is None else list(map(tuple, specs))
-    if not cases or any(len(case) != len(tensors) for case in cases):
-        raise ValueError(f"there must be cases to try, each with {len(tensors)} specs or Nones")
-    chosen = any(x.requires_grad for x in tensors.values())
-    tracked = [
-        gradients and (x.requires_grad if chosen else x.is_floating_point() or x.is_complex())
-        for x in tensors.values()
-    ]
-    outputs: set[str] = set()  # the values to differentiate, which the dense call names
-
-    def observe(case: Case, note: str) -> dict[str, Any]:
-        try:
-            with torch.random.fork_rng(devices=_accelerators(tensors.values())):
-                return _observe(function, inputs, tensors, tracked, case, group, outputs)
-        except Exception as error:
-            error.add_note(note)
-            raise
-
-    dense = observe((None,) * len(tensors), "This was the dense call.")
-    expected = {name: _snapshot(value) for name, value in dense.items()}
+    calls = Calls(function, inputs, process_group, strides, gradients, aliases)
+    cases = calls.cases(specs, limit)
+    expected = calls.observe_dense()
     for case in cases:
-        layouts = "".join(
-            f"\n  {name}: {list(x.shape)}, {_describe(spec, x.shape, group)}"
-            for (name, x), spec in zip(tensors.items(), case, strict=True)
-        )
-        where = f"on {group.size} ranks, with{layouts}"
         try:
-            flaw = _first_flaw(observe(case, f"This was {where}"), expected, rtol, atol)
+            flaw = _first_flaw(calls.observe(case), expected, rtol, atol)
         except MismatchError as error:  # every rank has it
-            if not _unequal_inputs(tensors, group):
+            if not _unequal_inputs(calls.tensors, calls.group):
                 raise
             flaw = str(error)
-        # A flaw may show on one rank alone. All raise, so that the group stays in step.
-        if group.all_reduce(torch.tensor([int(bool(flaw))], device="cpu")).item():
-            rank, flaw = next(pair for pair in enumerate(group.exchange(flaw)) if pair[1])
-            hint = _unequal_inputs(tensors, group)
-            raise Difference(flaw, f"\nThis was rank {rank}, {where}{hint}")
+        calls.raise_together(flaw, case)
+
+
+def assert_raises_like_dense(
+    function: Callable[..., Any],
+    *inputs: Any,
+    specs: Iterable[Sequence[ShardingSpec | None]] | None = None,
+    limit: int = 40,
+    process_group: Any = None,
+    strides: Strides | None = None,
+) -> None:
+    """Assert that `function(*inputs)` raises, and that it still does when its tensors are sharded.
+
+    The errors need not be of one class. The options are those of `assert_equals_dense`.
+    """
+    calls = Calls(function, inputs, process_group, strides, gradients=False)
+    cases = calls.cases(specs, limit)
+    if (dense := calls.error((None,) * len(calls.tensors))) is None:
+        raise AssertionError("the dense call does not raise, so there is no error to compare with")
+    flaw = f"the call returns a result, but dense raises {type(dense).__name__}: {dense}"
+    for case in cases:
+        calls.raise_together("" if calls.error(case) else flaw, case)
+
+
+class Calls:
+    """Calls one function again and again, each time on new copies of its inputs."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        inputs: tuple[Any, ...],
+        process_group: Any = None,
+        strides: Strides | None = None,
+        gradients: bool = True,
+        aliases: bool = False,
+    ) -> None:
+        if strides not in (None, *get_args(Strides)):
+            raise ValueError(f"strides must be None or one of {get_args(Strides)}, not {strides!r}")
+        self.function, self.inputs, self.strides, self.aliases = function, inputs, strides, aliases
+        self.group = shardplug.group_of(process_group)
+        tensors = {name: x for name, x in _leaves(inputs, "inputs") if isinstance(x, Tensor)}
+        if not tensors or any(type(x) not in _PLAIN for x in tensors.values()):
+            raise TypeError("this assertion shards its inputs itself: pass it plain tensors")
+        chosen = any(x.requires_grad for x in tensors.values())
+        self.tracked = [
+            gradients and (x.requires_grad if chosen else x.is_floating_point() or x.is_complex())
+            for x in tensors.values()
+        ]
+        if strides == "expanded":
+            tensors = {name: as_expanded(x) for name, x in tensors.items()}
+        self.tensors = tensors
+        #: The values to differentiate, and their dtypes, as the first dense call gave them.
+        self.outputs: dict[str, torch.dtype] = {}
+
+    def cases(self, specs: Iterable[Sequence[Any]] | None, limit: int) -> list[Case]:
+        """The cases that an assertion's `specs` and `limit` ask for."""
+        shapes = [x.shape for x in self.tensors.values()]
+        cases = sample_cases(shapes, self.group, limit) if specs is None else [*map(tuple, specs)]
+        if not cases or any(len(case) != len(shapes) for case in cases):
+            raise ValueError(f"there must be cases to try, each with {len(shapes)} specs or Nones")
+        usable = [
+            case for case in cases if not (self.strides and has_grid(case, shapes, self.group))
+        ]
+        if not usable or (specs is not None and len(usable) < len(cases)):
+            raise ValueError("a tensor that is cut on several dims cannot be given other strides")
+        return usable
+
+    def observe_dense(self, convert: Callable[[Tensor], Tensor] | None = None) -> dict[str, Any]:
+        """Observe the call on plain tensors. `convert` changes its inputs and output gradients."""
+        seen = self.observe((None,) * len(self.tensors), convert)
+        return {name: _snapshot(value) for name, value in seen.items()}
+
+    def observe(
+        self, case: Case, convert: Callable[[Tensor], Tensor] | None = None
+    ) -> dict[str, Any]:
+        """All that a call gives and does, as plain values under readable names."""
+        try:
+            with torch.random.fork_rng(devices=_accelerators(self.tensors.values())):
+                return self._observe(case, convert or (lambda x: x))
+        except Exception as error:
+            error.add_note(f"This was {self._where(case) if any(case) else 'the dense call.'}")
+            raise
+
+    def error(self, case: Case) -> Exception | None:
+        """What the call raises, if anything."""
+        sources = self._sources(case, lambda x: x)
+        copies = [writable(x, self.strides) for x in sources.values()]
+        try:
+            with torch.random.fork_rng(devices=_accelerators(self.tensors.values())):
+                self._call(copies)
+        except CollectiveError:
+            raise
+        except Exception as error:
+            return error
+        return None
+
+    def raise_together(self, flaw: str, case: Case) -> None:
+        """A flaw may show on one rank alone. All raise, so that the group stays in step."""
+        if self.group.all_reduce(torch.tensor([int(bool(flaw))], device="cpu")).item():
+            rank, flaw = next(pair for pair in enumerate(self.group.exchange(flaw)) if pair[1])
+            hint = _unequal_inputs(self.tensors, self.group)
+            raise Difference(flaw, f"\nThis was rank {rank}, {self._where(case)}{hint}")
+
+    def _where(self, case: Case) -> str:
+        strides = f", {self.strides}" if self.strides else ""
+        layouts = "".join(
+            f"\n  {name}: {list(x.shape)}, {_describe(spec, x.shape, self.group)}{strides}"
+            for (name, x), spec in zip(self.tensors.items(), case, strict=True)
+        )
+        return f"on {self.group.size} ranks, with{layouts}"
+
+    def _sources(self, case: Case, convert: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        sources = {}
+        for (name, x), spec, track in zip(self.tensors.items(), case, self.tracked, strict=True):
+            x = convert(x.detach().clone())
+            if spec is not None:
+                x = shardplug.shard_tensor(x, spec, None, self.group.process_group)
+            sources[name] = x.requires_grad_(track)
+        return sources
+
+    def _call(self, tensors: Iterable[Tensor]) -> Any:
+        queue = iter(tensors)
+        return self.function(*replace_tensors(self.inputs, lambda _: next(queue)))
+
+    def _observe(self, case: Case, convert: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+        sources = self._sources(case, convert)
+        copies = {name: writable(x, self.strides) for name, x in sources.items()}
+        after = {f"{name} after the call": x for name, x in copies.items()}
+        histories = {name: x.grad_fn for name, x in after.items()}
+        results = dict(_leaves(self._call(copies.values()), "result"))
+
+        seen: dict[str, Any] = {}
+        for name, value in (results | after).items():
+            if isinstance(value, Tensor):
+                seen[f"the shape of {name}"] = list(value.shape)
+                seen[f"the dtype of {name}"] = value.dtype
+                seen[f"requires_grad of {name}"] = value.requires_grad
+                # An input that was written to is an output as well.
+                if not any(case) and value.grad_fn is not histories.get(name):
+                    self.outputs.setdefault(name, value.dtype)
+                value = shardplug.full_tensor(value)
+            seen[name] = value
+
+        ends = [name for name in self.outputs if getattr(seen.get(name), "requires_grad", False)]
+        if ends and (wanted := {name: x for name, x in sources.items() if x.requires_grad}):
+            generator = torch.Generator().manual_seed(0)  # so that each call gets the same
+            weights = [convert(_random(seen[name], self.outputs[name], generator)) for name in ends]
+            seen |= _gradients([seen[name] for name in ends], wanted, weights)
+        if self.aliases:
+            tensors = {name: x for name, x in results.items() if isinstance(x, Tensor)}
+            for name, source in aliased(tensors, copies).items():
+                owner = f"shared with {source}" if source else "not shared with an input"
+                seen[f"the memory of {name}"] = _UNKNOWN if source is None else owner
+        return seen
 
 
 def _unequal_inputs(tensors: Mapping[str, Tensor], group: Group) -> str:
@@ -121,54 +252,17 @@ def _unequal_inputs(tensors: Mapping[str, Tensor], group: Group) -> str:
     return f"\nBut the ranks were given different values for {', '.join(names)}." if names else ""
 
 
-def _observe(
-    function: Callable[..., Any],
-    inputs: tuple[Any, ...],
-    tensors: Mapping[str, Tensor],
-    tracked: Sequence[bool],
-    case: Case,
-    group: Group,
-    outputs: set[str],
+def _random(like: Tensor, dense: torch.dtype, generator: torch.Generator) -> Tensor:
+    """An output gradient. If dense's result is in half precision, its values are too."""
+    dtype = dense if dense in HALVES else like.dtype
+    values = torch.randn(like.shape, dtype=dtype, generator=generator, device="cpu")
+    return values.to(like.device, like.dtype)
+
+
+def _gradients(
+    outputs: Sequence[Tensor], sources: Mapping[str, Tensor], weights: Sequence[Tensor]
 ) -> dict[str, Any]:
-    """All that a call gives and does, as plain values under readable names.
-
-    The dense call adds to `outputs` the names of the values to differentiate.
-    """
-    sources = {}
-    for (name, x), spec, track in zip(tensors.items(), case, tracked, strict=True):
-        x = x.detach().clone()
-        if spec is not None:
-            x = shardplug.shard_tensor(x, spec, None, group.process_group)
-        sources[name] = x.requires_grad_(track)
-    copies = {f"{name} after the call": writable(x) for name, x in sources.items()}
-    histories = {name: x.grad_fn for name, x in copies.items()}
-    queue = iter(copies.values())
-    results = dict(_leaves(function(*replace_tensors(inputs, lambda _: next(queue))), "result"))
-
-    seen: dict[str, Any] = {}
-    for name, value in (results | copies).items():
-        if isinstance(value, Tensor):
-            seen[f"the shape of {name}"] = list(value.shape)
-            seen[f"the dtype of {name}"] = value.dtype
-            seen[f"requires_grad of {name}"] = value.requires_grad
-            # An input that was written to is an output as well.
-            if not any(case) and value.grad_fn is not histories.get(name):
-                outputs.add(name)
-            value = shardplug.full_tensor(value)
-        seen[name] = value
-
-    ends = [x for name, x in seen.items() if name in outputs and getattr(x, "requires_grad", False)]
-    wanted = {name: x for name, x in sources.items() if x.requires_grad}
-    return seen | _gradients(ends, wanted) if ends and wanted else seen
-
-
-def _gradients(outputs: Sequence[Tensor], sources: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The gradient of each source, under random output gradients that are the same in each call."""
-    generator = torch.Generator().manual_seed(0)
-    weights = [
-        torch.randn(x.shape, dtype=x.dtype, generator=generator, device="cpu").to(x.device)
-        for x in outputs
-    ]
+    """The gradient of each source, where `weights` are those of the outputs."""
     grads = torch.autograd.grad(outputs, list(sources.values()), weights, allow_unused=True)
     seen: dict[str, Any] = {}
     for (name, x), grad in zip(sources.items(), grads, strict=True):
@@ -193,24 +287,21 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield from _leaves(item, f"{name}[{key!r}]")
 
 
-def writable(x: Tensor) -> Tensor:
-    """A copy that is neither a leaf nor a view, made without any op of the plugins under test."""
-    if (layout := shardplug.layout_of(x)) is None:
-        return x.clone()
-    shape, strides = layout.local_shape, layout.local_strides
-    return View(layout.fresh, lambda local: local.new_empty_strided(shape, strides).copy_(local))(x)
-
-
 def _cut(x: Tensor) -> object:
     return layout.bare if (layout := shardplug.layout_of(x)) else type(x)
 
 
 def _first_flaw(
-    found: dict[str, Any], expected: dict[str, Any], rtol: float | None, atol: float | None
+    found: dict[str, Any],
+    expected: dict[str, Any],
+    rtol: float | None = None,
+    atol: float | None = None,
 ) -> str:
     """A sentence about the first observation that differs, or "" if none does."""
     for name in expected | found:
         ours, dense = found.get(name, "nothing"), expected.get(name, "nothing")
+        if ours is _UNKNOWN or dense is _UNKNOWN:
+            continue
         if isinstance(dense, float | complex) and isinstance(ours, type(dense)):
             # A number gets float32's tolerance, but need not fit in a float32.
             precision = torch.tensor(dense).dtype

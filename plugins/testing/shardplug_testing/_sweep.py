@@ -80,6 +80,12 @@ def count_sharded(case: Case) -> int:
     return sum(spec is not None for spec in case)
 
 
+def has_grid(case: Case, shapes: Sequence[Sequence[int]], group: Ranks) -> bool:
+    """Whether some tensor is cut on several dims."""
+    pairs = zip(case, shapes, strict=True)
+    return any(spec and shape and not Layout.of(spec, shape, group).split for spec, shape in pairs)
+
+
 def distinct(
     cases: Iterable[Case], shapes: Sequence[Sequence[int]], group: Ranks, by_class: bool = False
 ) -> Iterator[Case]:

@@ -40,6 +40,19 @@ def general(shapes: Sequence[tuple[int, ...]], size: int, depth: int, turn: int 
     return list(distinct(sorted(cases, key=_complexity), shapes, group))
 
 
+def busy(found: list[Case], shapes: Sequence[tuple[int, ...]], size: int) -> list[Case]:
+    """The cases in which every rank holds some of each sharded tensor, or all if there are none."""
+    group = Ranks(range(size))
+
+    def is_busy(case: Case) -> bool:
+        layouts = (
+            Layout.of(spec, shape, group) for spec, shape in zip(case, shapes, strict=True) if spec
+        )
+        return not any(0 in layout.shape_on(rank) for layout in layouts for rank in range(size))
+
+    return list(filter(is_busy, found)) or found
+
+
 def narrowed(
     shapes: Sequence[tuple[int, ...]],
     size: int,

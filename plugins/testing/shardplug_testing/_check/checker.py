@@ -10,14 +10,14 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from shardplug import Implementation, Plugin, Sharder, op_name, op_table
+from shardplug import Implementation, Plugin, Ranks, Sharder, op_name, op_table
 from shardplug.errors import PluginError
-from shardplug_testing._check import cases, samples, sharders, snippet, transports, trial
+from shardplug_testing._check import cases, samples, sharders, snippet, transports, trial, variants
 from shardplug_testing._check.samples import Sample
 from shardplug_testing._check.teams import source_of
 from shardplug_testing._pool import RankPool
 from shardplug_testing._report import RankError
-from shardplug_testing._sweep import Case
+from shardplug_testing._sweep import Case, has_grid
 
 _CALLS = 3  # how often a repeated case runs, so that it also tests what dispatch has cached
 _SHRINK_DEPTH = 6  # the depth at which every kind of cut is tried
@@ -57,7 +57,12 @@ class _Failure:
     def symptom(self) -> tuple[object, ...]:
         """What a smaller case must share with this one, to count as showing the same fault."""
         text = self.message if self.kind == "differs" else ""
-        return self.kind, "gradient" in text, "nan" in text
+        return self.kind, *(word in text for word in ("gradient", "nan", "dtype of", "memory of"))
+
+    @property
+    def report(self) -> str:
+        variant = self.sample.variant
+        return f"with {variant}: {self.message}" if variant else self.message
 
 
 class Checker:
@@ -121,7 +126,7 @@ class Checker:
             try:
                 if failure := self._explore(op, result):
                     failure = self._shrunk(op, failure)
-                    result.status, result.error = "failed", failure.message
+                    result.status, result.error = "failed", failure.report
                     result.code = snippet.write(
                         op, failure.sample, failure.size, failure.case, failure.calls
                     )
@@ -154,7 +159,7 @@ class Checker:
         return transports.offered_name(self._plugin.name, self._pools)
 
     def _explore(self, op: Implementation, result: CheckResult) -> _Failure | None:
-        """Try all of the plugin's samples, and OpInfo's until enough of them have been served."""
+        """Try the plugin's samples, OpInfo's until enough have been served, and then variants."""
         try:
             own = list(samples.from_plugin(op, self._calls))
         except Exception as error:
@@ -162,7 +167,8 @@ class Checker:
                 None, f"dense torch rejects the plugin's sample: {error!r}"
             ) from error
         large, small = samples.from_opinfo(op)
-        tried = planned = refused = 0
+        planned = refused = 0
+        tried, served = list[Sample](), list[Sample]()
         sizes = set[int]()  # the numbers of ranks on which it has served a case
         unlike_dense = False
         for source, wanted in (
@@ -172,7 +178,8 @@ class Checker:
         ):
             useful = 0  # how many samples it has served
             for sample in itertools.islice(source, 20 * wanted):
-                before, tried = result.cases, tried + 1
+                before = result.cases
+                tried.append(sample)
                 for size in self._pools:
                     layouts = self._cases(op, sample, size, self._depth, useful)
                     verdict = self._run(op, sample, layouts, size)
@@ -184,9 +191,14 @@ class Checker:
                     if verdict.passed:
                         sizes.add(size)
                 if result.cases > before:
-                    result.gradients |= any(x.requires_grad for x in sample.tensors)
+                    served.append(sample)
+                    result.gradients |= sample.is_tracked
                     if (useful := useful + 1) == wanted:
                         break
+        # An op that served no sample may be one that takes only another dtype.
+        originals = (served or tried[:1])[: max(self._depth, min(len(own), 2 * self._depth))]
+        if failure := self._explore_variants(op, originals, result, sizes):
+            return failure
         result.gradients &= not unlike_dense
         # One rank holds the whole tensor, so being right there alone proves nothing.
         if sizes - {1} or sizes == set(self._pools):
@@ -206,6 +218,47 @@ class Checker:
             result.notes.append("random, and the same for any layout, but not dense's values")
         return None
 
+    def _explore_variants(
+        self, op: Implementation, originals: list[Sample], result: CheckResult, sizes: set[int]
+    ) -> _Failure | None:
+        """Try each variant on one number of ranks, and add to `sizes` those where it was served."""
+        choices = [size for size in self._pools if size > 1] or [1]
+        refused, uneven = dict[str, None](), dict[str, None]()
+        found = [variant for sample in originals for variant in self._variants(op, sample)]
+        found.sort(key=lambda sample: bool(sample.rejection))  # a wrong value matters most
+        for turn, sample in enumerate(found):
+            size = choices[0 if sample.rejection else turn % len(choices)]
+            depth = 2 if sample.rejection else 1  # as some of its cases are dropped
+            layouts = self._cases(op, sample, size, depth, turn // len(choices))
+            verdict = self._run(op, sample, layouts, size)
+            if isinstance(verdict, _Failure):
+                return verdict
+            result.cases += verdict.passed
+            if verdict.passed and not sample.rejection:
+                sizes.add(size)
+                result.gradients |= sample.is_tracked and not sample.draws
+            if verdict.refused:
+                refused[sample.variant] = None
+            if verdict.raised_alone:
+                uneven[sample.variant] = None
+        if refused:
+            result.notes.append(f"it raised NotImplementedError for {', '.join(refused)}")
+        if uneven:
+            result.notes.append(f"only some ranks raised for {', '.join(uneven)}")
+        return None
+
+    def _variants(
+        self, op: Implementation, sample: Sample, kinds: Sequence[str] = tuple(variants.KINDS)
+    ) -> list[Sample]:
+        """A sample's variants, without the kinds on which dense torch crashes."""
+        try:
+            return self._scratch.run(trial.vary, *self._address(op), sample, kinds)[0]
+        except RankError as error:
+            if "Traceback" in str(error):  # it raised, and so did not crash
+                raise
+            apart = kinds if len(kinds) > 1 else ()
+            return [found for kind in apart for found in self._variants(op, sample, [kind])]
+
     def _cases(
         self, op: Implementation, sample: Sample, size: int, depth: int, turn: int
     ) -> list[Case]:
@@ -221,6 +274,13 @@ class Checker:
                     None, f"shardplug_sample_specs, for {shapes}: {error!r}"
                 ) from error
         found = [case for case in found if not any(case[at] for at in sample.scalars)]
+        if sample.strides:
+            found = [case for case in found if not has_grid(case, shapes, Ranks(range(size)))]
+        if sample.rejection:
+            # Many kernels check nothing on an empty shard. Its rank would have to restart.
+            found = cases.busy(found, shapes, size)
+        if sample.variant:
+            return found
         # Repeat every sixth case, as what its first call cached must be right in later calls.
         return found + found[turn % 2 :: 6] * (_CALLS - 1)
 
@@ -233,6 +293,8 @@ class Checker:
         try:
             verdict, *others = self._pools[size].run(trial.run, *self._address(op), sample, layouts)
         except RankError as error:
+            if sample.rejection and "failed alone" in str(error):  # it is loud, if not tidy
+                return trial.Verdict(raised_alone=True)
             # The report does not say which case it was. Try each alone: once, and then repeated.
             if len(set(map(id, layouts))) > 1:
                 for calls, case in itertools.product((1, _CALLS), layouts):
@@ -274,13 +336,10 @@ class Checker:
         return failure
 
     def _smaller(self, op: Implementation, sample: Sample) -> Iterator[Sample]:
-        """Simpler forms of a sample that dense torch still accepts."""
-        address = *self._address(op), sample.spelling
+        """Simpler forms of a sample, which dense torch accepts or rejects as it does that one."""
         for tensors in _simpler([x.detach() for x in sample.tensors]):
-            pairs = zip(tensors, sample.tensors, strict=True)
-            inputs = sample.holding(x.detach().requires_grad_(y.requires_grad) for x, y in pairs)
             try:
-                (found,) = self._scratch.run(trial.prepare, *address, inputs)
+                (found,) = self._scratch.run(trial.prepare, *self._address(op), sample, tensors)
             except RankError:
                 continue
             if found:
@@ -302,13 +361,15 @@ def _simpler(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
     for length in sorted({n for x in tensors for n in x.shape if n > 1}, reverse=True):
         alike = [(at, dim) for at, dim in dims if tensors[at].shape[dim] == length]
         for chosen in [alike, *([pair] for pair in alike if len(alike) > 1)]:
-            for new in dict.fromkeys([1, (length + 1) // 2, length - 1]):
+            for new in dict.fromkeys([1, (length + 1) // 2, length - 1][: 2 if length > 32 else 3]):
                 cut = list(tensors)
                 for at, dim in chosen:
                     cut[at] = cut[at].narrow(dim, 0, new)
                 yield cut
                 if any(x.dtype is torch.int64 and (x >= new).any() for x in cut):  # indices
                     yield [x % new if x.dtype is torch.int64 else x for x in cut]
+    if any(x.numel() > 100 and (x != x.flatten()[0]).any() for x in tensors):
+        yield [x.flatten()[0].expand_as(x).clone() if x.numel() > 100 else x for x in tensors]
     for digits in (0, 2):
         rounded = [x.round(decimals=digits) + 0 if x.is_floating_point() else x for x in tensors]
         if not all(map(_same, rounded, tensors)):

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardplug import Implementation
 from shardplug.rules import composite, map_tensors, tensors_in
+from shardplug_testing._memory import Strides
 
 #: Positional and keyword arguments.
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -42,10 +43,22 @@ class Sample:
     """Whether the dense call uses the random generator."""
     scalars: tuple[int, ...] = ()
     """The indices of the tensors that torch reads as numbers, so that they must stay plain."""
+    variant: str = ""
+    """For a variant of another sample, its key in `variants.KINDS`."""
+    strides: Strides | None = None
+    """How its tensors are to be laid out in memory. `inputs` has only their values."""
+    rejection: str = ""
+    """The error that dense torch raises, if the call is invalid."""
+    ties: bool = False
+    """Whether the op picks among equal elements in an order that torch leaves unspecified."""
 
     @property
     def tensors(self) -> list[Tensor]:
         return list(tensors_in(self.inputs))
+
+    @property
+    def is_tracked(self) -> bool:
+        return any(x.requires_grad for x in self.tensors)
 
     def holding(self, tensors: Iterable[Any]) -> Inputs:
         """The same arguments, with these tensors in place of its own."""

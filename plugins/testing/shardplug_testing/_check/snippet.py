@@ -20,7 +20,8 @@ from shardplug_testing._sweep import Case
 
 def write(op: Implementation, sample: Sample, size: int, case: Case, calls: int) -> str:
     """A whole file for pytest, which runs `case` on `size` ranks, `calls` times over."""
-    imports = {"import pytest", "import torch", "from shardplug.testing import assert_equals_dense"}
+    assertion = "assert_raises_like_dense" if sample.rejection else "assert_equals_dense"
+    imports = {"import pytest", "import torch", f"from shardplug.testing import {assertion}"}
     function = _function(op, sample.spelling, imports)
     letters = itertools.chain(string.ascii_lowercase, map("x{}".format, itertools.count()))
     names = [_Name(letter) for letter in itertools.islice(letters, len(sample.tensors))]
@@ -28,18 +29,21 @@ def write(op: Implementation, sample: Sample, size: int, case: Case, calls: int)
     arguments = [_literal(value, imports, names) for value in args]
     arguments += [f"{key}={_literal(value, imports, names)}" for key, value in kwargs.items()]
     options = "specs=[specs]" if calls == 1 else f"specs=[specs] * {calls}"
-    if not any(x.requires_grad for x in sample.tensors):
-        options += ", gradients=False"
+    if sample.strides:
+        options += f', strides="{sample.strides}"'
+    if not sample.rejection:
+        options += ", gradients=False" * (not sample.is_tracked) + ", aliases=True"
     inputs, call = ", ".join(names), f"{function}({', '.join(arguments)})"
     body = [
         *(f"{name} = {_tensor(x)}" for name, x in zip(names, sample.tensors, strict=True)),
         f"specs = [{', '.join(_spec(spec, imports) for spec in case)}]",
-        f"assert_equals_dense(lambda {inputs}: {call}, {inputs}, {options})",
+        f"{assertion}(lambda {inputs}: {call}, {inputs}, {options})",
     ]
     if special := sorted(set(re.findall(r"\b(inf|nan)\b", "".join(body)))):
         imports.add(f"from math import {', '.join(special)}")
     head = sorted(imports, key=lambda line: (line.startswith("from"), line))
-    test = f"def test_{op.name.rpartition('.')[2].strip('_')}():"
+    suffix = f"_with_{sample.variant.replace(' ', '_')}" if sample.variant else ""
+    test = f"def test_{op.name.rpartition('.')[2].strip('_')}{suffix}():"
     return "\n".join(
         [*head, "", "", f"@pytest.mark.ranks({size})", test, *(f"    {line}" for line in body)]
     )
@@ -71,11 +75,27 @@ def _tensor(x: Tensor) -> str:
         # The shortest digits that give the same float32.
         return str(numpy.float32(value)) if x.dtype is torch.float32 else repr(value)
 
+    if x.numel() > 100 and (block := _repeated_block(x.detach())).shape != x.shape:
+        times = [math.ceil(n / period) for n, period in zip(x.shape, block.shape, strict=True)]
+        text = f"{_tensor(block)}.repeat({times})"
+        if math.prod(times) * block.numel() > x.numel():
+            text += f"[{', '.join(f':{n}' for n in x.shape)}]"
+        return text + ".requires_grad_()" * x.requires_grad
     usual = x.dtype is torch.float32 or (x.numel() and x.dtype in (torch.int64, torch.bool))
     options = ("" if usual else f", dtype={x.dtype}") + ", requires_grad=True" * x.requires_grad
     if not x.numel():
         return f"torch.zeros({list(x.shape)}{options})"
     return f"torch.tensor({numbers(x.tolist())}{options})"
+
+
+def _repeated_block(x: Tensor) -> Tensor:
+    """The smallest corner of `x` that gives all of it when repeated, as a long variant's does."""
+    for dim, n in enumerate(x.shape):
+        for period in range(1, n):
+            if torch.equal(x.narrow(dim, period, n - period), x.narrow(dim, 0, n - period)):
+                x = x.narrow(dim, 0, period)
+                break
+    return x
 
 
 def _spec(spec: Any, imports: set[str]) -> str:

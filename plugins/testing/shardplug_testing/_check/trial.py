@@ -14,8 +14,16 @@ import shardplug
 from shardplug import Implementation
 from shardplug.errors import CollectiveError
 from shardplug.rules import map_tensors, tensors_in
-from shardplug_testing._asserts import Difference, assert_equals_dense, writable
-from shardplug_testing._check.samples import UNINITIALISED, Inputs, Sample, doubled, prepared
+from shardplug_testing._asserts import (
+    HALVES,
+    Calls,
+    Difference,
+    assert_equals_dense,
+    assert_raises_like_dense,
+)
+from shardplug_testing._check import rounding, variants
+from shardplug_testing._check.samples import UNINITIALISED, Sample, doubled
+from shardplug_testing._memory import Strides, writable
 from shardplug_testing._sweep import Case
 
 _DRAWS = 200  # calls of a random op, from which its distribution is estimated
@@ -24,7 +32,7 @@ _KOLMOGOROV_LIMIT = 0.27
 # Matches a flaw in the values that a call gives or writes, but not one in shapes or gradients.
 _OF_VALUES = re.compile(r"(result|inputs)[^.]* differs from dense")
 _GENERATORS = "it leaves the ranks' generators in different states"
-_CHANGED = "it changed something before it returned NotImplemented"
+_CHANGED = "it changed something before it returned NotImplemented, or around call_next"
 _BY_LAYOUT = "its random values depend on the layout. With another layout's in place of dense's"
 
 
@@ -37,6 +45,8 @@ class Verdict:
     """How often the implementation raised NotImplementedError, which does not fail the check."""
     unlike_dense: bool = False
     """Whether its random values differ from dense torch's, while meeting the other demands."""
+    raised_alone: bool = False
+    """Whether an invalid call raised on only some ranks, and so broke the group."""
     failed: int | None = None
     """The index of the case that failed."""
     flaw: str = ""
@@ -49,11 +59,18 @@ def run(plugin: str, number: int, sample: Sample, cases: Sequence[Case]) -> Verd
         return trial.judge(cases)
 
 
-def prepare(plugin: str, number: int, spelling: int, inputs: Inputs) -> Sample | None:
-    """A sample from made-up arguments, if dense torch takes them."""
+def prepare(plugin: str, number: int, like: Sample, tensors: Sequence[Tensor]) -> Sample | None:
+    """A sample like another but on made-up tensors, if dense torch treats the two alike."""
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
-        return prepared(_implementation(plugin, number), spelling, inputs)
+        found = variants.studied(_implementation(plugin, number), like, tensors)
+        return found if variants.rejected_alike(found, like) else None
     return None
+
+
+def vary(plugin: str, number: int, sample: Sample, kinds: Sequence[str]) -> list[Sample]:
+    """The sample's variants of these kinds."""
+    with warnings.catch_warnings(action="ignore"):
+        return variants.of(_implementation(plugin, number), sample, kinds)
 
 
 def _implementation(name: str, number: int) -> Implementation:
@@ -73,6 +90,10 @@ class _Trial(shardplug.Observer):
         self.own = [x for x in shardplug.op_table().all_implementations if x.plugin == op.plugin]
         #: For each call so far, the dense one first: whether the implementation took it.
         self.served: list[bool] = []
+        #: The calls of the op that are in progress, outermost first.
+        self.running: list[shardplug.Call] = []
+        #: What `call_next` returned, if it was given the very tensors of the call in progress.
+        self.deferred: list[Any] = []
         #: While this is set, dispatch does not try the implementation.
         self.absent = False
         #: For a random op, the case whose values the others must have, in place of dense's.
@@ -82,14 +103,32 @@ class _Trial(shardplug.Observer):
         """Put the plugin before any that would override it or conflict with it."""
         if call.func not in self.op.spellings:
             return proceed()
+        if self.running and self._is_passed_on(call, outer := self.running[-1]):
+            result = proceed()
+            given, passed = ([*map(id, tensors_in((c.args, c.kwargs)))] for c in (outer, call))
+            self.deferred = [result] if given == passed else []
+            return result
         own = [each for each in self.own if call.func in each.spellings]
         others = [x for x in call.implementations if self.op.plugin not in x.plugin.split(", ")]
         call.implementations = [x for x in own if not (self.absent and x is self.op)] + others
+        self.running.append(call)
+        only_deferred = False
         try:
-            return proceed()
+            result = proceed()
+            only_deferred = any(result is each for each in self.deferred)
+            return result
         finally:
-            if call.served_by is self.op:  # raising counts as serving
+            self.running.pop()
+            self.deferred = []
+            if call.served_by is self.op and not only_deferred:  # raising counts as serving
                 self.served[-1] = True
+
+    @staticmethod
+    def _is_passed_on(call: shardplug.Call, outer: shardplug.Call) -> bool:
+        """Whether `call_next` made this call, in which case it tries only what comes later."""
+        tried = list(outer.implementations)
+        at = tried.index(outer.served_by) if outer.served_by else -1
+        return at >= 0 and list(call.implementations) == tried[at + 1 :]
 
     def judge(self, cases: Sequence[Case]) -> Verdict:
         """Compare all the cases in one go, and resume after each error that proves harmless.
@@ -116,6 +155,8 @@ class _Trial(shardplug.Observer):
             elif not served:
                 if self.reference is None and self._right_without_it(cases[at]):
                     flaw = f"{_CHANGED}: {error.flaw}"
+            elif self.sample.rejection:
+                flaw = error.flaw
             elif self._is_rounding(cases[at]):
                 verdict.passed += 1
             elif self.reference is not None:
@@ -133,13 +174,30 @@ class _Trial(shardplug.Observer):
     def _error_in(
         self, sample: Sample, cases: Sequence[Case], **tolerances: Any
     ) -> Exception | None:
-        """The error that `assert_equals_dense` raises, if any. A CollectiveError escapes."""
+        """The error that comparing with dense torch raises, if any. A CollectiveError escapes."""
+        call = self._function(sample)
+        options: dict[str, Any] = {"specs": cases, "strides": sample.strides}
+        try:
+            if sample.rejection:
+                assert_raises_like_dense(call, *sample.tensors, **options)
+            else:
+                options |= {"gradients": sample.is_tracked, "aliases": self.reference is None}
+                assert_equals_dense(call, *sample.tensors, **options, **tolerances)
+        except CollectiveError:
+            raise
+        except Exception as error:
+            return error
+        return None
+
+    def _function(self, sample: Sample) -> Callable[..., Any]:
+        """The sample's call as a function of its tensors. It starts `served` afresh."""
 
         def call(*tensors: Tensor) -> Any:
             self.served.append(False)
             if self.reference is not None:
                 is_first = len(self.served) == 1  # the call that would be the dense one
-                tensors = _resharded(tensors, self.reference) if is_first else _copies(tensors)
+                tensors = _resharded(tensors, self.reference) if is_first else tensors
+                tensors = _copies(tensors, sample.strides)
             result = self._call(sample, tensors)
             if sample.draws and self.served[-1] and len(self.served) > 1:
                 states = shardplug.group_of().exchange(shardplug.checksum(torch.get_rng_state()))
@@ -148,25 +206,29 @@ class _Trial(shardplug.Observer):
             return result if self.reference is None else (result, tensors)
 
         self.served = []
-        tracked = any(x.requires_grad for x in sample.tensors)
-        try:
-            assert_equals_dense(call, *sample.tensors, specs=cases, gradients=tracked, **tolerances)
-        except CollectiveError:
-            raise
-        except Exception as error:
-            return error
-        return None
+        return call
 
     def _call(self, sample: Sample, tensors: Sequence[Tensor]) -> Any:
         args, kwargs = sample.holding(tensors)
         result = self.op.spellings[sample.spelling](*args, **kwargs)
-        if self.op.name.rpartition(".")[2] in UNINITIALISED:
-            return map_tensors(lambda x: torch.zeros(x.shape, dtype=x.dtype), result)
-        return result
+        name = self.op.name.rpartition(".")[2]
+        if name in UNINITIALISED or (sample.ties and name == "argsort"):
+            return map_tensors(_blank, result)
+        return (
+            (result[0], _blank(result[1])) if sample.ties and isinstance(result, tuple) else result
+        )
 
     def _is_rounding(self, case: Case) -> bool:
-        """Whether a float32 difference is small and vanishes in float64, as rounding would."""
-        if not any(x.dtype in (torch.float32, torch.complex64) for x in self.sample.tensors):
+        """Whether a difference comes from rounding.
+
+        In float32 it must be small, and vanish when the op runs in float64. Half precision is too
+        coarse for that, so there the error is compared with dense's own.
+        """
+        sample, dtypes = self.sample, {x.dtype for x in self.sample.tensors}
+        if dtypes.intersection(HALVES) and not sample.draws:
+            inputs = self._function(sample), tuple(sample.tensors), None, sample.strides
+            return rounding.is_rounding(Calls(*inputs, sample.is_tracked, aliases=True), case)
+        if not dtypes & {torch.float32, torch.complex64}:
             return False
         wider = replace(self.sample, inputs=map_tensors(doubled, self.sample.inputs))
         return (
@@ -192,7 +254,7 @@ class _Trial(shardplug.Observer):
             torch.manual_seed(0)  # the ranks' generators may differ by now
             found = []
             for _ in range(_DRAWS):
-                result = self._call(self.sample, tensors := _copies(sources))
+                result = self._call(self.sample, tensors := _copies(sources, self.sample.strides))
                 first = shardplug.full_tensor(next(tensors_in((result, tensors))))
                 found.append(first.detach().real.double().flatten().nan_to_num())
             return torch.cat(found).sort().values
@@ -211,9 +273,14 @@ class _Trial(shardplug.Observer):
         return f"its random values have {moments[0]}, but dense's have {moments[1]}"
 
 
-def _copies(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Differentiable copies, laid out as the tensors are."""
-    return tuple(map(writable, tensors))
+def _blank(x: Tensor) -> Tensor:
+    """What is compared in place of a result whose values torch leaves unspecified."""
+    return torch.zeros(x.shape, dtype=x.dtype)
+
+
+def _copies(tensors: Sequence[Tensor], strides: Strides | None) -> tuple[Tensor, ...]:
+    """Differentiable copies, cut as the tensors are."""
+    return tuple(writable(x, strides) for x in tensors)
 
 
 def _resharded(tensors: Sequence[Tensor], case: Case) -> tuple[Tensor, ...]:

@@ -1,0 +1,62 @@
+"""Tells rounding from faults in half precision, where no fixed tolerance can."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug_testing._asserts import HALVES, Calls, _first_flaw
+from shardplug_testing._sweep import Case
+
+_DRAWS = 4  # of rounding errors in the inputs, to see how far they move each result
+_MARGIN = 4
+
+
+def is_rounding(calls: Calls, case: Case) -> bool:
+    """Whether a case is about as near to the float64 result as half precision lets it be.
+
+    An element may be off by a few times the sum of dense's own largest error, and of how far
+    rounding the inputs moves it. The latter allows for sums whose terms cancel.
+    """
+    eps = max(torch.finfo(x.dtype).eps for x in calls.tensors.values() if x.dtype in HALVES)
+    generator = torch.Generator().manual_seed(0)
+
+    def widened(x: Tensor) -> Tensor:
+        return x.double() if x.is_floating_point() else x
+
+    def shaken(x: Tensor) -> Tensor:
+        noise = torch.rand(x.shape, generator=generator, dtype=torch.float64) - 0.5
+        return x.double() * (1 + eps * noise) if x.is_floating_point() else x
+
+    dense, found = calls.observe_dense(), calls.observe(case)
+    try:
+        exact = calls.observe_dense(widened)
+    except RuntimeError:  # an argument such as `dtype=` may rule float64 out
+        exact = dense
+    try:
+        near = [calls.observe_dense(shaken) for _ in range(_DRAWS)]
+    except RuntimeError:  # or noise may move a value out of the op's domain
+        near = []
+    for name, ours in found.items():
+        if _are_alike(ours, dense.get(name), exact.get(name)) and ours.dtype is dense[name].dtype:
+            others = [each[name] for each in near if _are_alike(ours, each.get(name))]
+            close = _is_close(ours.detach(), dense[name], exact[name], others, eps)
+            found[name] = dense[name].where(close, ours.detach())
+    return not any(calls.group.exchange(bool(_first_flaw(found, dense))))
+
+
+def _are_alike(*values: Any) -> bool:
+    """Whether all are floating-point tensors of one shape."""
+    floats = all(isinstance(x, Tensor) and x.is_floating_point() for x in values)
+    return floats and all(x.layout is torch.strided and x.shape == values[0].shape for x in values)
+
+
+def _is_close(ours: Tensor, dense: Tensor, exact: Tensor, near: list[Tensor], eps: float) -> Tensor:
+    def gap(x: Tensor) -> Tensor:
+        return (x.double() - exact).abs().nan_to_num(0, 0)
+
+    moved = torch.stack([eps * exact.double().abs().nan_to_num(0, 0), *map(gap, near)]).amax(0)
+    slack = _MARGIN * (moved + (gap(dense).max() if dense.numel() else 0))
+    # Where dense torch itself overflows on the way, it sets no standard.
+    overflowed = ~dense.isfinite() & ~ours.isfinite()
+    return ((ours.double() - exact).abs() <= slack) | (overflowed & exact.isfinite())
