@@ -34,6 +34,7 @@ RUN_BY = {
     "transformers.md": "test_manual.py::test_the_hugging_face_example",
     "transports.md": "shm/test_docs.py::test_the_example_transport",
     "tutorial.md": "authors/test_tutorial.py::test_the_tutorial",
+    "verifying.md": "verify/test_differences.py::test_the_manuals_example",
 }
 
 

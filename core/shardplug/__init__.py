@@ -25,7 +25,7 @@ _TOOLS = {
     name: f"shardplug_{tool}"
     for tool, names in {
         "compile": "compile_module",
-        "debug": "CollectiveCount count_collectives picture trace",
+        "debug": "CollectiveCount count_collectives picture trace verify",
         "interop": "from_dtensor from_torch_sharded to_dtensor to_torch_sharded",
         "modules": (
             "auto_plan pre_load_state_dict_hook shard_module shard_parameter state_dict_hook"

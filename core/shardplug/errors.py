@@ -21,6 +21,10 @@ class MismatchError(ShardplugError, ValueError):
     """Ranks disagree on something that must be the same on all of them."""
 
 
+class VerificationError(ShardplugError, AssertionError):
+    """`verify` found a sharded call whose values or gradients are not the dense op's."""
+
+
 class CollectiveError(ShardplugError, RuntimeError):
     """A rank failed, died or stayed away. The group cannot be used again."""
 

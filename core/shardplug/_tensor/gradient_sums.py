@@ -59,6 +59,7 @@ def shared_sum_gradient(x: Tensor, group: Group) -> Tensor:
         alias = found.alias
     else:
         alias = moves.Move.apply(x, Tensor.detach, backward)
+        alias.grad_fn.shardplug_sums_over = group  # for tools that walk the graph
     recent[key] = _Shared(weakref.ref(x, drop), x.grad_fn, alias, now)
     return alias
 

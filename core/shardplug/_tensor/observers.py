@@ -2,13 +2,20 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shardplug import _torch
 from shardplug._collectives.group import Group, observers
 from shardplug._plugins.table import Implementation
 from shardplug._tensor.calls import Args, Kwargs
+from shardplug._tensor.operands import read_by
 from shardplug._tensor.runners import Runner
 
 
@@ -31,17 +38,28 @@ class Call:
     runner: Runner | None = None
     """The decision that serves these arguments, if a rule made one that can be repeated."""
 
+    def plain_inputs(self) -> list[Tensor]:
+        """The operands that are not sharded and whose values it reads. Ranks must agree on them."""
+        return read_by(self.func, self.args, self.kwargs)
+
 
 class Observer:
     """Hears what this process does with sharded tensors, in any thread, inside a `with` block.
 
-    Override either method. Only an observer that overrides `call` slows dispatch down.
+    Override any of `call`, `any_call` and `collective`. The first two slow dispatch down.
     """
 
     def call(self, call: Call, proceed: Callable[[], Any]) -> Any:
         """Wrap a call, which `proceed()` makes.
 
         The calls that it makes in turn are heard too, but not those that this method makes itself.
+        """
+        return proceed()
+
+    def any_call(self, func: Any, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
+        """Wrap a torch call on any tensors or none, in the thread that entered the block.
+
+        The calls that it makes in turn are not heard here, and nor are those of compiled code.
         """
         return proceed()
 
@@ -52,21 +70,52 @@ class Observer:
         started, to be waited for later, is heard as it starts.
         """
 
-    @property
-    def _hears_calls(self) -> bool:
-        return type(self).call is not Observer.call
+    @contextmanager
+    def unheard(self) -> Iterator[None]:
+        """A block for an observer's own work, of whose calls and collectives no observer hears."""
+        before, _thread.unheard = _thread.unheard, True
+        try:
+            yield
+        finally:
+            _thread.unheard = before
 
     def __enter__(self) -> Self:
-        observers.append(self)
+        observers.append(entry := _Entry(self))
+        if entry.is_mode:
+            entry.__enter__()
         return self
 
     def __exit__(self, *error: object) -> None:
         # By identity, since a subclass may define equality.
-        del observers[max(at for at, other in enumerate(observers) if other is self)]
+        entry = observers.pop(max(at for at, x in enumerate(observers) if x.observer is self))
+        if entry.is_mode:
+            entry.__exit__(*error)
+
+
+class _Entry(TorchFunctionMode):
+    """One `with` block of an observer. It passes on what that observer is to hear."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
+        self._hears_calls = type(observer).call is not Observer.call
+        self.is_mode = type(observer).any_call is not Observer.any_call
+
+    def collective(self, group: Group, kind: str | None, nbytes: int) -> None:
+        if not _thread.unheard:
+            self.observer.collective(group, kind, nbytes)
+
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or _thread.unheard:
+            return func(*args, **kwargs)
+        if func in _torch.DROPPED:
+            kwargs = _torch.with_dropped(func, kwargs)
+        return self.observer.any_call(func, args, kwargs, functools.partial(func, *args, **kwargs))
 
 
 class _Thread(threading.local):
     in_observer = False
+    unheard = False
 
 
 _thread = _Thread()
@@ -74,12 +123,14 @@ _thread = _Thread()
 
 def observed(serve: Callable[[Call], Any], call: Call) -> Any:
     """`serve(call)`, inside the `call` method of each observer. The newest is the innermost."""
-    if _thread.in_observer:
+    if _thread.in_observer or _thread.unheard:
         return serve(call)
+    if call.func in _torch.DROPPED:
+        call.kwargs = _torch.with_dropped(call.func, call.kwargs)
     proceed = functools.partial(_marked, False, functools.partial(serve, call))
-    for observer in observers[::-1]:
-        if observer._hears_calls:
-            proceed = functools.partial(observer.call, call, proceed)
+    for entry in observers[::-1]:
+        if entry._hears_calls:
+            proceed = functools.partial(entry.observer.call, call, proceed)
     return _marked(True, proceed)
 
 

@@ -25,7 +25,7 @@ _OVERWRITE_FIRST = {
 }
 
 
-def _read_by(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
+def read_by(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
     """The plain tensors whose values a call reads."""
     # With `beta=0`, `baddbmm` and its kin ignore their first operand, and models leave it empty.
     if func in _OVERWRITE_FIRST or (type(beta := kwargs.get("beta")) in (int, float) and not beta):
@@ -38,7 +38,7 @@ def _read_by(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
 
 def watcher(func: Any, args: Args, kwargs: Kwargs, group: Group) -> Watcher | None:
     """The Watcher for calls like this one, or None if the spot checks have nothing to compare."""
-    if group.spot_checks is None or not (plain := _read_by(func, args, kwargs)):
+    if group.spot_checks is None or not (plain := read_by(func, args, kwargs)):
         return None
     ids = set(map(id, plain))
     values = (*args, *kwargs.values())
@@ -53,7 +53,7 @@ def _plain_in(values: Any) -> list[Tensor]:
 
 def compare_exactly(func: Any, args: Args, kwargs: Kwargs, group: Group) -> None:
     """Raise on every rank unless all have the same bits in each plain operand."""
-    plain = {id(x) for x in _read_by(func, args, kwargs) if not x.is_meta}
+    plain = {id(x) for x in read_by(func, args, kwargs) if not x.is_meta}
     tensors = enumerate(tensors_in((args, kwargs)))
     if sums := {f"plain operand {index}": checksum(x) for index, x in tensors if id(x) in plain}:
         hint = "plain tensors must be the same on every rank; for data that differs, use from_local"

@@ -37,8 +37,12 @@ def launch(
     max_restarts: int,
     node_options: Mapping[str, str],
     verbose: bool,
+    verify: Mapping[str, Any] | None = None,
 ) -> int:
-    """Run `["--", path, *args]` or `["-m", module, *args]`, and return the exit status."""
+    """Run `["--", path, *args]` or `["-m", module, *args]`, and return the exit status.
+
+    Unless `verify` is None, the script runs under `shardplug.verify(**verify)`.
+    """
     _set_threads(threads, ranks)
     if not verbose:
         logging.disable(logging.ERROR)  # the launcher logs every signal that it sends
@@ -54,7 +58,7 @@ def launch(
         flags = [f"--{name}={value}" for name, value in options.items()]
         arguments = torchrun.parse_args([*flags, "--no-python", sys.executable])
         rank = ["-P", "-m", "shardplug_cli._rank", folder, str(os.getpid())]
-        arguments.training_script_args = [*rank, *script]
+        arguments.training_script_args = [*rank, json.dumps(verify), *script]
         _Agent.folder, _Agent.verbose = Path(folder), verbose
         vars(launcher)["LocalElasticAgent"] = _Agent  # torchrun takes no agent as an argument
         try:

@@ -1,6 +1,7 @@
 """One rank of `shardplug run`. It runs the script as Python would, and records any failure.
 
-The arguments are the launcher's folder and process id, `--` or `-m`, the script and its arguments.
+The arguments are the launcher's folder and process id, the options of `verify` as JSON or `null`,
+`--` or `-m`, the script and its arguments.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ import traceback
 import types
 from pathlib import Path
 
+import shardplug
 from shardplug.errors import CollectiveError
 from shardplug_cli._output import reader_has_left
 
@@ -25,8 +27,9 @@ _EXIT_SECONDS = 30
 
 
 def main() -> None:
-    folder, launcher, is_module = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "-m"
-    del sys.argv[:4]
+    folder, launcher, is_module = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[4] == "-m"
+    verify = json.loads(sys.argv[3])
+    del sys.argv[:5]
     script = sys.argv[0]
     threading.Thread(target=_watch, args=(launcher, folder), daemon=True).start()
     pid, rank = os.getpid(), int(os.environ["RANK"])
@@ -37,7 +40,8 @@ def main() -> None:
     # The launcher prints the traceback. Hooks added after this one still hear of the error.
     sys.excepthook = lambda *_: None
     try:
-        _execute(script, is_module)
+        with contextlib.nullcontext() if verify is None else shardplug.verify(**verify):
+            _execute(script, is_module)
     except BaseException as error:
         if os.getpid() != pid:  # this is a process that the script forked
             sys.excepthook = sys.__excepthook__

@@ -50,6 +50,17 @@ def add_commands(commands: Any) -> None:
         metavar="R",
         help="how many times to start all the ranks again after one fails (default: 0)",
     )
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="compare each sharded call, forward and backward, with the dense op",
+    )
+    parser.add_argument(
+        "--verify-limit",
+        type=positive_int,
+        metavar="BYTES",
+        help="the most that --verify may gather for one call (default: 1073741824, or 1 GiB)",
+    )
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name")
     parser.add_argument("-v", "--verbose", action="store_true", help="show every rank's traceback")
     nodes = parser.add_argument_group("several machines", "These mean what they do to torchrun.")
@@ -67,6 +78,9 @@ def _run(options: argparse.Namespace) -> int:
         options.parser.error("give the script to run, as in: shardplug run -n 2 train.py")
     if not options.module and not os.path.isfile(script[0]):
         options.parser.error(f"there is no file {script[0]!r}")
+    if options.verify_limit and not options.verify:
+        options.parser.error("--verify-limit has no effect without --verify")
+    verify = {"limit": options.verify_limit} if options.verify_limit else {}
     given = {name: value for name in _NODE_OPTIONS if (value := getattr(options, name))}
 
     from shardplug_cli._launch import launch
@@ -78,4 +92,5 @@ def _run(options: argparse.Namespace) -> int:
         max_restarts=options.max_restarts,
         node_options=given,
         verbose=options.verbose,
+        verify=verify if options.verify else None,
     )

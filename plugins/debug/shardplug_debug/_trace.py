@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardplug import Call, Group, Observer, PartialTensor, format_table, layout_of, op_name
 from shardplug.rules import tensors_in
+from shardplug_debug._places import is_ours
 
 
 @dataclass
@@ -80,11 +81,13 @@ class _Recorder(Observer):
         # Dispatch starts a call again once it has taken its pending sums or removed its `out=`.
         again = outer and outer.func is call.func and not (outer.served_by or outer.fell_back)
         if step is None or not again:
-            step = Step(op_name(call.func), _caller()[0], inputs=_layouts((call.args, call.kwargs)))
+            step = Step(
+                op_name(call.func), _caller()[0], inputs=layouts_in((call.args, call.kwargs))
+            )
         running.append((call, step))
         try:
             result = proceed()
-            step.outputs = _layouts(result)
+            step.outputs = layouts_in(result)
             return result
         except Exception as error:
             step.error = type(error).__name__
@@ -117,14 +120,13 @@ def _caller() -> tuple[str, str, object]:
     # An accelerator's backward pass runs in a thread that has no frame of the user's.
     stack = traceback.walk_stack(inspect.currentframe())
     for (called, _), (frame, line) in itertools.pairwise(stack):  # noqa: B007
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("torch", "contextlib") and package.partition("_")[0] != "shardplug":
+        if not is_ours(frame):
             break
     where = f"{frame.f_code.co_filename}:{line}"
     return where, called.f_code.co_qualname, (where, id(frame), frame.f_lasti)
 
 
-def _layouts(value: Any) -> list[str]:
+def layouts_in(value: Any) -> list[str]:
     return [_layout(x) for x in tensors_in(value)]
 
 

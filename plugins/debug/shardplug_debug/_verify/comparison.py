@@ -1,0 +1,331 @@
+"""Compares one sharded call with the dense op, forward and then backward.
+
+Each rank compares its own part of every value. They then exchange verdicts, so all raise together.
+"""
+
+import cmath
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug import (
+    Call,
+    Group,
+    PartialTensor,
+    checksum,
+    format_bytes,
+    layout_of,
+    op_name,
+    op_table,
+    to_local,
+)
+from shardplug.errors import MismatchError, VerificationError
+from shardplug.rules import tensors_in, written
+from shardplug_debug._places import Place
+from shardplug_debug._trace import layouts_in
+from shardplug_debug._verify import origins
+from shardplug_debug._verify.dense import DenseCall, Part, local, named_tensors, operand_name
+from shardplug_debug._verify.gradients import Tap
+from shardplug_debug._verify.rounding import Precision, are_close, compare
+
+# Besides `empty_like` and its kin, these leave memory as they find it.
+_UNINITIALISED = {"new", "resize_", "resize_as_"}
+_REMEDY = (
+    "A plain value must be the same on every rank. Seed all ranks alike and give them the same "
+    "batch, or join data that differs with shardplug.from_local"
+)
+
+
+class NotCompared(Exception):
+    """Every rank has given up on a call, for the reason in the message."""
+
+
+class Comparison:
+    """One call. Every rank of its group runs the same methods in the same order."""
+
+    def __init__(self, call: Call, place: Place, group: Group, limit: float) -> None:
+        self.op, self.place, self.group, self._limit = op_name(call.func), place, group, limit
+        self._layouts = layouts_in((call.args, call.kwargs))
+        self._outputs: list[str] = []
+        self._served_by: list[str] = []
+        self._tracked = torch.is_grad_enabled()
+        self.tap: Tap | None = None
+
+    def before(self, call: Call, known: origins.Origins) -> None:
+        """Check that the ranks make the same call on the same plain values, and gather the rest."""
+        operands = _operands(call)
+        numbers = {id(x): index for index, x in enumerate(operands)}
+        plain = [x for x in call.plain_inputs() if not (_is_pending(x) or x.is_meta)]
+        values = {f"plain operand {numbers[id(x)]}": local(x) for x in plain}
+        reports = self._meet("", values, lambda: known.of(plain), _numbers(call), _size(operands))
+        self._same_numbers([report[0] for report in reports])
+        origins.forget_ancestors(known.of(plain))
+        self._bytes = max(report[1] for report in reports)
+        self._require_room(self._bytes)
+        self._dense = DenseCall(call, operands, self._tracked)
+        self._inputs = [Part(_gathered(Part.of(x)), layout_of(x)) for x in operands]
+        self.tap = Tap(operands) if any(self._dense.tracked) else None
+
+    def forward(
+        self, call: Call, result: Any, inner: Sequence[Call], start: Callable[[], bool]
+    ) -> None:
+        """Compare the results and the operands after the call. `inner` has the calls that it made.
+
+        If there is a tap, this attaches it, with `start`.
+        """
+        self._outputs, self._served_by = layouts_in(result), _servers(call, inner)
+        operands, results = _operands(call), named_tensors(result, "the result")
+        size = self._bytes + _size([x for x in results.values() if not _is_in(x, operands)])
+        outputs = results | {operand_name(index): x for index, x in enumerate(operands)}
+        sums = self.tap.attach(outputs, start) if self.tap else None
+        sizes, all_sums, obstacles = zip(
+            *self.group.exchange([size, sums, self.tap and self.tap.obstacle]), strict=True
+        )
+        self._require_room(max(sizes))
+        if self.tap and all_sums.count(all_sums[0]) < len(all_sums):
+            obstacles = (*obstacles, "its autograd graph differs between the ranks")
+        if self.tap:
+            self.tap.obstacle = next(filter(None, obstacles), None)
+        self._dense.follow_ties(result)
+        found = {name: Part.of(x) for name, x in outputs.items()}
+        self._judge("forward", lambda: self._forward_flaw(call, outputs, found))
+        # Until the backward pass, a rank keeps only its own part of the operands.
+        self._inputs = [
+            Part(to_local(x, layout) if layout else x, layout)
+            for x, layout in (self._inputs if all_sums[0] is not None else ())
+        ]
+
+    def _forward_flaw(
+        self, call: Call, outputs: dict[str, Tensor], found: dict[str, Part]
+    ) -> str | None:
+        expected = self._dense.run([x for x, _ in self._inputs])
+        if self._dense.drew and not all(part.local.is_cpu for part in found.values()):
+            raise NotCompared("an accelerator draws other random values for a shard")
+        if list(expected) != list(outputs):
+            ours, dense = (_results_in(names) for names in (outputs, expected))
+            return f"it returns {ours}, and dense returns {dense}"
+        for name, x in outputs.items():
+            for fact in ("shape", "dtype", "device"):
+                if (ours := getattr(x, fact)) != (dense := getattr(expected[name], fact)):
+                    return f"{name} has the {fact} {ours}, and dense gives {dense}"
+            if self._tracked and expected[name].requires_grad and not x.requires_grad:
+                return f"{name} does not require a gradient, and in dense it does"
+        if not self._dense.drew_alike():
+            return "it leaves the random generator in another state than the dense op does"
+        func = getattr(call.func, "__name__", "")
+        if func in _UNINITIALISED or re.match(r"(new_)?empty", func):
+            return None
+        for index in _changed_through_aliases(call):
+            del found[operand_name(index)]
+        precision = Precision.of([x for x, _ in found.values()], self._dense.autocast_dtypes)
+        return compare(found, expected, precision, self._inputs, self._dense.run, self._dense.drew)
+
+    def backward(self, roots: Sequence[origins.Origin]) -> None:
+        """Compare the gradients that the tap has heard. `roots` are the origins of the losses."""
+        assert self.tap
+        seeds = self.tap.output_gradients()
+        plain = {f"the gradient of {name}": x for name, (x, layout) in seeds.items() if not layout}
+        reports = self._meet(
+            "the backward pass of ", plain, lambda: roots, list(seeds), self.tap.obstacle
+        )
+        if obstacle := next((obstacle for _, obstacle in reports if obstacle), None):
+            raise NotCompared(obstacle)
+        if any(sorted(names) != sorted(seeds) for names, _ in reports):
+            raise NotCompared("only some ranks got a gradient for its result")
+        names, count = sorted(seeds), len(self._inputs)
+        parts = [*self._inputs, *(seeds[name] for name in names)]
+        inputs = [Part(part.whole(), part.layout) for part in parts]
+        found = {_gradient_name(index): part for index, part in self.tap.gradients().items()}
+
+        def run(values: Sequence[Tensor]) -> dict[str, Tensor]:
+            given = dict(zip(names, values[count:], strict=True))
+            grads = self._dense.gradients(values[:count], given)
+            return {_gradient_name(index): grad for index, grad in grads.items()}
+
+        def flaw() -> str | None:
+            precision = Precision.of([x for x, _ in inputs], self._dense.autocast_dtypes)
+            expected = run([x for x, _ in inputs])
+            return compare(found, expected, precision, inputs, run, self._dense.drew)
+
+        self._judge("backward", flaw)
+
+    def release(self) -> None:
+        """Free the copies, once no backward pass can need them."""
+        self._inputs = []
+        if self.tap:
+            self.tap.release()
+        self.tap = None
+
+    def _judge(self, direction: str, find_flaw: Callable[[], str | None]) -> None:
+        """Raise on every rank if any finds a flaw."""
+        flaw = excuse = None
+        try:
+            flaw = find_flaw()
+        except NotCompared as error:
+            excuse = str(error)
+        except (torch.OutOfMemoryError, MemoryError):
+            excuse = "the dense op ran out of memory"
+        except Exception as error:
+            flaw = f"it succeeds, and the dense op raises {type(error).__name__}: {error}"
+        state = self._dense.random_state() if self._dense.drew else None
+        flaws, excuses, states = zip(*self.group.exchange([flaw, excuse, state]), strict=True)
+        if states.count(states[0]) < len(states):
+            raise NotCompared("it draws random values, and the ranks' generators differ")
+        if ranks := [rank for rank, flaw in zip(self.group.ranks, flaws, strict=True) if flaw]:
+            others = f" (and on rank{'s' * (len(ranks) > 2)} {str(ranks[1:])[1:-1]})"
+            raise VerificationError(
+                f"{self.op} differs from dense torch in the {direction} pass\n"
+                f"{self.place.quoted()}\n"
+                + "".join(f"  {line}\n" for line in self._served_by)
+                + f"  operands: {'; '.join(self._layouts)}\n"
+                f"  results: {'; '.join(self._outputs) or 'no tensor'}\n"
+                f"On rank {ranks[0]}{others * (len(ranks) > 1)}, {next(filter(None, flaws))}"
+            )
+        if any(excuses):
+            raise NotCompared(next(filter(None, excuses)))
+
+    def _meet(
+        self,
+        stage: str,
+        plain: dict[str, Tensor],
+        sources: Callable[[], Sequence[origins.Origin]],
+        *facts: Any,
+    ) -> list[Any]:
+        """Every rank's `facts`. Raises unless all are at this call, with the same plain values."""
+        plain = {name: x.to_dense() for name, x in plain.items()}
+        digests = {name: checksum(x) for name, x in plain.items()}
+        step = stage + re.sub(r" at 0x\w+", "", self.op)
+        cuts = [text for text in self._layouts if not text.endswith("]")]
+        reports = self.group.exchange([[step, cuts], str(self.place), digests, facts])
+        for rank, report in zip(self.group.ranks, reports, strict=True):
+            if report[0] != reports[0][0]:
+                ours, theirs = (
+                    f"{x[0][0]} on {'; '.join(x[0][1])} at {x[1]}" for x in (reports[0], report)
+                )
+                self.group.give_up(
+                    f"the ranks are out of step: rank {self.group.ranks[0]} is in {ours}, but rank "
+                    f"{rank} is in {theirs}. Every rank must make the same calls on sharded "
+                    "tensors. For work on one rank, use local_tensor()"
+                )
+        for name in reports[0][2]:
+            texts = [report[2].get(name) for report in reports]
+            if all(texts) and len(set(texts)) > 1 and (how := self._unequal(plain[name], texts)):
+                raise self._drifted(stage, f"{name} {how}", origins.explain(self.group, sources()))
+        return [report[3] for report in reports]
+
+    def _unequal(self, x: Tensor, digests: Sequence[str]) -> str | None:
+        """How a plain tensor with different checksums differs, or None if rounding explains it."""
+        forms, first = [text.partition(" with ")[0] for text in digests], self.group.ranks[0]
+        for rank, form in zip(self.group.ranks, forms, strict=True):
+            if form != forms[0]:
+                return f"is {forms[0]} on rank {first}, and {form} on rank {rank}"
+        kind = x.device.type
+        casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        precision = Precision.of([x], [torch.get_autocast_dtype(kind)] if casting else [])
+        close = self.group.exchange(are_close(x, self.group.broadcast(x, 0), precision))
+        if all(close):
+            return None
+        return (
+            f"({forms[0]}) differs between ranks {first} and {self.group.ranks[close.index(False)]}"
+        )
+
+    def _same_numbers(self, numbers: Sequence[list[str]]) -> None:
+        for rank, theirs in zip(self.group.ranks, numbers, strict=True):
+            ours = numbers[0]
+            if len(ours) != len(theirs) or not all(map(_is_same_number, ours, theirs)):
+                first = self.group.ranks[0]
+                shown = [", ".join(each[:8]) or "none" for each in (ours, theirs)]
+                how = f"its numbers are {shown[0]} on rank {first}, and {shown[1]} on rank {rank}"
+                raise self._drifted("", how, "")
+
+    def _drifted(self, stage: str, how: str, origin: str) -> MismatchError:
+        return MismatchError(
+            f"plain values differ between the ranks\n{origin}"
+            f"They reach {stage}{self.op}, where {how}\n{self.place.quoted()}\n{_REMEDY}"
+        )
+
+    def _require_room(self, size: int) -> None:
+        if size > self._limit:
+            raise NotCompared(f"too large: its tensors take over {format_bytes(int(self._limit))}")
+
+
+def _operands(call: Call) -> list[Tensor]:
+    """The call's tensors, each once."""
+    return list({id(x): x for x in tensors_in((call.args, call.kwargs))}.values())
+
+
+def _is_in(x: Tensor, tensors: Sequence[Tensor]) -> bool:
+    return any(x is other for other in tensors)
+
+
+def _is_pending(x: Tensor) -> bool:
+    return isinstance(x, PartialTensor) and x.is_pending
+
+
+def _size(tensors: Sequence[Tensor]) -> int:
+    return sum(x.numel() * x.dtype.itemsize for x in tensors)
+
+
+def _gathered(part: Part) -> Tensor:
+    """A copy of the whole, which the call cannot change."""
+    return part.whole() if part.layout else part.local.clone()
+
+
+def _gradient_name(index: int) -> str:
+    return f"the gradient of operand {index}"
+
+
+def _results_in(outputs: dict[str, Tensor]) -> str:
+    names = [name.removeprefix("the ") for name in outputs if name.startswith("the result")]
+    return ", ".join(names) or "no value"
+
+
+def _changed_through_aliases(call: Call) -> Iterator[int]:
+    """The operands that share memory with one that is written. Their dense copies do not."""
+    changed = [*written(call.func, call.args, call.kwargs), *tensors_in(call.kwargs.get("out"))]
+    for index, x in enumerate(_operands(call) if changed else ()):
+        shared = (torch._C._is_alias_of(local(x), local(other)) for other in changed)  # type: ignore[attr-defined]
+        if not _is_in(x, changed) and any(shared):
+            yield index
+
+
+def _numbers(call: Call) -> list[str]:
+    """The Python numbers in the arguments, but not a device's index, which may differ by rank."""
+
+    def walk(value: Any) -> Iterator[str]:
+        if isinstance(value, int | float | complex):
+            yield str(complex(value) if isinstance(value, complex) else value + 0)
+        elif isinstance(value, slice):
+            yield from walk((value.start, value.stop, value.step))
+        elif isinstance(value, list | tuple):
+            for item in value:
+                yield from walk(item)
+
+    if call.func in (Tensor.to, Tensor.cuda, Tensor.xpu):
+        return []
+    return list(walk([call.args, [x for name, x in call.kwargs.items() if name != "device"]]))
+
+
+def _is_same_number(one: str, other: str) -> bool:
+    if one == other or one.lstrip("-").isdecimal():
+        return one == other
+    return cmath.isclose(complex(one), complex(other), rel_tol=1e-5)
+
+
+def _servers(call: Call, inner: Sequence[Call]) -> list[str]:
+    """Who served the call, and any plugin that is not bundled and served a part of it."""
+    lines: list[str] = []
+    for each in (call, *inner):
+        if (server := each.served_by) is not None:
+            plugin = op_table().plugins.get(server.plugin)
+            who = f"the plugin {server.plugin!r} ({server.source})"
+            if not lines:
+                lines.append(f"served by {who}")
+            elif not (plugin and plugin.bundled):
+                lines.append(f"which called {op_name(each.func)}, served by {who}")
+        elif each.fell_back and not lines:
+            lines.append("served by the fallback, which gathers the operands")
+    return list(dict.fromkeys(lines)) or ["served by shardplug's core"]

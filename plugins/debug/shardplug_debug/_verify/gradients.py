@@ -1,0 +1,166 @@
+"""Listens to the gradients that enter and leave one call's part of the program's autograd graph.
+
+It adds only hooks, and no node, so that the program's gradients keep every bit.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplug import Group, layout_of
+from shardplug_debug._verify.dense import Part, as_local, local, unnoticed
+
+_Edge = tuple[Any, int]  # a node, and which of its inputs
+_autograd: Any = torch._C._autograd
+backward_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward pass
+_KEY = "shardplug.verify"
+
+
+def _edge(x: Tensor) -> _Edge | None:
+    with as_local():
+        if not x.requires_grad or x.is_inference():
+            return None
+        with torch.enable_grad():
+            edge = torch.autograd.graph.get_gradient_edge(x)
+        return edge.node, edge.output_nr
+
+
+def in_tapped_node() -> bool:
+    """Whether the backward function of some call's implementation is running."""
+    node: Any = torch._C._current_autograd_node()
+    return node is not None and any(tap.running for tap in node.metadata.get(_KEY, ()))
+
+
+class Tap:
+    """Made before a call, and attached after it. Its nodes refer to it, and so it not to them."""
+
+    def __init__(self, operands: Sequence[Tensor]) -> None:
+        self.obstacle: str | None = None
+        """Why what it hears would not be the call's whole gradient."""
+        self.running = False
+        self.seeds: dict[str, Part] = {}
+        """The gradient of each output, as the backward pass brought it."""
+        self._inputs = {edge: at for at, x in enumerate(operands) if (edge := _edge(x))}
+        self._forms = [(layout_of(x), x.shape, x.dtype, x.device) for x in operands]
+        self._first_node = _autograd._get_sequence_nr()
+        #: For each operand and, if they are terms of a sum, their group: the gradients so far.
+        self._grads: dict[tuple[int, Group | None], Tensor | None] = {}
+        self._inner: dict[str, Tensor] = {}  # what an output gets from the call's other outputs
+        self._views: list[tuple[Tensor, int]] = []
+        self._unwanted: set[int] = set()
+
+    def attach(self, outputs: Mapping[str, Tensor], start: Callable[[], bool]) -> list[Any] | None:
+        """Hook the call's nodes. Each first calls `start`, which says whether to listen.
+
+        Returns the sums that `gradients` will take, or None if the call made no node.
+        """
+        ends: dict[_Edge, tuple[str, Any]] = {}
+        for name, x in outputs.items():
+            with as_local():
+                edge = _edge(x) if x.grad_fn else None
+                if edge and edge not in self._inputs and edge not in ends:
+                    ends[edge] = name, layout_of(x)
+                    if x._is_view():
+                        self._views.append((x.detach(), x._version))
+        nodes = list(dict.fromkeys(node for node, _ in ends))
+        seen = set(nodes)
+        for node in nodes:  # it grows
+            taps = node.metadata.setdefault(_KEY, [])
+            if node._sequence_nr() < self._first_node:
+                # Autocast's cache does this, and so does a write to a view.
+                self.obstacle = "it writes to a view, or shares autograd nodes with another call"
+                for other in taps:
+                    other.obstacle = other.obstacle or self.obstacle
+                continue
+            routes = {}
+            for at, edge in enumerate(node.next_functions):
+                if (route := self._route(edge)) is not None:
+                    routes[at] = route
+                    self._grads[route] = None
+                elif edge[0] is not None and not hasattr(edge[0], "variable"):
+                    if edge in ends:
+                        routes[at] = ends[edge][0]
+                    if edge[0] not in seen:
+                        seen.add(edge[0])
+                        nodes.append(edge[0])
+            taps.append(self)
+            own = {at: end for (other, at), end in ends.items() if other is node}
+            node.register_prehook(partial(self._before, start, own))
+            node.register_hook(partial(self._after, routes))
+        return sorted((at, group.size) for at, group in self._grads if group) if nodes else None
+
+    def _route(self, edge: _Edge) -> Any:
+        """The key in `_grads` of an edge that leads to an operand."""
+        # Several calls may send their terms to one node, which then sums them over the ranks.
+        group = None if edge in self._inputs else getattr(edge[0], "shardplug_sums_over", None)
+        index = self._inputs.get(edge[0].next_functions[0] if group else edge)
+        return None if index is None else (index, group)
+
+    def _before(self, start: Callable[[], bool], own: Mapping[int, Any], grads: Any) -> None:
+        if start():
+            self.running = True
+            with unnoticed():
+                for at, (name, layout) in own.items():
+                    if grads[at] is not None:
+                        self.seeds[name] = Part(_copy(grads[at]), layout)
+
+    def _after(self, routes: Mapping[int, Any], grads: Any, _: Any) -> None:
+        if self.running:
+            self.running = False
+            with unnoticed():
+                for at, route in routes.items():
+                    if grads[at] is not None:
+                        sums: Any = self._inner if isinstance(route, str) else self._grads
+                        old, new = sums.get(route), _copy(grads[at])
+                        sums[route] = new if old is None else old + new
+
+    def begin(self) -> None:
+        """Forget the last backward pass, and see which gradients the running one will compute."""
+        self.seeds, self._inner, self._grads = {}, {}, dict.fromkeys(self._grads)
+        if any(view._version != version for view, version in self._views):
+            self.obstacle = self.obstacle or "its result is a view that was later written in place"
+        # An operand that no edge reaches gets no gradient, which must be compared too.
+        reached = {index for index, _ in self._grads}
+        self._unwanted = {
+            at for (node, _), at in self._inputs.items() if at in reached and not _is_due(node)
+        }
+
+    def output_gradients(self) -> dict[str, Part]:
+        """What the rest of the program sent to each output."""
+        return {
+            name: Part(x - self._inner[name] if name in self._inner else x, layout)
+            for name, (x, layout) in self.seeds.items()
+        }
+
+    def gradients(self) -> dict[int, Part]:
+        """The gradient that the call gave each operand. It takes the sums over the ranks."""
+        totals = {}
+        for index in self._inputs.values():
+            layout, shape, dtype, device = self._forms[index]
+            zeros = partial(torch.zeros, layout.local_shape if layout else shape, dtype=dtype)
+            totals[index] = Part(zeros(device=device), layout)
+        for index, group in sorted(self._grads, key=lambda k: (k[0], (k[1] and k[1].ranks) or ())):
+            total, grad = totals[index].local, self._grads[index, group]
+            grad = torch.zeros_like(total) if grad is None else grad.contiguous()
+            total += group.all_reduce(grad) if group else grad
+        return {index: part for index, part in totals.items() if index not in self._unwanted}
+
+    def release(self) -> None:
+        """Let go of all tensors. The program may keep the graph's nodes for long."""
+        self.seeds, self._inner, self._grads, self._inputs, self._views = {}, {}, {}, {}, []
+
+
+def _copy(grad: Tensor) -> Tensor:
+    """The engine and the program's hooks may write to a gradient later."""
+    return local(grad).to_dense().resolve_conj().clone()
+
+
+def _is_due(node: Any) -> bool:
+    """Whether the running backward pass needs a node's gradient. It may not, given `inputs=`."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its answer for a leaf whose gradient `autograd.grad` returns
+        return True
