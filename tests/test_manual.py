@@ -21,6 +21,7 @@ SIMPLE = ["concepts.md", "training.md", "compiling.md", "clusters.md", "drift.md
 RUN_BY = {
     "README.md": "test_manual.py::test_the_readme",
     "checkpoints.md": "checkpoint/test_export.py::test_the_examples_in_the_docs",
+    "collectives.md": "test_differentiable.py::test_expert_routing_in_the_manual",
     "debugging.md": "authors/test_seeing.py::test_the_page_prints_what_it_shows",
     "interop.md": "interop/test_dcp.py::test_the_examples_in_the_docs",
     "migrating.md": "authors/test_migrating.py::test_the_code_runs",

@@ -44,7 +44,7 @@ else:
 
     def __getattr__(name: str) -> object:
         # `from shardplug import settings` asks here before it looks for the submodule.
-        if name in ("cli", "errors", "hookspecs", "rules", "settings", "testing"):
+        if name in ("cli", "collectives", "errors", "hookspecs", "rules", "settings", "testing"):
             return import_module(f"shardplug.{name}")
         if name in _WITHOUT_TORCH:
             return getattr(import_module(_WITHOUT_TORCH[name]), name)

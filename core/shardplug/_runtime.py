@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardplug import settings
+from shardplug import _torch, settings
 from shardplug._collectives.group import Group
 from shardplug._collectives.rendezvous import rendezvous
 from shardplug._drift.checks import SpotChecks
@@ -35,14 +35,18 @@ def init() -> None:
     if dist.is_nccl_available() and torch.cuda.device_count() >= ranks_here:
         backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-    # Longer than our own limit, whose error says more. Starting up gets at least a minute.
-    timeout = timedelta(seconds=settings.timeout() + 60)
+    timeout = _backend_timeout()
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         store, rank, size = next(rendezvous("env://", timeout=timeout))
     else:
         store, rank, size = dist.HashStore(), 0, 1
     dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
     atexit.register(_leave)
+
+
+def _backend_timeout() -> timedelta:
+    """Longer than our own limit, whose error says more. Starting up gets at least a minute."""
+    return timedelta(seconds=settings.timeout() + 60)
 
 
 def group_of(process_group: dist.ProcessGroup | DeviceMesh | Group | None = None) -> Group:
@@ -69,6 +73,27 @@ def group_of(process_group: dist.ProcessGroup | DeviceMesh | Group | None = None
         # Exit handlers may still communicate, so it does not run with them.
         weakref.finalize(process_group, _release, group).atexit = False
     return _groups[process_group]
+
+
+def subgroup(group: Group, parts: tuple[tuple[int, ...], ...]) -> Group:
+    """The Group of this rank's part of `group`, which all its ranks first ask for together."""
+    if parts not in group._subgroups:
+        mine = next(part for part in parts if group.rank in part)
+        with _torch.without_modes():
+            with group.agreeing("subgroup") as facts:
+                facts["the parts"] = parts
+                if dist.group.WORLD.bound_device_id and group.size < dist.get_world_size():  # type: ignore[union-attr]
+                    raise NotImplementedError(
+                        "once init_process_group has a device_id, NCCL needs every rank of the job "
+                        "to make a group. Leave device_id out, or use a DeviceMesh"
+                    )
+            if len(mine) == group.size:
+                return group._subgroups.setdefault(parts, group)
+            name = f"shardplug {group.exchange(secrets.token_hex(8))[mine[0]]}"
+            ranks, backend = [group.ranks[at] for at in mine], dist.get_backend(group.process_group)
+            made = _torch.new_group(ranks, name, backend=backend, timeout=_backend_timeout())
+            group._subgroups[parts] = group_of(made)
+    return group._subgroups[parts]
 
 
 def groups_in_use() -> dict[dist.ProcessGroup, Group]:
@@ -123,7 +148,8 @@ def _forget_destroyed() -> None:
         try:
             dist.get_backend(process_group)
         except ValueError:
-            _release(_groups.pop(process_group))
+            if group := _groups.pop(process_group, None):  # or it went with its parent
+                _release(group)
 
 
 def _release(group: Group) -> None:
@@ -134,6 +160,12 @@ def _release(group: Group) -> None:
         group.transport.close()
         group.transport = group._native  # a plugin's transport may refer to the process group
         caches.clear()
+        while group._subgroups:
+            part = group._subgroups.popitem()[1]
+            if part is not group and not part.health.broken:
+                _release(part)
+                with contextlib.suppress(ValueError, CollectiveError):  # it is destroyed already
+                    dist.destroy_process_group(part.process_group)
 
 
 def _leave() -> None:

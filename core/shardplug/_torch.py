@@ -31,6 +31,8 @@ wrap_dim: Callable[[int, int], int] = canonicalize_dim  # with the dense error f
 _in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
 # It grows with each backward pass, and is -1 outside one.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
+# Whether the current backward pass reaches a node of the graph.
+will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 TensorBase: Any = torch._C.TensorBase
 # Some gradients, such as that of `sgn`, are zeros that have no memory.
 is_lazy_zeros: Callable[[Tensor], bool] = TensorBase._is_zerotensor
@@ -118,6 +120,22 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 def keep_in_order(library: Any, op: Any) -> None:
     """Make an op an effect, which compilers run once and in the program's order."""
     library._register_effectful_op(op, EffectType.ORDERED)
+
+
+def new_group(ranks: list[int], name: str, **options: Any) -> Any:
+    """A process group that only its own ranks make, who meet in the store under `name`.
+
+    Torch would derive the name from the number of groups that a process has. That may differ
+    between the ranks, and it comes round again once a group is destroyed.
+    """
+    if ranks != sorted(ranks):  # a torch that lacks this option never has such a list
+        options["sort_ranks"] = False
+    c10d: Any = torch.distributed.distributed_c10d
+    original, c10d._process_group_name = c10d._process_group_name, lambda *_, **__: name
+    try:
+        return c10d.new_group(ranks, use_local_synchronization=True, **options)
+    finally:
+        c10d._process_group_name = original
 
 
 def parameter_ids(root: torch.nn.Module) -> set[int]:

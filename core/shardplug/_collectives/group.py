@@ -105,7 +105,8 @@ class Group(Ranks):
         """
         self.health.record(error)
         for subgroup in self._subgroups.values():  # a peer may be waiting in one of those
-            subgroup.report_error(error)
+            if subgroup is not self:
+                subgroup.report_error(error)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum a contiguous tensor over the ranks, in place."""

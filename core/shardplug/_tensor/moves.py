@@ -61,11 +61,12 @@ def refuse_transforms() -> None:
         )
 
 
-def _move(x: Tensor, group: Group, forward: _Function, backward: _Function) -> Tensor:
+def move(x: Tensor, group: Group, forward: _Function, backward: _Function) -> Tensor:
+    """`forward(x)`, as one node of the graph, whose gradient is `backward(grad)`."""
     refuse_transforms()
     if _torch.mode_may_replay() and not _torch.is_traced(x):
         with _torch.without_dispatch_modes():  # the mode must not keep buffers that a move writes
-            return _move(x, group, forward, backward)
+            return move(x, group, forward, backward)
     if not (x.requires_grad and torch.is_grad_enabled()):
         return forward(x)
     out = Move.apply(x, forward, backward)
@@ -83,12 +84,12 @@ def _spot_checked(grad: Tensor, group: Group) -> Tensor:
 
 def sum_gradient(x: Tensor, group: Group) -> Tensor:
     """An alias of a plain tensor, for work that differs by rank. Its gradient is all-reduced."""
-    return _move(x, group, Tensor.detach, lambda grad: all_reduce(grad, group))
+    return move(x, group, Tensor.detach, lambda grad: all_reduce(grad, group))
 
 
 def all_reduce(x: Tensor, group: Group) -> Tensor:
     """The sum of the ranks' terms, as a new tensor."""
-    return _move(
+    return move(
         x,
         group,
         lambda x: ops.all_reduce(x, group._name),
@@ -98,18 +99,18 @@ def all_reduce(x: Tensor, group: Group) -> Tensor:
 
 def mark_partial(x: Tensor, group: Group) -> Tensor:
     """Record an all-reduce in the graph, but leave the data to be summed later, in place."""
-    return _move(
+    return move(
         x, group, Tensor.detach, lambda grad: sum_gradient(_spot_checked(grad, group), group)
     )
 
 
 def to_partial(x: Tensor, group: Group) -> Tensor:
     """Terms that sum to a plain tensor: itself on the first rank, and zeros on the others."""
-    return _move(
+    return move(
         x,
         group,
         torch.zeros_like if group.rank else Tensor.clone,
-        lambda grad: _move(grad, group, Tensor.detach, lambda second: to_partial(second, group)),
+        lambda grad: move(grad, group, Tensor.detach, lambda second: to_partial(second, group)),
     )
 
 
@@ -122,7 +123,7 @@ def take_local(x: Tensor, layout: Layout) -> Tensor:
             piece.copy_(box.of(whole))
         return local
 
-    return _move(x, layout.group, forward, lambda grad: all_gather(grad, layout))
+    return move(x, layout.group, forward, lambda grad: all_gather(grad, layout))
 
 
 def all_gather(x: Tensor, layout: Layout) -> Tensor:
@@ -140,7 +141,7 @@ def all_gather(x: Tensor, layout: Layout) -> Tensor:
         return whole
 
     group = layout.group
-    return _move(x, group, forward, lambda grad: take_local(_spot_checked(grad, group), layout))
+    return move(x, group, forward, lambda grad: take_local(_spot_checked(grad, group), layout))
 
 
 def reduce_scatter(x: Tensor, layout: Layout) -> Tensor:
@@ -154,7 +155,7 @@ def reduce_scatter(x: Tensor, layout: Layout) -> Tensor:
         _unpack(flat, list(layout.pieces(local).values()))
         return local
 
-    return _move(x, layout.group, forward, lambda grad: all_gather(grad, layout))
+    return move(x, layout.group, forward, lambda grad: all_gather(grad, layout))
 
 
 def redistribute(x: Tensor, source: Layout, target: Layout) -> Tensor:
@@ -174,7 +175,7 @@ def redistribute(x: Tensor, source: Layout, target: Layout) -> Tensor:
             _unpack(group.all_to_all(flat, sizes, out_sizes), arriving)
         return new
 
-    return _move(x, group, forward, lambda grad: redistribute(grad, target, source))
+    return move(x, group, forward, lambda grad: redistribute(grad, target, source))
 
 
 def in_memory_order(local: Tensor, layout: Layout) -> Tensor:
