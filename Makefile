@@ -13,7 +13,7 @@ OTHER := build/other-torch
 # These start whole jobs, install packages or compile, which would take `make test` past ten minutes.
 SLOW := $(addprefix tests/,authors/test_check.py authors/test_tutorial.py checkpoint/test_interruptions.py \
 	cli/test_restarts.py cli/test_run.py drift/test_trainer.py hosts kit/test_pool.py opinfo \
-	shm/test_jobs.py tensor/test_compile_module.py transformers/test_commands.py verify/test_jobs.py \
+	packaging/test_ring.py shm/test_jobs.py tensor/test_compile_module.py transformers/test_commands.py verify/test_jobs.py \
 	authors/test_check_sharders_and_transports.py)
 
 test: $(READY)
@@ -37,6 +37,8 @@ check: $(READY)
 	for plugin in sharders shm recsys transformers; do $(BIN)/shardplug check $$plugin --strict || exit; done
 	$(BIN)/pip install -qU --no-deps --no-build-isolation --target $(VENV)/example plugins/example
 	PYTHONPATH=$(VENV)/example $(BIN)/shardplug check example --strict
+	$(BIN)/pip install -qU --no-deps --no-build-isolation --target $(VENV)/ring plugins/ring
+	PYTHONPATH=$(VENV)/ring $(BIN)/shardplug check ring --strict
 
 opinfo: $(READY)
 	$(BIN)/python -m tests.opinfo $(ARGS)
@@ -69,7 +71,7 @@ lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	PYTHONPATH=plugins/example $(BIN)/lint-imports --no-logo
+	PYTHONPATH=plugins/example:plugins/ring $(BIN)/lint-imports --no-logo
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only

@@ -27,6 +27,7 @@ RUNS = {
     "shortcuts": (ON_RANKS, "shortcuts.py"),
     "checks": (ON_RANKS, "checks.py"),
     "embedding": (ON_RANKS, "embedding.py"),
+    "ring": (ON_RANKS, "ring.py"),
     "bfloat16": (ON_RANKS, "decode.py --dtype bfloat16 --rounds 5"),
     "smollm2": (ON_RANKS, "decode.py --model HuggingFaceTB/SmolLM2-135M-Instruct --rounds 5"),
     "checkpoints": (ON_RANKS, "checkpoints.py"),

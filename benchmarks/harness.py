@@ -1,7 +1,10 @@
 """Contenders take turns, so that a busy machine slows all of them alike."""
 
 import argparse
+import ctypes
+import gc
 import json
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -46,6 +49,19 @@ def seconds(work: Callable[[], object], calls: int = 1) -> float:
     for _ in range(calls):
         work()
     return (time.perf_counter() - start) / calls
+
+
+def megabytes(field: str) -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024 / 1e6
+
+
+def restart_peak() -> float:
+    """Hand free memory back, so that the peak starts again from what is in use. Returns that."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return megabytes("VmRSS")
 
 
 def take_turns(

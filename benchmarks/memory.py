@@ -6,20 +6,16 @@ Each sample starts new processes, as a peak depends on all that a process has do
 """
 
 import argparse
-import ctypes
-import gc
-import re
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import harness
 import llama
 import training
 import transformers
-from harness import OURS
+from harness import OURS, megabytes, restart_peak
 
 import shardplug
 from shardplug_transformers import from_pretrained
@@ -31,19 +27,6 @@ WORKS = {
     "bfloat16": ("loading SmolLM2 in bfloat16", [OURS, DENSE]),
     "training": ("training", [OURS, DTENSOR, DENSE]),
 }
-
-
-def megabytes(field: str) -> float:
-    status = Path("/proc/self/status").read_text()
-    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024 / 1e6
-
-
-def restart_peak() -> float:
-    """Hand free memory back, so that the peak starts again from what is in use. Returns that."""
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    return megabytes("VmRSS")
 
 
 def load(contender: str, dtype: str) -> Any:

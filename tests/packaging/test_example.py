@@ -15,17 +15,20 @@ from torch import nn
 import shardplug
 from shardplug.testing import RankPool, assert_collectives, assert_equals_dense
 
-EXAMPLE = Path(__file__).parents[2] / "plugins" / "example"
+PLUGINS = Path(__file__).parents[2] / "plugins"
+
+
+def install(name, target):
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
+    subprocess.run(
+        [*pip, "--no-build-isolation", "--target", target, PLUGINS / name], check=True, timeout=300
+    )
+    return str(target)
 
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    target = tmp_path_factory.mktemp("site")
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
-    subprocess.run(
-        [*pip, "--no-build-isolation", "--target", target, EXAMPLE], check=True, timeout=300
-    )
-    return str(target)
+    return install("example", tmp_path_factory.mktemp("site"))
 
 
 @pytest.fixture(scope="module", params=[1, 3])
