@@ -29,7 +29,8 @@ test-torch:
 	$(OTHER)/bin/pip install --disable-pip-version-check --quiet --upgrade -c $(OTHER)/constraints.txt \
 		'$(TORCH)' -e ".[dev]" -e plugins/transformers
 	$(OTHER)/bin/shardplug doctor
-	$(OTHER)/bin/pytest $(or $(ARGS),$(addprefix tests/,tensor ops opinfo sharding sharders drift interop))
+	$(OTHER)/bin/pytest $(or $(ARGS),$(addprefix tests/,tensor ops opinfo sharding sharders drift interop \
+		test_differentiable.py))
 
 # Our own ops, sharders and transport against torch. It takes minutes, so `make test` leaves it out.
 check: $(READY)

@@ -21,7 +21,8 @@ from shardplug import collectives
 sys.path.append(str(Path(__file__).parents[1] / "plugins" / "ring"))
 import shardplug_ring
 
-NO_OVERLAP, GATHERED, MASKED = f"{OURS}, no overlap", "the bundled op", "the bundled op, by mask"
+NO_OVERLAP = f"{OURS}, no overlap"
+GATHERING, BY_HEADS = "the bundled op, gathering the keys", "the bundled op, splitting the heads"
 
 
 def shift_at_once(*args: object, **kwargs: object) -> SimpleNamespace:
@@ -31,12 +32,16 @@ def shift_at_once(*args: object, **kwargs: object) -> SimpleNamespace:
 
 def turn(contender: str, inputs: list[torch.Tensor], measure: str) -> object:
     """One step's time in ms, its peak memory in MB, or its results."""
-    length = inputs[0].shape[-2]
+    query, key, value = inputs
+    mask = torch.ones(2 * [query.shape[-2]], dtype=torch.bool).tril()
 
     def step() -> tuple[torch.Tensor, ...]:
-        # Given a mask, the bundled op keeps the queries split. Given `is_causal`, it cannot.
-        mask = torch.ones(length, length, dtype=torch.bool).tril() if contender == MASKED else None
-        out = F.scaled_dot_product_attention(*inputs, mask, is_causal=mask is None)
+        if contender == GATHERING:  # it keeps the queries split only if it is given a mask
+            whole = map(shardplug.full_tensor, (key, value))
+            out = F.scaled_dot_product_attention(query, *whole, mask)
+        else:
+            out = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        assert shardplug.layout_of(out).dim == (1 if contender == BY_HEADS else 2)
         return out, *torch.autograd.grad(out.square().sum(), inputs)
 
     with ExitStack() as stack:
@@ -66,8 +71,8 @@ def main() -> None:
     zigzag = shardplug.ChunkShardingSpec(2, [*ranks, *ranks[::-1]])  # it evens out the causal work
     torch.manual_seed(0)
     inputs = [shardplug.randn(zigzag, 1, 8, args.length, 64, requires_grad=True) for _ in range(3)]
-    contenders = [OURS, NO_OVERLAP, GATHERED, MASKED]
-    expected = turn(GATHERED, inputs, "results")
+    contenders = [OURS, NO_OVERLAP, GATHERING, BY_HEADS]
+    expected = turn(BY_HEADS, inputs, "results")
     for name in contenders:
         torch.testing.assert_close(turn(name, inputs, "results"), expected, rtol=1e-3, atol=1e-3)
     results = []

@@ -2,19 +2,21 @@
 
 import functools
 import itertools
+import re
 import types
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from tests.test_collectives import both, group_on
-from tests.test_manual import ROOT, run
 from torch.utils.checkpoint import checkpoint
 
 import shardplug
 from shardplug import ChunkShardingSpec, Layout, Split, collectives, reshard
 from shardplug.errors import CollectiveError, MismatchError
 
+PAGE = (Path(__file__).parents[1] / "docs/collectives.md").read_text()
 ROWS = [3, 0, 2]
 SENT = [[1, 2, 0], [0, 0, 0], [1, 0, 1]]
 
@@ -120,6 +122,18 @@ def test_trace_and_the_count_see_both_passes():
         ("shift", [("all_to_all", 48)]),
         ("Tensor.backward", [("all_to_all", 48), ("reduce_scatter", 48)]),
     ]
+
+
+@pytest.mark.ranks(2)
+def test_sharded_work_and_its_spot_checks_between_a_start_and_its_wait():
+    group, x = shardplug.group_of(), torch.arange(4.0, requires_grad=True)
+    rows = Layout([4], 0, Split.even(4, group))
+    pending = collectives.start_shift(shardplug.to_local(x, rows), group, check=False)
+    with shardplug.count_collectives() as count:
+        total = (reshard(x, rows) * x).sum()
+    assert count.checks and count.calls
+    out = shardplug.from_layout(pending.wait(), rows) * total
+    assert_same_gradients(out, x.roll(2) * x.dot(x), [x])
 
 
 @pytest.mark.ranks(2)
@@ -299,9 +313,11 @@ def test_an_error_in_an_op_reaches_a_peer_that_waits_in_a_subgroup():
     dist.barrier()
 
 
-@functools.cache
 def manual():
-    return run("docs/collectives.md")
+    """Run the page's examples, and return them as a module."""
+    module = types.ModuleType("manual")
+    exec("".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)), vars(module))
+    return module
 
 
 def assert_same_gradients(out, dense, inputs):
@@ -318,9 +334,9 @@ def test_expert_routing_in_the_manual():
         torch.randn(4, 3, 3, requires_grad=True),
     )
     rows = Layout(tokens.shape, 0, Split([(2, 0), (4, 3), (1, 1)], group))
-    one_each = ChunkShardingSpec(0, group.ranks)
+    route, one_each = manual().route, ChunkShardingSpec(0, group.ranks)
     for choices in torch.tensor([[3, 0, 2, 2, 0, 3, 1], [2] * 7]):
-        out = manual().route(reshard(tokens, rows), reshard(experts, one_each), choices)
+        out = route(reshard(tokens, rows), reshard(experts, one_each), choices)
         dense = torch.einsum("ti,tio->to", tokens, experts[choices])
         assert_same_gradients(out, dense, [tokens, experts])
 
@@ -338,15 +354,15 @@ def blocks(rows, columns):
 @pytest.mark.ranks(4)
 def test_summa_in_the_manual_as_an_op():
     rows, inner, columns = (3, 2), (1, 3), (2, 4)
+    summa = manual().summa
 
     @shardplug.sharded_op(torch.mm)
     def mm(input, mat2):
         group = shardplug.layout_of(input).group
-        block = manual().summa(input.local_tensor(), mat2.local_tensor(), group)
+        block = summa(input.local_tensor(), mat2.local_tensor(), group)
         return shardplug.from_layout(block, Layout.of(blocks(rows, columns), (5, 6), group))
 
     shardplug.register_plugin(types.SimpleNamespace(mm=mm), "summa")
-    manual()  # its own examples communicate
     a, b = torch.randn(5, 4, requires_grad=True), torch.randn(4, 6, requires_grad=True)
     for _ in range(2):  # the first call makes the subgroups
         operands = reshard(a, blocks(rows, inner)), reshard(b, blocks(inner, columns))
@@ -357,6 +373,5 @@ def test_summa_in_the_manual_as_an_op():
 
 
 def test_the_manual_names_every_function():
-    page = (ROOT / "docs/collectives.md").read_text()
     names = {name.removeprefix("start_") for name in collectives.__all__}
-    assert [name for name in names if f"`{name}" not in page] == []
+    assert [name for name in names if f"`{name}" not in PAGE] == []

@@ -89,6 +89,21 @@ def test_other_collectives_and_dropped_handles_in_between(transport):
 
 
 @pytest.mark.ranks(2)
+def test_an_observer_of_a_start_may_communicate():
+    group, sums = shardplug.group_of(), []
+
+    class Summing(shardplug.Observer):
+        def collective(self, group, kind, nbytes):
+            if kind == "all_gather":
+                sums.append(group.all_reduce(torch.tensor(nbytes)).item())
+
+    time.sleep(0.05 * group.rank)
+    with Summing():
+        assert group.start_all_gather(torch.ones(1)).wait().tolist() == [1, 1]
+    assert sums == [8]
+
+
+@pytest.mark.ranks(2)
 def test_a_traced_graph_holds_a_started_collective():
     group = shardplug.group_of()
     graph = make_fx(lambda x: group.start_all_gather(x).wait() + 1)(torch.zeros(1))

@@ -125,8 +125,8 @@ def keep_in_order(library: Any, op: Any) -> None:
 def new_group(ranks: list[int], name: str, **options: Any) -> Any:
     """A process group that only its own ranks make, who meet in the store under `name`.
 
-    Torch would derive the name from the number of groups that a process has. That may differ
-    between the ranks, and it comes round again once a group is destroyed.
+    Torch would derive the name from this process's count of groups, which may differ between the
+    ranks. From torch 2.14 on it would also raise that count, and so upset later calls on all ranks.
     """
     if ranks != sorted(ranks):  # a torch that lacks this option never has such a list
         options["sort_ranks"] = False

@@ -182,7 +182,7 @@ def _both_forms(
     def start(*args: _P.args, **kwargs: _P.kwargs) -> Pending[_T]:
         return prepare(*args, **kwargs)(False)
 
-    name = prepare.__name__.removeprefix("_")
+    name = prepare.__qualname__ = prepare.__name__.removeprefix("_")  # for errors in arguments
     forms: dict[str, Any] = {name: run, f"start_{name}": start}
     for public, form in forms.items():
         form.__name__ = form.__qualname__ = public

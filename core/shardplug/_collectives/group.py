@@ -305,6 +305,7 @@ class Group(Ranks):
         try:
             self.health.begin(name := _CHECKS[kind] if sent is None else kind)
             if starts:
+                self._starting = None  # an observer's own collectives must block
                 wait = transport.start_collective(kind, out, *args)
                 self._in_flight.append(_InFlight(self.health.turn, transport, wait, (out, *args)))
             elif sent is None and profiling():  # the others are ops, which the profiler lists
@@ -316,8 +317,9 @@ class Group(Ranks):
             self._fail(error, transport)
         finally:
             self._busy.release()
-        for observer in observers:
-            observer.collective(self, None if sent is None else kind, sent or 0)
+        if observers:  # even an empty loop shows in a small all-reduce
+            for observer in observers:
+                observer.collective(self, None if sent is None else kind, sent or 0)
 
     def _refuse_second_thread(self) -> NoReturn:
         self.give_up(f"two threads of rank {self.rank} used the group at once")

@@ -163,7 +163,7 @@ class ProcessGroupTransport(Transport):
         def wait() -> None:
             for work in works:
                 self._wait(work, staged)
-                del _waiting[work]
+                _waiting.pop(work, None)
             if staged is not out:
                 out.copy_(staged)
 
