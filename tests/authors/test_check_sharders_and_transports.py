@@ -29,6 +29,7 @@ SHARDERS = {
     "CastsToFloat32": ("failed", "torch.float32 != torch.float64"),
     "ForgetsEvalMode": ("failed", "in eval mode, in which it was sharded, output differs"),
     "NeverTrains": ("failed", "in train mode, output differs"),
+    "UntiesWeights": ("failed", "the gradient of '0.weight' differs", "Tanh"),
     "ProposesAWrongPlan": ("failed", "output differs", "came from its `propose`"),
     "Crashes": ("failed", "RuntimeError", "This was the sharded module, in eval mode"),
     "SumsLocalGradients": ("failed", "the gradient of 'weight' differs"),
@@ -38,6 +39,7 @@ SHARDERS = {
     "SuitsNothing": ("unchecked", "accepts no sample", "shardplug_sample_modules"),
     "RefusesUnequalShards": ("passed", "ValueError: the ranks must divide the outputs"),
     "AveragesLocalGradients": ("passed",),
+    "SplitsTables": ("passed",),
     "RenamesAParameter": ("passed",),
     "AssumesRankZero": ("passed",),  # until it meets a subgroup
 }

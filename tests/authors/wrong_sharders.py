@@ -116,6 +116,19 @@ class NeverTrains(Right):
         module.train = lambda mode=True: module
 
 
+class UntiesWeights(Right):
+    module_types = (nn.Sequential,)
+
+    def spoil(self, module):
+        module[-1].weight = nn.Parameter(module[-1].weight.detach().clone())
+
+
+class SplitsTables(Right):
+    """Right, also where a call changes the table."""
+
+    module_types = (nn.Embedding,)
+
+
 class ProposesAWrongPlan(Right):
     def propose(self, module, budget):
         return ShardingPlan({"": DropsTheBias()})

@@ -93,6 +93,7 @@ def _common(m: int, n: int) -> Iterator[partial[Any]]:
 
     yield partial(nn.Embedding(m, n), ids)
     yield partial(nn.Embedding(m, n, padding_idx=int(ids[0, 0])), ids)
+    yield partial(nn.Embedding(m, n, max_norm=1.0), ids)
     bags = ids.flatten(), torch.tensor([0, 3, 3])
     yield partial(nn.EmbeddingBag(m, n, mode="sum"), *bags, torch.randn(10))
     yield partial(nn.EmbeddingBag(m, n, mode="mean", padding_idx=int(ids[0, 0])), *bags)
@@ -116,6 +117,9 @@ def _common(m: int, n: int) -> Iterator[partial[Any]]:
 
     yield partial(nn.Sequential(nn.Linear(m, n), nn.GELU(), nn.Linear(n, m)), x)
     yield partial(nn.Sequential(nn.Linear(m, 2 * n), nn.GLU(), nn.Linear(n, 2, bias=False)), x)
+    first, last = nn.Linear(m, m), nn.Linear(m, m)
+    last.weight = first.weight
+    yield partial(nn.Sequential(first, nn.Tanh(), last), x)
     # Dropping everything shows the module's mode, however a sharder draws its random numbers.
     yield partial(nn.Sequential(nn.Linear(m, n), nn.Dropout(1.0), nn.Linear(n, m)), x)
 

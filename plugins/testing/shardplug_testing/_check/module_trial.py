@@ -112,7 +112,7 @@ class _Model:
     def take(self, step: Callable[["_Model"], _Seen], when: str) -> _Seen:
         torch.manual_seed(0)
         try:
-            return {name: _snapshot(value) for name, value in step(self).items()}
+            return step(self)
         except Exception as error:
             error.add_note(f"This was the {self.name} module, {when}.")
             raise
@@ -121,6 +121,8 @@ class _Model:
         state = self.module.state_dict()
         # In order of keys, so that both modules name the same difference first.
         values = _plain(dict(sorted(state.items())), "state_dict()")
+        # Copied now, because a call may change the state, as an Embedding with `max_norm` does.
+        values = {name: _snapshot(value) for name, value in values.items()}
         return {"the list of keys in state_dict()": sorted(state), **values}
 
     def set_training(self, mode: bool) -> "_Model":
