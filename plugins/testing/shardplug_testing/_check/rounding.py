@@ -46,8 +46,8 @@ def is_rounding(calls: Calls, case: Case) -> bool:
 
 
 def _are_alike(*values: Any) -> bool:
-    """Whether all are floating-point tensors of one shape."""
-    floats = all(isinstance(x, Tensor) and x.is_floating_point() for x in values)
+    """Whether all are floating-point tensors of one shape, and not empty."""
+    floats = all(isinstance(x, Tensor) and x.is_floating_point() and x.numel() for x in values)
     return floats and all(x.layout is torch.strided and x.shape == values[0].shape for x in values)
 
 
@@ -55,8 +55,10 @@ def _is_close(ours: Tensor, dense: Tensor, exact: Tensor, near: list[Tensor], ep
     def gap(x: Tensor) -> Tensor:
         return (x.double() - exact).abs().nan_to_num(0, 0)
 
-    moved = torch.stack([eps * exact.double().abs().nan_to_num(0, 0), *map(gap, near)]).amax(0)
-    slack = _MARGIN * (moved + (gap(dense).max() if dense.numel() else 0))
-    # Where dense torch itself overflows on the way, it sets no standard.
-    overflowed = ~dense.isfinite() & ~ours.isfinite()
-    return ((ours.double() - exact).abs() <= slack) | (overflowed & exact.isfinite())
+    size, error = exact.double().abs().nan_to_num(0, 0), gap(dense).max()
+    moved = torch.stack([eps * size, *map(gap, near)]).amax(0)
+    # The mean stands in where a few draws happen to leave an element almost where it was.
+    slack = _MARGIN * (error + moved.clamp(min=moved.mean()))
+    # Dense torch sets no standard where it overflows on the way, or has no digit right.
+    overflowed = ~dense.isfinite() & ~ours.isfinite() & exact.isfinite()
+    return ((ours.double() - exact).abs() <= slack) | overflowed | (error > 4 * size.max() > 0)

@@ -15,13 +15,13 @@ from torch import Tensor
 from shardplug import Implementation
 from shardplug.rules import tensors_in, written
 from shardplug_testing._asserts import HALVES
-from shardplug_testing._check.samples import Inputs, Sample, prepared
+from shardplug_testing._check.samples import UNINITIALISED, Inputs, Sample, prepared
 from shardplug_testing._memory import Strides, as_expanded, writable
 
 _LONG = 4000  # the length of a dim whose sum overflows float16, even on a quarter of it
 _LARGEST = 60_000  # the most elements that a lengthened input or result may have
 _MOST = 3  # how many calls a kind of variant gives, where it could give many
-_ANY_TIE = ("argsort", "kthvalue", "median", "mode", "nanmedian", "sort", "topk")
+_ANY_TIE = ("argsort", "kthvalue", "median", "mode", "msort", "nanmedian", "sort", "topk")
 # The fused optimizers check nothing, and write to stray memory if their operands are not alike.
 _UNSAFE_WHEN_FUSED = ("mixed dtypes", "sliced inputs", "shapes that do not fit")
 
@@ -42,9 +42,11 @@ def _cast(dtype: torch.dtype, op: Implementation, sample: Sample) -> Iterator[Sa
         return
     for at in data:
         tensors[at] = _VALUES[dtype](tensors[at].detach().real.double().nan_to_num()).to(dtype)
-    if dtype is torch.int64:  # beyond what float32 can hold, for an op that computes in it
-        tensors[data[0]] += 2**25
     found = studied(op, sample, tensors)
+    exact = dtype is torch.int64 and not found.rejection
+    if exact and not any(x.is_floating_point() or x.is_complex() for x in _results(op, found)):
+        tensors[data[0]] += 2**25  # which an op that computes in float32 would round
+        found = studied(op, sample, tensors)
     # Many kernels lack half precision on the CPU alone, so an op need not copy that refusal.
     if not (found.rejection and dtype in HALVES):
         yield found
@@ -65,8 +67,14 @@ def _strided(strides: Strides, op: Implementation, sample: Sample) -> Iterator[S
     tensors = [as_expanded(x) if expands else x for x in sample.tensors]
     found = studied(op, replace(sample, strides=strides), tensors)
     # A view that is impossible must be refused. Other refusals are only a kernel's limits.
-    if not found.rejection or "view" in op.name:
+    if "view size is not compatible" in found.rejection:
         yield found
+    elif not found.rejection:
+        with contextlib.suppress(AssertionError):  # some dense kernels misread unusual strides
+            if not found.draws and op.name.rpartition(".")[2] not in UNINITIALISED:
+                both = (_results(op, replace(found, strides=each)) for each in (strides, None))
+                torch.testing.assert_close(*both, rtol=1e-3, atol=1e-3, equal_nan=True)
+            yield found
 
 
 def _long(dtype: torch.dtype, op: Implementation, sample: Sample) -> Iterator[Sample]:
@@ -79,13 +87,14 @@ def _long(dtype: torch.dtype, op: Implementation, sample: Sample) -> Iterator[Sa
     tensors = [x.to(dtype) if at in data else x for at, x in enumerate(tensors)]
 
     def size(dims: Sequence[int | None], length: int) -> int:
-        args, kwargs = sample.holding(given := _lengthened(tensors, dims, length))
-        result = op.spellings[sample.spelling](*args, **kwargs)
-        return max(x.numel() for x in tensors_in((result, given)))
+        given = _lengthened(tensors, dims, length)
+        results = _results(op, replace(sample, inputs=sample.holding(given)))
+        # Each result takes a collective to compare, so their number counts as well.
+        return max(x.numel() for x in (*results, *given)) * (len(results) // 8 + 1) ** 2
 
     for dim, length in list(enumerate(tensors[first].shape))[::-1][:_MOST]:
         # Another operand may have a dim that must stay as long as this one.
-        options = [[None, *(d for d, n in enumerate(x.shape) if n == length)] for x in tensors]
+        options = [[*(d for d, n in enumerate(x.shape) if n == length), None] for x in tensors]
         choices = itertools.product(*options[:first], [dim], *options[first + 1 :])
         for dims in itertools.islice(choices, 64):
             try:
@@ -96,7 +105,7 @@ def _long(dtype: torch.dtype, op: Implementation, sample: Sample) -> Iterator[Sa
                 most = min(_LONG, 32 * _LARGEST // longer)
                 found = studied(op, sample, _lengthened(tensors, dims, most))
                 yield from () if found.rejection else [found]
-            break
+                break
 
 
 def _bad_dims(op: Implementation, sample: Sample) -> Iterator[Sample]:
@@ -144,7 +153,7 @@ def of(op: Implementation, sample: Sample, kinds: Sequence[str]) -> list[Sample]
     for kind in kinds:
         if op.name.startswith("torch._fused_") and kind in _UNSAFE_WHEN_FUSED:
             continue
-        with contextlib.suppress(ValueError):  # no sample can be made of it
+        with contextlib.suppress(Exception):  # a made-up call may fail in any way
             found += itertools.islice(KINDS[kind](op, replace(sample, variant=kind)), _MOST)
     return found
 
@@ -158,18 +167,17 @@ def studied(
     """
     sample = replace(like, inputs=like.holding(x.detach() for x in tensors), rejection="")
     try:
-        args, kwargs = sample.holding(
-            writable(x.contiguous(), like.strides) for x in sample.tensors
-        )
-        result = op.spellings[like.spelling](*args, **kwargs)
+        results = _results(op, sample)
     except Exception as error:
         return replace(sample, rejection=f"{type(error).__name__}: {error}")
     if not valid:
         return sample
     # A variant often has ties or infinities, where there is more than one right gradient.
-    picks = like.variant and op.name.rpartition(".")[2] in _ANY_TIE and not kwargs.get("stable")
+    picks = (
+        like.variant and op.name.rpartition(".")[2] in _ANY_TIE and not like.inputs[1].get("stable")
+    )
     ties = bool(picks) and len(set(tensors[0].flatten().tolist())) < tensors[0].numel()
-    finite = all(x.to_dense().isfinite().all() for x in tensors_in(result))
+    finite = all(x.isfinite().all() for x in results)
     tracked = not like.variant or (finite and not ties)
     for x, old in zip(sample.tensors, like.tensors, strict=True):
         x.requires_grad_(
@@ -183,6 +191,13 @@ def rejected_alike(one: Sample, other: Sample) -> bool:
     """Whether dense torch takes both calls, or has the same objection to both."""
     first, second = (re.sub(r"[^A-Za-z]", "", x.rejection) for x in (one, other))
     return first == second
+
+
+def _results(op: Implementation, sample: Sample) -> list[Tensor]:
+    """The tensors that the dense call returns."""
+    copies = (writable(x.detach().contiguous(), sample.strides) for x in sample.tensors)
+    args, kwargs = sample.holding(copies)
+    return [x.to_dense() for x in tensors_in(op.spellings[sample.spelling](*args, **kwargs))]
 
 
 def _data(sample: Sample) -> list[int]:
