@@ -75,6 +75,13 @@ def is_in_place(op: Op) -> bool:
     return op_name(op).endswith("_")
 
 
+def is_autocast(x: Tensor) -> bool:
+    """Whether autocast is on for the device of `x`."""
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(
+        x.device.type
+    )
+
+
 def delivered(op: Op, input: Tensor, result: Tensor) -> Tensor:
     """Return a result that was computed out of place, or copy it to `input` if `op` is in place."""
     return input.copy_(result) if is_in_place(op) else result

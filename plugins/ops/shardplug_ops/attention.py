@@ -120,9 +120,9 @@ def _with_dropout(
             raise RuntimeError("attn_mask should not be set when is_causal=True")
         shape = query.shape[-2], key.shape[-2]
         mask = torch.ones(shape, dtype=torch.bool, device=query.device).tril()
-    dtype = query.dtype
-    if torch.is_autocast_enabled(query.device.type) and dtype is not torch.float64:
-        dtype = torch.get_autocast_dtype(query.device.type)
+    # On stand-ins, torch checks the dtypes and shows the result's, under autocast too.
+    small = rules.map_tensors(lambda x: x.new_ones(1, 1), (query, key, value, mask))
+    dtype = F.scaled_dot_product_attention(*small).dtype
     wide = torch.promote_types(dtype, torch.float32)
     with torch.autocast(query.device.type, enabled=False):
         query, key, value = (x.to(dtype).to(wide) for x in (query, key, value))

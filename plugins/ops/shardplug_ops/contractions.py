@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardplug import rules
 from shardplug.rules import Dims, Label
-from shardplug_ops._family import Family, Op
+from shardplug_ops._family import Family, Op, is_autocast
 from shardplug_ops._local import viewed
 from shardplug_ops._shapes import wrap_dim
 
@@ -92,6 +92,8 @@ def _grouped_mm(
         return None
     if offs.shape != b.shape[:1] or offs.dtype is not torch.int32:
         raise RuntimeError(f"grouped_mm needs {len(b)} int32 offsets, one for each matrix")
+    if {a.dtype, b.dtype} - {torch.float32, torch.bfloat16, torch.float16}:
+        return None  # the kernel has the last word on these, and `_grouped` may go around it
     return Dims({a: [None, "k"], b: [None, "k", "j"], offs: [None]}, [None, "j"], summed={"k"})
 
 
@@ -163,8 +165,6 @@ def _einsum_as_view(equation: Any, *operands: Any) -> Any:
     while twice := [label for label in labels if labels.count(label) > 1]:
         first = labels.index(twice[0])
         second = labels.index(twice[0], first + 1)
-        if x.shape[first] != x.shape[second]:
-            raise RuntimeError(f"einsum: {equation!r} repeats a letter for dims of different sizes")
         x = x.diagonal(0, first, second)
         labels = [*(k for dim, k in enumerate(labels) if dim not in (first, second)), twice[0]]
     return x.permute([labels.index(label) for label in dims.output])
@@ -196,6 +196,8 @@ def _einsum_dims(equation: Any, *operands: Any) -> Dims:
     for labels, x in zip(spelt, operands, strict=True):
         if len(labels) != x.ndim:
             raise RuntimeError(f"einsum: {equation!r} does not fit the shape {list(x.shape)}")
+        if len(set(zip(labels, x.shape, strict=True))) > len(set(labels)):
+            raise RuntimeError(f"einsum: {equation!r} repeats a letter for dims of different sizes")
         sizes.update(
             (k, n) for k, n in zip(labels, x.shape, strict=True) if n != 1 or k not in sizes
         )
@@ -219,8 +221,7 @@ def _in_one_dtype(op: Op, *args: Any, **kwargs: Any) -> Any:
     some widen integers.
     """
     first, *others = tensors = list(rules.tensors_in(args))
-    device = first.device.type
-    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    device, autocast = first.device.type, is_autocast(first)
     alike = all(x.dtype is _widest_if_integer(first.dtype) for x in tensors)
     if not others or (alike and not autocast):
         return NotImplemented

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardplug import rules
 from shardplug.rules import Dims, Label
 from shardplug_ops._checks import fallible
-from shardplug_ops._family import Family, Op
+from shardplug_ops._family import Family, Op, is_autocast
 from shardplug_ops._labels import apart_from, if_channels_last, is_split_on, leading, present
 from shardplug_ops._local import unviewed
 
@@ -65,6 +65,8 @@ _by_group = rules.lift(_convolve_groups, _groups_dims)
 def _conv(
     op: Op, input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
+    if bias is not None and bias.dtype is not input.dtype and not is_autocast(input):
+        return NotImplemented  # torch picks its kernel by size, and only some kernels refuse this
     names = ["stride", "padding", "output_padding" if _is_transposed(op) else "dilation", "groups"]
     options = {**dict(zip([*names, "dilation"], args, strict=False)), **kwargs}
     groups, dim = options.pop("groups", 1), int(input.ndim == weight.ndim)

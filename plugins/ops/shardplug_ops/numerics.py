@@ -20,6 +20,7 @@ def _glu(op: Op, input: Tensor, dim: int = -1) -> Tensor:
     """Nothing moves if each rank holds the same part of both halves."""
     if not input.ndim or input.shape[dim] % 2:
         raise RuntimeError(f"glu cannot halve dim {dim} of the shape {list(input.shape)}")
+    op(input.new_zeros(2))  # checks the dtype
     value, gate = input.tensor_split(2, dim)
     return value * gate.sigmoid()
 

@@ -58,6 +58,8 @@ def _bernoulli(op: Op, input: Tensor, p: Any = None, *, generator: Any = None) -
     in_place = op is not torch.bernoulli
     p = (0.5 if in_place else input) if p is None else p
     if isinstance(p, Tensor):
+        if not p.is_floating_point():
+            raise RuntimeError(f"bernoulli needs floating-point probabilities, not {p.dtype}")
         if not bool(((p >= 0) & (p <= 1)).all()):
             raise RuntimeError("bernoulli expects all elements of p to be between 0 and 1")
         dtype = torch.promote_types(p.dtype, torch.float32)
@@ -94,7 +96,7 @@ def _dropout(op: Op, input: Tensor, p: float, train: bool) -> Tensor:
     name = op.__name__
     multiply, add = (Tensor.mul_, Tensor.add_) if is_in_place(op) else (torch.mul, torch.add)
     if p == 1:
-        return multiply(input, 0)
+        return multiply(input, input.new_zeros(()))
     like = input
     if "feature" in name:
         like = input.new_empty(input.shape[:2] + (1,) * (input.ndim - 2))

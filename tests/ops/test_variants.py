@@ -1,0 +1,51 @@
+"""Dtypes, strides and invalid calls on which `shardplug check` found the bundled ops wrong."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from shardplug.testing import assert_equals_dense, assert_raises_like_dense
+
+pytestmark = [
+    pytest.mark.ranks(2),
+    pytest.mark.filterwarnings("ignore::shardplug.errors.FallbackWarning"),
+]
+
+attend = functools.partial(F.scaled_dot_product_attention, dropout_p=0.5)
+ENDS = torch.tensor([1, 5], dtype=torch.int32)
+REJECTED = {
+    "bernoulli of bools": (torch.bernoulli, torch.tensor([True, False, True])),
+    "bernoulli of integers": (torch.bernoulli, torch.tensor([1, 0, 1])),
+    "a diagonal of unequal dims": (lambda x: torch.einsum("iji->j", x), torch.ones(2, 3, 1)),
+    "a bias of another dtype": (
+        lambda x, weight, bias: F.conv1d(x, weight, bias, padding=3, dilation=2, groups=2),
+        *(torch.ones(2, 4), torch.ones(2, 1, 4), torch.ones(2).double()),
+    ),
+    "glu of integers": (F.glu, torch.arange(4)),
+    "attention with dropout, of integers": (attend, *[torch.ones(2, 3, 4).long()] * 3),
+    "attention with dropout, of two dtypes": (
+        attend,
+        *torch.ones(2, 3, 4),
+        torch.ones(3, 4).double(),
+    ),
+    "grouped_mm of doubles": (
+        lambda a, b: torch._grouped_mm(a, b, ENDS),
+        torch.ones(5, 8).double(),
+        torch.ones(2, 8, 6).double(),
+    ),
+}
+ACCEPTED = {
+    "dropout of all bools": (lambda x: F.dropout(x, 1.0), torch.tensor([True, False, True])),
+}
+
+
+@pytest.mark.parametrize("name", REJECTED)
+def test_what_dense_rejects_raises(name):
+    assert_raises_like_dense(*REJECTED[name], limit=10)
+
+
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_what_dense_accepts_is_equal(name):
+    assert_equals_dense(*ACCEPTED[name], limit=10, aliases=True)
