@@ -63,11 +63,12 @@ def _attend(
     q: Tensor, block: Tensor, out: Tensor, log_sum: Tensor, at: Tensor, keys_at: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Add a block to the result so far. The rank's own comes first, so each query has a key."""
-    scores = (q @ block[0].mT).masked_fill_((keys_at > at[:, None]).to(q.device), -torch.inf)
+    k, v = block
+    scores = (q @ k.mT).masked_fill_((keys_at > at[:, None]).to(q.device), -torch.inf)
     top = torch.maximum(log_sum, scores.amax(-1, keepdim=True)).detach()
     old, new = (log_sum - top).exp(), scores.sub_(top).exp_()
     total = old + new.sum(-1, keepdim=True)
-    return (old * out + new @ block[1]) / total, top + total.log()
+    return (old * out + new @ v) / total, top + total.log()
 
 
 @shardplug.hookimpl
