@@ -180,3 +180,10 @@ def test_gather_tells_an_integer_destination_from_an_index(world_size):
     assert not first or out.tolist() == [1, 1, 1]
     for index in (torch.tensor([2, 0]), torch.tensor([2, 0, 1])):
         assert shardplug.full_tensor(x.int().gather(0, index)).tolist() == [1] * len(index)
+
+
+@pytest.mark.ranks(2)
+def test_replicated_takes_a_process_group():
+    x = torch.ones(3, requires_grad=True)
+    shardplug.replicated(x, torch.distributed.group.WORLD).sum().backward()
+    assert x.grad.tolist() == [2, 2, 2]

@@ -14,7 +14,7 @@ from shardplug._drift.checks import Watcher, this_thread
 from shardplug._plugins.registry import registry
 from shardplug._plugins.schemas import overloads
 from shardplug._plugins.spellings import op_name, packer
-from shardplug._tensor import attributes, cache, guards, nesting, operands, origins, rewrites
+from shardplug._tensor import attributes, cache, guards, inheritance, nesting, operands, rewrites
 from shardplug._tensor.calls import Args, Kwargs, tensors_in
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.observers import Call, observed
@@ -106,7 +106,7 @@ def _serve_sharded(call: Call) -> Any:
         return func(*converted[0], **converted[1])
     if (group := group_in((*args, *kwargs.values()), None)) is None:
         raise UnsupportedOpError(f"{op_name(func)} takes its sharded tensors in an unknown form")
-    inherited = origins.origins_in(args, kwargs)
+    inherited = inheritance.origins_in(args, kwargs)
     try:
         result = _checked_call(call, route, kwargs, group)
     except Exception as error:
@@ -114,7 +114,7 @@ def _serve_sharded(call: Call) -> Any:
         raise
     guards.note_writes(func, args, kwargs)
     result = unwrapped(result, (args, kwargs))
-    return origins.pass_on(inherited, result, (args, kwargs)) if inherited else result
+    return inheritance.pass_on(inherited, result, (args, kwargs)) if inherited else result
 
 
 def _checked_call(call: Call, route: _Route, kwargs: Kwargs, group: Group) -> Any:
@@ -150,8 +150,8 @@ def _prepare_repeats(call: Call, route: _Route, watcher: Watcher | None) -> None
     if args is call.args or runner._fixed_args is not None:  # the fast path does not pack them
         call.runner = runner
         if call.implementations is route.implementations:
-            if inherited := origins.origins_in(call.args, call.kwargs):
-                runner = origins.PassingOn(runner, inherited)
+            if inherited := inheritance.origins_in(call.args, call.kwargs):
+                runner = inheritance.PassingOn(runner, inherited)
             cache.allow_repeats(call.func, call.args, call.kwargs, first.call, runner, watcher)
 
 
