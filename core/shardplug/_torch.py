@@ -20,6 +20,7 @@ from torch.utils import _foreach_utils, _python_dispatch
 
 # Inside this context a ShardedTensor is just its local tensor.
 as_local: Any = torch._C.DisableTorchFunctionSubclass
+with_dispatch: Any = torch._C._EnableTorchFunction
 dispatching: Callable[[], bool] = torch._C._is_torch_function_enabled
 profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 # A dispatch mode, such as selective checkpointing's, sees each op's result and may keep it.

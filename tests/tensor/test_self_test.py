@@ -82,6 +82,7 @@ def test_a_torch_that_has_moved_a_slow_module_is_refused(again, monkeypatch, tmp
     [
         torch.no_grad,
         torch.inference_mode,
+        torch._C.DisableTorchFunctionSubclass,
         lambda: torch.device("meta"),
         lambda: torch.autocast("cpu"),
         lambda: torch.autograd.graph.saved_tensors_hooks(lambda x: 1 / 0, lambda x: x),

@@ -36,6 +36,7 @@ class _Silent(Ranks):
 def failures() -> list[str]:
     """The subject of each probe that fails. The probes run once, with any modes turned off."""
     with (
+        _torch.with_dispatch(),
         _torch.without_dispatch_modes(),
         _torch.without_saved_tensor_hooks(),
         torch.inference_mode(False),

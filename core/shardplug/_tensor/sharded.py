@@ -221,8 +221,9 @@ def full_tensor(x: Tensor) -> Tensor:
 
 def replicated(x: Tensor, group: Group) -> Tensor:
     """The whole of `x`, to use in local work. Its gradient is summed over the ranks."""
+    group = group_of(group)
     with as_local():
-        return shared_sum_gradient(full_tensor(x), group_of(group))
+        return shared_sum_gradient(full_tensor(x), group)
 
 
 def to_local(x: Tensor, layout: Layout) -> Tensor:
