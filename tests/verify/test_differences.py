@@ -117,6 +117,19 @@ def test_other_kinds_of_call(name):
     assert "the plugin 'wrong'" in caught(lambda: program(split(torch.randn(4, 3))))
 
 
+def test_a_write_that_autograd_does_not_see():
+    def hidden(op):
+        return lambda x, y: (op(x.local_tensor().data, y), x)[1]
+
+    plug(torch.Tensor.add_, hidden(torch.Tensor.add_))
+    with verify():
+        (leaf(4) * 1).add_(2)  # its gradient is right all the same
+    assert "no record" in caught(lambda: (leaf(4) * 1).add_(torch.ones((), requires_grad=True)))
+    shardplug.unregister_plugin("wrong")
+    plug(torch.Tensor.mul_, hidden(torch.Tensor.mul_))
+    assert "no record" in caught(lambda: (leaf(4) * 1).mul_(2))
+
+
 def test_a_call_that_dense_torch_refuses():
     plug(torch.mean, lambda x: x.sum() / x.numel())
     message = caught(lambda: split(torch.arange(4)).mean())

@@ -47,6 +47,7 @@ def test_a_wrong_plugin(tmp_path):
     assert printed.count("torch.Tensor.sin differs from dense torch") == 1
     assert f"at {tmp_path}/script.py:7\n" in printed
     assert "the plugin 'mine'" in printed
+    assert printed.count("  File ") == 1  # the traceback ends at the user's own frame
 
 
 @pytest.mark.parametrize("options", [["--verify-limit", "9"], ["--verify", "--verify-limit", "0"]])

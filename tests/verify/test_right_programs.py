@@ -33,6 +33,10 @@ def cancelling(dtype):
 def saturated():
     logits = split((torch.randn(4, 4) + 40 * torch.eye(4)).requires_grad_(), 1)
     backward(F.cross_entropy(logits, torch.arange(4)), logits.softmax(1), F.gelu(-logits / 8))
+    for dtype in (torch.float, torch.bfloat16):
+        backward(split((30 * torch.randn(500, 7, dtype=dtype)).requires_grad_(), 1).softmax(1))
+    for _ in range(8):
+        backward(split(torch.tensor([900.0, 0, 876, 5]).double().requires_grad_()).softmax(0))
 
 
 def autocast():

@@ -19,11 +19,12 @@ import types
 from pathlib import Path
 
 import shardplug
-from shardplug.errors import CollectiveError
+from shardplug.errors import CollectiveError, VerificationError
 from shardplug_cli._output import reader_has_left
 
 # How long a failed rank may spend on its threads and exit handlers while the others wait for it.
 _EXIT_SECONDS = 30
+_INTERNAL = ("torch.", "shardplug.", "shardplug_debug.", "contextlib")
 
 
 def main() -> None:
@@ -107,7 +108,12 @@ def _traceback(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and any(frames.tb_frame.f_globals is own for own in (globals(), vars(runpy))):
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames))
+    limit = None
+    if isinstance(error, VerificationError):  # the frames that found it do not help to explain it
+        names = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(frames)]
+        theirs = (n for n, name in enumerate(names, 1) if not name.startswith(_INTERNAL))
+        limit = max(theirs, default=None)
+    return "".join(traceback.format_exception(type(error), error, frames, limit))
 
 
 if __name__ == "__main__":

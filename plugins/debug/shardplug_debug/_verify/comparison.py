@@ -81,13 +81,14 @@ class Comparison:
         size = self._bytes + _size([x for x in results.values() if not _is_in(x, operands)])
         outputs = results | {operand_name(index): x for index, x in enumerate(operands)}
         sums = self.tap.attach(outputs, start) if self.tap else None
-        sizes, all_sums, obstacles = zip(
-            *self.group.exchange([size, sums, self.tap and self.tap.obstacle]), strict=True
-        )
+        graph = [sums, self.tap.unrecorded if self.tap else {}]
+        reports = self.group.exchange([size, graph, self.tap and self.tap.obstacle])
+        sizes, graphs, obstacles = zip(*reports, strict=True)
         self._require_room(max(sizes))
-        if self.tap and all_sums.count(all_sums[0]) < len(all_sums):
-            obstacles = (*obstacles, "its autograd graph differs between the ranks")
-        if self.tap:
+        if self.tap and graphs.count(graphs[0]) < len(graphs):
+            self.tap.obstacle = "its autograd graph differs between the ranks"
+            self.tap.unrecorded = {}
+        elif self.tap:
             self.tap.obstacle = next(filter(None, obstacles), None)
         self._dense.follow_ties(result)
         found = {name: Part.of(x) for name, x in outputs.items()}
@@ -95,7 +96,7 @@ class Comparison:
         # Until the backward pass, a rank keeps only its own part of the operands.
         self._inputs = [
             Part(to_local(x, layout) if layout else x, layout)
-            for x, layout in (self._inputs if all_sums[0] is not None else ())
+            for x, layout in (self._inputs if sums is not None else ())
         ]
 
     def _forward_flaw(
@@ -121,7 +122,21 @@ class Comparison:
         for index in _changed_through_aliases(call):
             del found[operand_name(index)]
         precision = Precision.of([x for x, _ in found.values()], self._dense.autocast_dtypes)
-        return compare(found, expected, precision, self._inputs, self._dense.run, self._dense.drew)
+        flaw = compare(found, expected, precision, self._inputs, self._dense.run, self._dense.drew)
+        return flaw or self._hidden_from_autograd(precision)
+
+    def _hidden_from_autograd(self, precision: Precision) -> str | None:
+        """A write with no node passes its gradient on unchanged, and the tap never hears of it."""
+        for name, index in self.tap.unrecorded.items() if self.tap else ():
+            if name in self._dense.recorded:
+                operands = [x for x, _ in self._inputs]
+                seed = torch.ones_like(operands[index])
+                for at, grad in self._dense.gradients(operands, {name: seed}).items():
+                    if not are_close(
+                        grad, seed if at == index else torch.zeros_like(grad), precision
+                    ):
+                        return f"autograd has no record of {name}, so gradients would be wrong"
+        return None
 
     def backward(self, roots: Sequence[origins.Origin]) -> None:
         """Compare the gradients that the tap has heard. `roots` are the origins of the losses."""

@@ -96,6 +96,8 @@ class DenseCall:
         self.tracked = [tracked and x.requires_grad for x in operands]
         self.drew = False
         """Whether the dense op has drawn random values."""
+        self.recorded: set[str] = set()
+        """The values from `run` for which autograd recorded some work."""
         self._grad_mode = tracked
         numbers = {id(x): index for index, x in enumerate(operands)}
         self._slots = [numbers[id(x)] for x in tensors_in((call.args, call.kwargs))]
@@ -183,11 +185,14 @@ class DenseCall:
             for kind, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, bool(dtype), cache_enabled=False))
             copies, slots = [x.clone() for x in leaves], iter(self._slots)
+            histories = {None, *(x.grad_fn for x in copies)}
             args, kwargs = map_tensors(lambda _: copies[next(slots)], self._arguments)
             results = named_tensors(self.func(*args, **kwargs), "the result")
             self._end = self._states()
         self.drew |= not all(map(torch.equal, self._start, self._end))
-        return results | {operand_name(index): x for index, x in enumerate(copies)}
+        values = results | {operand_name(index): x for index, x in enumerate(copies)}
+        self.recorded = {name for name, x in values.items() if x.grad_fn not in histories}
+        return values
 
     def _states(self) -> list[Tensor]:
         return [generator.get_state() for generator in self._generators]

@@ -43,6 +43,8 @@ class Tap:
         self.running = False
         self.seeds: dict[str, Part] = {}
         """The gradient of each output, as the backward pass brought it."""
+        self.unrecorded: dict[str, int] = {}
+        """The outputs that autograd takes for an operand as it was before, each with its index."""
         self._inputs = {edge: at for at, x in enumerate(operands) if (edge := _edge(x))}
         self._forms = [(layout_of(x), x.shape, x.dtype, x.device) for x in operands]
         self._first_node = _autograd._get_sequence_nr()
@@ -60,8 +62,9 @@ class Tap:
         ends: dict[_Edge, tuple[str, Any]] = {}
         for name, x in outputs.items():
             with as_local():
-                edge = _edge(x) if x.grad_fn else None
-                if edge and edge not in self._inputs and edge not in ends:
+                if (edge := _edge(x)) in self._inputs:
+                    self.unrecorded[name] = self._inputs[edge]
+                elif edge and x.grad_fn and edge not in ends:
                     ends[edge] = name, layout_of(x)
                     if x._is_view():
                         self._views.append((x.detach(), x._version))

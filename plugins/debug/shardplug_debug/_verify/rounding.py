@@ -14,8 +14,9 @@ from torch import Tensor
 from shardplug import Box, Layout
 from shardplug_debug._verify.dense import Part
 
-# How far a result may move from its operands' rounding: given the dense value, and a new one.
-_Allowance = Callable[[Tensor, Tensor], Tensor]
+# What some elements may be off by, from their dense values, their values in a run on other inputs,
+# and the whole tensor from that run.
+_Allowance = Callable[[Tensor, Tensor, Tensor], Tensor]
 _NUDGES = 12  # one random change may happen to leave an element where it is, but not all of these
 _SHARDS = 4  # that are scaled in turn
 _SHAKES = 4
@@ -72,11 +73,11 @@ def compare(
 
 
 def are_close(x: Tensor, other: Tensor, precision: Precision) -> bool:
-    """Whether two ranks' plain tensors differ only as those from different devices may."""
+    """Whether two tensors differ, as a whole, only as those from different devices may."""
     if not _is_inexact(x):
         return x.equal(other)
-    x, other = _wide(x), _wide(other)
-    size = other.nan_to_num(0, 0, 0).abs().double().norm()
+    x, other = _wide(x.to_dense()), _wide(other.to_dense())
+    size = _sizes(other).double().norm()
     return bool(_gap(x, other).double().norm() <= precision.tolerance * size)
 
 
@@ -107,9 +108,9 @@ class _Suspect:
         if not _is_inexact(dense):
             wrong, slack = ours != dense, torch.zeros_like(dense)
         else:
-            sizes = dense.abs().nan_to_num(0, 0, 0)
             info = torch.finfo(piece.dtype)
-            slack = precision.tolerance * (sizes + _small_size(dense)) + 4 * info.tiny * info.eps
+            slack = precision.tolerance * (_sizes(dense) + _small_size(dense))
+            slack += 4 * info.tiny * info.eps  # below that, numbers underflow
             wrong = _gap(ours, dense) > slack
             if piece.dtype is torch.float16 and not whole.to_dense().isfinite().all():
                 # Where an overflow spreads depends on the order of a sum. A loss scaler skips it.
@@ -120,8 +121,9 @@ class _Suspect:
     def remains(self, values: Mapping[str, Tensor], allowance: _Allowance) -> bool:
         """Drop the elements that a run on other inputs explains. Returns whether any are left."""
         if (whole := values.get(self.name)) is not None and whole.shape == self.shape:
-            moved = _wide(self.box.of(whole.detach().to_dense()).flatten()[self.at])
-            left = _gap(self.sharded, self.dense) > self.slack + allowance(self.dense, moved)
+            whole = whole.detach().to_dense()
+            extra = allowance(self.dense, _wide(self.box.of(whole).flatten()[self.at]), whole)
+            left = _gap(self.sharded, self.dense) > self.slack + extra
             self.at, self.sharded = self.at[left], self.sharded[left]
             self.dense, self.slack = self.dense[left], self.slack[left]
         return len(self.at) > 0
@@ -167,7 +169,7 @@ def _probes(
                 box.of(x).copy_(_wide(box.of(x)) * (1 - precision.tolerance))
         return x
 
-    def sensitivity(dense: Tensor, moved: Tensor) -> Tensor:
+    def sensitivity(dense: Tensor, moved: Tensor, whole: Tensor) -> Tensor:
         return 2 * _gap(moved, dense)
 
     for _ in range(_NUDGES // 2):
@@ -175,19 +177,33 @@ def _probes(
     # A long sum may be inexact in the dense op itself. In float64 it would draw other values.
     if not is_random:
         doubles = [_double(x) if _is_inexact(x) else x for x, _ in inputs]
-        yield doubles, lambda dense, moved: 4 * _gap(moved, dense)
+        yield doubles, lambda dense, moved, _: 4 * _gap(moved, dense)
     # The ranks' terms of a sum may be far larger than the sum, and each is rounded.
     ranks = max((layout.group.size for _, layout in inputs if layout), default=0)
     for rank in range(min(ranks, _SHARDS)):
         yield [scaled(x, layout, rank) for x, layout in inputs], sensitivity
     for _ in range(_NUDGES // 2):
         yield shrunk(precision.tolerance), sensitivity
-    # A saturated op, such as a loss near 0, still rounds as it does at its usual size.
-    sizes = (_wide(x).abs().nan_to_num(0, 0, 0).max() for x, _ in inputs if _can_change(x))
-    largest = max(map(float, sizes), default=0)
-    floor = min(precision.tolerance, 16 * precision.eps)
+    # A saturated op, such as a softmax near 0 and 1, still rounds as it does at its usual size.
+    # The inputs' sizes cap that, since the result may hold a mask's -1e38 or a tiny divisor's work.
+    sizes = [float(_sizes(x).max()) if _can_change(x) else 0 for x, _ in inputs]
+
+    def usual_rounding(dense: Tensor, moved: Tensor, whole: Tensor) -> Tensor:
+        own = 8 * precision.eps * _sizes(moved).clamp(max=max(sizes))
+        others = min(float(_sizes(whole).max()), min(filter(None, sizes), default=0))
+        return own.clamp(min=min(precision.tolerance, 16 * precision.eps) * others)
+
     for _ in range(_SHAKES):
-        yield shrunk(1), lambda _, moved: floor * moved.abs().nan_to_num(0, 0, 0).clamp(max=largest)
+        yield shrunk(1), usual_rounding
+    for at in [at for at, size in enumerate(sizes) if size > 1][:_SHAKES]:
+        tamed = [x for x, _ in inputs]
+        tamed[at] = (_wide(tamed[at]) / sizes[at]).to(tamed[at].dtype)
+        yield tamed, usual_rounding
+
+
+def _sizes(x: Tensor) -> Tensor:
+    """The absolute values, with 0 for those that are not finite."""
+    return _wide(x).abs().nan_to_num(0, 0, 0)
 
 
 def _small_size(flat: Tensor) -> float:
