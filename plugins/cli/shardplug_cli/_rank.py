@@ -19,7 +19,7 @@ import types
 from pathlib import Path
 
 import shardplug
-from shardplug.errors import CollectiveError, VerificationError
+from shardplug.errors import CollectiveError, MismatchError, VerificationError
 from shardplug_cli._output import reader_has_left
 
 # How long a failed rank may spend on its threads and exit handlers while the others wait for it.
@@ -109,7 +109,8 @@ def _traceback(error: BaseException) -> str:
     while frames and any(frames.tb_frame.f_globals is own for own in (globals(), vars(runpy))):
         frames = frames.tb_next
     limit = None
-    if isinstance(error, VerificationError):  # the frames that found it do not help to explain it
+    # The frames that found a difference do not help to explain it.
+    if isinstance(error, MismatchError | VerificationError):
         names = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(frames)]
         theirs = (n for n, name in enumerate(names, 1) if not name.startswith(_INTERNAL))
         limit = max(theirs, default=None)
