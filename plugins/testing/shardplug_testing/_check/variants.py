@@ -18,7 +18,7 @@ from shardplug_testing._asserts import HALVES
 from shardplug_testing._check.samples import UNINITIALISED, Inputs, Sample, prepared
 from shardplug_testing._memory import Strides, as_expanded, writable
 
-_LONG = 4000  # the length of a dim whose sum overflows float16, even on a quarter of it
+_LONG = 4000  # at values of 100, even a quarter of such a dim overflows float16 when summed
 _LARGEST = 60_000  # the most elements that a lengthened input or result may have
 _MOST = 3  # how many calls a kind of variant gives, where it could give many
 _ANY_TIE = ("argsort", "kthvalue", "median", "mode", "msort", "nanmedian", "sort", "topk")
@@ -43,8 +43,10 @@ def _cast(dtype: torch.dtype, op: Implementation, sample: Sample) -> Iterator[Sa
     for at in data:
         tensors[at] = _VALUES[dtype](tensors[at].detach().real.double().nan_to_num()).to(dtype)
     found = studied(op, sample, tensors)
-    exact = dtype is torch.int64 and not found.rejection
-    if exact and not any(x.is_floating_point() or x.is_complex() for x in _results(op, found)):
+    results = set() if found.rejection else {x.dtype.to_real() for x in _results(op, found)}
+    if dtype is torch.float64 and results & {torch.float32, *HALVES}:
+        return  # the call names a coarser dtype, whose rounding would show in the gradients
+    if dtype is torch.int64 and results and not any(each.is_floating_point for each in results):
         tensors[data[0]] += 2**25  # which an op that computes in float32 would round
         found = studied(op, sample, tensors)
     # Many kernels lack half precision on the CPU alone, so an op need not copy that refusal.
@@ -68,7 +70,8 @@ def _strided(strides: Strides, op: Implementation, sample: Sample) -> Iterator[S
     found = studied(op, replace(sample, strides=strides), tensors)
     # A view that is impossible must be refused. Other refusals are only a kernel's limits.
     if "view size is not compatible" in found.rejection:
-        yield found
+        if any(x._base is not None for x in _results(op, sample)):
+            yield found
     elif not found.rejection:
         with contextlib.suppress(AssertionError):  # some dense kernels misread unusual strides
             if not found.draws and op.name.rpartition(".")[2] not in UNINITIALISED:
@@ -173,18 +176,21 @@ def studied(
     if not valid:
         return sample
     # A variant often has ties or infinities, where there is more than one right gradient.
-    picks = (
-        like.variant and op.name.rpartition(".")[2] in _ANY_TIE and not like.inputs[1].get("stable")
-    )
-    ties = bool(picks) and len(set(tensors[0].flatten().tolist())) < tensors[0].numel()
-    finite = all(x.isfinite().all() for x in results)
-    tracked = not like.variant or (finite and not ties)
+    ties = bool(like.variant) and _has_open_ties(op, sample)
+    tracked = not like.variant or (not ties and all(x.isfinite().all() for x in results))
     for x, old in zip(sample.tensors, like.tensors, strict=True):
-        x.requires_grad_(
-            tracked and old.requires_grad and (x.is_floating_point() or x.is_complex())
-        )
+        if x.is_floating_point() or x.is_complex():
+            x.requires_grad_(tracked and old.requires_grad)
     found = prepared(op, like.spelling, sample.inputs)
     return replace(found, variant=like.variant, strides=like.strides, ties=ties)
+
+
+def _has_open_ties(op: Implementation, sample: Sample) -> bool:
+    """Whether the op has equal elements to pick from, and may pick any of them."""
+    if op.name.rpartition(".")[2] not in _ANY_TIE or sample.inputs[1].get("stable"):
+        return False
+    values = sample.tensors[0].flatten().tolist()
+    return len(set(values)) < len(values)
 
 
 def rejected_alike(one: Sample, other: Sample) -> bool:
