@@ -10,7 +10,9 @@ from shardplug.testing import assert_equals_dense, assert_raises_like_dense
 
 pytestmark = [
     pytest.mark.ranks(2),
-    pytest.mark.filterwarnings("ignore::shardplug.errors.FallbackWarning"),
+    pytest.mark.filterwarnings(
+        "ignore::shardplug.errors.FallbackWarning", "ignore:Casting complex"
+    ),
 ]
 
 attend = functools.partial(F.scaled_dot_product_attention, dropout_p=0.5)
@@ -30,6 +32,17 @@ REJECTED = {
         *torch.ones(2, 3, 4),
         torch.ones(3, 4).double(),
     ),
+    "a scan in place to another dtype": (
+        lambda x: x.cumsum_(0, dtype=torch.float32),
+        torch.arange(4),
+    ),
+    "two targets for one sample": (F.multi_margin_loss, torch.ones(5), torch.tensor([0, 1])),
+    "two sets of labels for one sample": (
+        F.multilabel_margin_loss,
+        torch.ones(1, 3),
+        torch.zeros(2, 3).long(),
+    ),
+    "a product of two dtypes": (torch.cartesian_prod, torch.ones(3), torch.ones(2).double()),
     "grouped_mm of doubles": (
         lambda a, b: torch._grouped_mm(a, b, ENDS),
         torch.ones(5, 8).double(),
@@ -37,6 +50,18 @@ REJECTED = {
     ),
 }
 ACCEPTED = {
+    "a scan of real parts": (
+        lambda x: x.cumprod(0, dtype=torch.float32),
+        torch.tensor([1 + 2j, 3 - 1j, 2j + 2]),
+    ),
+    "a cast that keeps its strides": (
+        lambda x: x.mT.float(memory_format=torch.contiguous_format),
+        torch.randn(3, 4),
+    ),
+    "a cast to channels last": (
+        lambda x: x.to(memory_format=torch.channels_last),
+        torch.randn(2, 3, 1, 1),
+    ),
     "dropout of all bools": (lambda x: F.dropout(x, 1.0), torch.tensor([True, False, True])),
 }
 
@@ -49,3 +74,13 @@ def test_what_dense_rejects_raises(name):
 @pytest.mark.parametrize("name", ACCEPTED)
 def test_what_dense_accepts_is_equal(name):
     assert_equals_dense(*ACCEPTED[name], limit=10, aliases=True)
+
+
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch lacks the op")
+def test_a_chunked_loss_takes_class_weights_of_another_dtype():
+    def loss(x, weight):
+        options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=2)
+        target, classes = torch.tensor([0, 2, 1]), torch.tensor([1, 2, 3]).double()
+        return F.linear_cross_entropy(x, weight, target, weight=classes, options=options)
+
+    assert_equals_dense(loss, torch.randn(3, 4), torch.randn(3, 4), limit=6)

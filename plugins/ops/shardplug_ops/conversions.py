@@ -45,7 +45,12 @@ def _cast(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     result = input if out is local else from_layout(out, sharded_layout(input))
     if memory_format in (None, torch.preserve_format):
         return result
-    return result.contiguous(memory_format=memory_format)
+    if result is not input:
+        return result.contiguous(memory_format=memory_format)
+    # Torch copies unless the strides suggest that format, even if the tensor is not contiguous.
+    meta = sharded_layout(input).meta()
+    kept = meta.to(memory_format=memory_format) is meta
+    return input if kept else input.clone(memory_format=memory_format)
 
 
 @family.serves("clone")

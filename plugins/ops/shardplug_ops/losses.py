@@ -75,6 +75,10 @@ def _check_values(name: str, input: Tensor, target: Tensor, group: Group) -> Non
         bounds = [("input", input, 0, 1), ("target", target, 0, 1)]
     elif name in ("multi_margin_loss", "multilabel_margin_loss"):
         classes = input.shape[-1] if input.ndim else 1
+        samples = target.shape if name == "multi_margin_loss" else target.shape[:-1]
+        if samples.numel() != input.shape[:-1].numel():  # a rank's share could fit by chance
+            shapes = f"{list(target.shape)} does not fit an input of shape {list(input.shape)}"
+            raise RuntimeError(f"{name}: a target of shape {shapes}")
         bounds = [("target", target, -(name == "multilabel_margin_loss"), classes - 1)]
     for what, x, low, high in bounds:
         message = f"{name}: elements of {what} should be between {low} and {high}, but one is {{}}"
@@ -193,6 +197,8 @@ def _linear_cross_entropy(
     chunked = chunked and not kwargs.get("label_smoothing")
     if chunked and kwargs.get("weight") is not None:
         kwargs["weight"] = kwargs["weight"].detach()  # that kernel gives it no gradient
+    if chunked:  # and it takes the class weights and the bias in any dtype
+        kwargs = rules.map_tensors(lambda x: x.to(input.dtype), kwargs)
     loss = op(input, linear_weight, target, **kwargs)
     return viewed(loss) if chunked and input.ndim == 1 else loss
 

@@ -165,7 +165,7 @@ def _kron(op: Op, input: Tensor, other: Tensor) -> Tensor:
 
 @family.serves("cartesian_prod")
 def _cartesian_prod(op: Op, *tensors: Tensor) -> Any:
-    if any(x.ndim != 1 for x in tensors):
+    if any(x.ndim != 1 or x.dtype is not tensors[0].dtype for x in tensors):
         return NotImplemented
     if len(tensors) == 1:
         return tensors[0]

@@ -58,7 +58,7 @@ def _bernoulli(op: Op, input: Tensor, p: Any = None, *, generator: Any = None) -
     in_place = op is not torch.bernoulli
     p = (0.5 if in_place else input) if p is None else p
     if isinstance(p, Tensor):
-        if not p.is_floating_point():
+        if p.numel() and not p.is_floating_point():
             raise RuntimeError(f"bernoulli needs floating-point probabilities, not {p.dtype}")
         if not bool(((p >= 0) & (p <= 1)).all()):
             raise RuntimeError("bernoulli expects all elements of p to be between 0 and 1")

@@ -46,6 +46,8 @@ def _scan(op: Op, input: Tensor, dim: int, **options: Any) -> Any:
     if not crosses_ranks(input, [dim]) or sharded_layout(input).split is None:
         return NotImplemented
     dtype = result_dtype(op, input, dim, **options)
+    if input.is_complex() and not dtype.is_complex:
+        return NotImplemented  # the dense gradient reads the imaginary parts that the cast drops
     x = widened(input, dtype)
     if op is torch.logcumsumexp and x.requires_grad:
         if x.is_complex():
@@ -71,5 +73,7 @@ def _scan(op: Op, input: Tensor, dim: int, **options: Any) -> Any:
 @family.serves("cumsum_ cumprod_")
 def _scan_in_place(op: Op, input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     scan = torch.cumsum if op is Tensor.cumsum_ else torch.cumprod
+    if dtype not in (None, input.dtype):
+        raise RuntimeError(f"Bad in-place call: the tensor is {input.dtype}, but dtype is {dtype}")
     # The scan saves its operand for backward, which the copy would overwrite.
-    return input.copy_(scan(input.clone(), dim, dtype=dtype or input.dtype))
+    return input.copy_(scan(input.clone(), dim, dtype=input.dtype))
