@@ -37,7 +37,7 @@ FAULTY = "faulty --ranks 2 --depth 1 --json"
 COMMANDS = [
     *(f"{name} {QUICK}" for name in [*WRONG, "mixed"]),
     FAULTY,
-    *("mixed lonely", "mixed lonely --strict", "mixed nothing", "mixd", "shm"),
+    *("mixed lonely", "mixed lonely --strict", "mixed nothing", "mixd", "checkpoint"),
     *("broken --json", "strays", "rejected --json"),
 ]
 PLUGINS = {*WRONG, "mixed", "faulty", "broken", "strays", "rejected"}
@@ -222,7 +222,7 @@ def test_each_op_is_judged_by_what_it_served(ran, op, status, text):
         ("mixed lonely --strict", 1, "unchecked"),
         ("mixed nothing", 2, "no op of 'mixed' matches 'nothing'"),
         ("mixd", 2, "Did you mean 'mixed'?"),
-        ("shm", 0, "no ops to check"),
+        ("checkpoint", 0, "no ops to check"),
         ("broken --json", 1, '"error": "the plugin \'broken\' is not loaded: ZeroDivisionError'),
         ("strays", 1, "torch.cos, which is not one of its ops"),
         ("rejected --json", 1, "the plugin's sample"),
