@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import shardplug
 from shardplug import collectives
 
+shardplug.require_api("1.1")
+
 TILE = 128  # queries whose scores are in memory at once
 
 
