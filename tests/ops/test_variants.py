@@ -16,6 +16,7 @@ pytestmark = [
 ]
 
 attend = functools.partial(F.scaled_dot_product_attention, dropout_p=0.5)
+CHAIN = [((4, 2), 300.0), ((2, 4), 300.0), ((4,), 0.001)]
 ENDS = torch.tensor([1, 5], dtype=torch.int32)
 REJECTED = {
     "bernoulli of bools": (torch.bernoulli, torch.tensor([True, False, True])),
@@ -50,6 +51,11 @@ REJECTED = {
     ),
 }
 ACCEPTED = {
+    # From left to right, the first product would overflow.
+    "a chain in its cheapest order": (
+        lambda *factors: torch.linalg.multi_dot(factors).detach(),
+        *(torch.full(shape, value).half() for shape, value in CHAIN),
+    ),
     "a scan of real parts": (
         lambda x: x.cumprod(0, dtype=torch.float32),
         torch.tensor([1 + 2j, 3 - 1j, 2j + 2]),

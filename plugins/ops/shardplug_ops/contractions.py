@@ -152,7 +152,23 @@ def _vecdot(op: Op, input: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
 @family.serves("linalg.multi_dot")
 def _multi_dot(op: Op, tensors: Sequence[Tensor]) -> Tensor:
     op([torch.empty(x.shape, dtype=x.dtype, device="meta") for x in tensors])  # checks shapes
-    return viewed(functools.reduce(torch.matmul, tensors))
+    sizes = [tensors[0].shape[:-1].numel(), *map(len, tensors[1:]), tensors[-1].shape[1:].numel()]
+
+    @functools.cache
+    def cheapest(start: int, stop: int) -> tuple[int, int]:
+        """The cost of a run of factors, and where to cut it. Torch picks its order so too."""
+        ends = sizes[start] * sizes[stop]
+        costs = (
+            (cheapest(start, at)[0] + cheapest(at, stop)[0] + ends * sizes[at], at)
+            for at in range(start + 1, stop)
+        )
+        return min(costs, default=(0, 0))
+
+    def product(start: int, stop: int) -> Tensor:
+        at = cheapest(start, stop)[1]
+        return product(start, at) @ product(at, stop) if at else tensors[start]
+
+    return viewed(product(0, len(tensors)))
 
 
 def _einsum_as_view(equation: Any, *operands: Any) -> Any:
