@@ -41,6 +41,8 @@ def is_rounding(calls: Calls, case: Case) -> bool:
         if _are_alike(ours, dense.get(name), exact.get(name)) and ours.dtype is dense[name].dtype:
             others = [each[name] for each in near if _are_alike(ours, each.get(name))]
             close = _is_close(ours.detach(), dense[name], exact[name], others, eps)
+            if name.startswith("the gradient") and _nears_overflow(exact[name], ours.dtype):
+                close |= ~(ours.isfinite() & dense[name].isfinite())
             found[name] = dense[name].where(close, ours.detach())
     return not any(calls.group.exchange(bool(_first_flaw(found, dense))))
 
@@ -49,6 +51,11 @@ def _are_alike(*values: Any) -> bool:
     """Whether all are floating-point tensors of one shape, and not empty."""
     floats = all(isinstance(x, Tensor) and x.is_floating_point() and x.numel() for x in values)
     return floats and all(x.layout is torch.strided and x.shape == values[0].shape for x in values)
+
+
+def _nears_overflow(exact: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a rank's term of this gradient could overflow, as it is not kept in float32."""
+    return bool(exact.abs().nan_to_num(0).max() > torch.finfo(dtype).max / 16)
 
 
 def _is_close(ours: Tensor, dense: Tensor, exact: Tensor, near: list[Tensor], eps: float) -> Tensor:

@@ -22,8 +22,11 @@ _LONG = 4000  # at values of 100, even a quarter of such a dim overflows float16
 _LARGEST = 60_000  # the most elements that a lengthened input or result may have
 _MOST = 3  # how many calls a kind of variant gives, where it could give many
 _ANY_TIE = ("argsort", "kthvalue", "median", "mode", "msort", "nanmedian", "sort", "topk")
-# The fused optimizers check nothing, and write to stray memory if their operands are not alike.
-_UNSAFE_WHEN_FUSED = ("mixed dtypes", "sliced inputs", "shapes that do not fit")
+# Parts of ops' names, and the variants on which their dense kernels read or write stray memory.
+_UNSAFE = {
+    "._fused_": ("mixed dtypes", "sliced inputs", "shapes that do not fit"),
+    ".grid_sample": ("long float16 inputs", "long bfloat16 inputs"),
+}
 
 _VALUES: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
     **dict.fromkeys((*HALVES, torch.float64), lambda x: x),
@@ -154,7 +157,7 @@ def of(op: Implementation, sample: Sample, kinds: Sequence[str]) -> list[Sample]
     """The variants of these kinds. Making them runs dense kernels on input that may crash them."""
     found: list[Sample] = []
     for kind in kinds:
-        if op.name.startswith("torch._fused_") and kind in _UNSAFE_WHEN_FUSED:
+        if any(part in op.name and kind in unsafe for part, unsafe in _UNSAFE.items()):
             continue
         with contextlib.suppress(Exception):  # a made-up call may fail in any way
             found += itertools.islice(KINDS[kind](op, replace(sample, variant=kind)), _MOST)
