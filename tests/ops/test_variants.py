@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import shardplug
 from shardplug.testing import assert_equals_dense, assert_raises_like_dense
 
 pytestmark = [
@@ -90,3 +91,14 @@ def test_a_chunked_loss_takes_class_weights_of_another_dtype():
         return F.linear_cross_entropy(x, weight, target, weight=classes, options=options)
 
     assert_equals_dense(loss, torch.randn(3, 4), torch.randn(3, 4), limit=6)
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"), [(torch.matmul, torch.bool), (torch.linalg.solve_ex, torch.bfloat16)]
+)
+def test_a_rank_with_an_empty_shard_also_finds_that_there_is_no_kernel(op, dtype):
+    x = shardplug.ones(shardplug.ChunkShardingSpec(0, [0]), 3, 2, 2, dtype=dtype)
+    for _ in range(2):
+        with pytest.raises(NotImplementedError):
+            op(x, x)
+    assert x.sum() == 12  # the group still works

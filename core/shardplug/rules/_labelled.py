@@ -18,7 +18,8 @@ from shardplug._tensor.partial import make_partial, may_overflow
 from shardplug._tensor.runners import Arguments, Runner
 from shardplug._tensor.sharded import full_tensor, layout_of, no_view, tag
 from shardplug.rules._choice import Operand, choose, in_elements
-from shardplug.rules._dims import Dims, Label, place_of
+from shardplug.rules._dims import Dims, place_of
+from shardplug.rules._idle import OnEmptyShard
 
 Op = Callable[..., Any]
 Describe = Callable[..., Dims | None]
@@ -86,7 +87,7 @@ class _LabelledRunner(Runner):
             self._gathered_bytes = sum(x.meta.nbytes for x in operands if x.layout)
         self._op = op
         if self.split and not self.split.local_size and not self.writes:
-            self._op = partial(_run_on_empty_shard, op, dims, self.label, operands)
+            self._op = OnEmptyShard(op, dims, self.label, operands)
 
     def _refuse_unlabelled(self) -> None:
         """Nothing says whether such a tensor belongs in every rank's term, or once in their sum."""
@@ -228,34 +229,3 @@ def _is_in_place(x: Operand, target: Layout | None) -> bool:
 
 def _untagged(x: Tensor) -> Tensor:
     return x.view(x.shape)
-
-
-def _run_on_empty_shard(
-    op: Op, dims: Dims, label: Label, operands: list[Operand], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Run the op on a rank that has no share, so that autograd saves what it does on the others.
-
-    If the kernel refuses empty input, it gets one block of zeros, which is cut from its results.
-    """
-    if not dims.pad:
-        try:
-            return op(*args, **kwargs)
-        except (RuntimeError, IndexError, ValueError, ZeroDivisionError, Warning):
-            pass
-    remaining, count = iter(operands), itertools.count()
-
-    def padded(x: Tensor) -> Tensor:
-        if (place := place_of(label, next(remaining).labels)) is None:
-            return x
-        shape = [place[1] if dim == place[0] else size for dim, size in enumerate(x.shape)]
-        return torch.cat([x, x.new_zeros(shape)], place[0])
-
-    def emptied(out: Tensor) -> Tensor:
-        place = place_of(label, dims.labels_of(next(count)) or ())
-        if place is None or label in dims.summed:
-            return out
-        empty = out.narrow(place[0], 0, 0)
-        return empty if out._is_view() else empty.clone()
-
-    args, kwargs = map_tensors(padded, (args, kwargs))
-    return map_tensors(emptied, op(*args, **kwargs))
