@@ -20,6 +20,9 @@ class UnsupportedTorchError(ShardplugError, RuntimeError):
 class MismatchError(ShardplugError, ValueError):
     """Ranks disagree on something that must be the same on all of them."""
 
+    ranks: tuple[int, ...] | None = None
+    """If a spot check found it, the global ranks that all raise it."""
+
 
 class VerificationError(ShardplugError, AssertionError):
     """`verify` found a sharded call whose values or gradients are not the dense op's."""

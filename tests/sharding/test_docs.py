@@ -23,17 +23,18 @@ def test_the_modules_page():
 @pytest.mark.ranks(2)
 def test_the_tests_on_the_testing_page(world_size):
     names = {}
-    exec(examples("testing.md")[0], names)
+    exec("\n".join(examples("testing.md")[:2]), names)
+    names["test_integers_have_no_mean"]()
     names["test_linear"]()
     names["test_a_sum_takes_one_collective"](world_size)
 
 
 def test_the_pool_on_the_testing_page():
     names = {}
-    exec(examples("testing.md")[1], names)
+    exec(examples("testing.md")[2], names)
     assert names["pool"].world_size == 2
 
 
 def test_the_checker_on_the_testing_page():
     # In a process of its own, as importing torch's samples changes its global settings.
-    subprocess.run([sys.executable, "-c", examples("testing.md")[2]], check=True, timeout=300)
+    subprocess.run([sys.executable, "-c", examples("testing.md")[3]], check=True, timeout=300)

@@ -100,6 +100,7 @@ def test_the_origin_is_named(make):
 @pytest.mark.parametrize("hidden", [False, True])
 def test_targets_that_differ_show_in_the_backward_pass(hidden):
     """A spot check sees only the first plain gradient of a pass, and verify sees all."""
+    shardplug.group_of(dist.new_group())  # a second group must not confuse it
     with pytest.raises(MismatchError, match="backward pass") as error, verify():
         line = next_line()
         target = torch.full((3,), float(dist.get_rank()))

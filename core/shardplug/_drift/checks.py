@@ -36,6 +36,7 @@ from shardplug._drift.fingerprint import checksum
 from shardplug._drift.parameters import KnownParameters
 from shardplug._plugins.registry import registry
 from shardplug._plugins.spellings import op_name
+from shardplug.errors import MismatchError
 
 KNOWN = "_shardplug_parameters"
 """The attribute in which a sharded root has its `KnownParameters`."""
@@ -287,7 +288,12 @@ class SpotChecks:
             self.read(leave=_UNREAD)
 
     def _judge(self, reports: Tensor, roots: list[nn.Module]) -> None:
-        if report.judge(reports.numpy().tobytes(), self.group):
+        try:
+            has_new_parameters = report.judge(reports.numpy().tobytes(), self.group)
+        except MismatchError as error:
+            error.ranks = tuple(self.group.ranks)
+            raise
+        if has_new_parameters:
             known: dict[nn.Module, KnownParameters] = {root: vars(root)[KNOWN] for root in roots}
             new = {self._roots[root].number: each.new_ones(root) for root, each in known.items()}
             parameters.compare(new, self.group)

@@ -104,9 +104,9 @@ class _Verifier(Observer):
         try:
             return proceed()
         except MismatchError as error:
-            # A spot check may come first. Its error does not say which group's ranks all have it.
-            groups = [group for group in groups_in_use().values() if group.size > 1]
-            if error is self.report.error or len(groups) != 1:
+            # A spot check may come first. The ranks that all have its error can still explain it.
+            groups = [g for g in groups_in_use().values() if tuple(g.ranks) == error.ranks]
+            if not groups:
                 raise
             with self.unheard():
                 explained = MismatchError(f"{error}\n{explain(groups[0], self._losses)}".strip())
