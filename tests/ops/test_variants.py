@@ -102,3 +102,11 @@ def test_a_rank_with_an_empty_shard_also_finds_that_there_is_no_kernel(op, dtype
         with pytest.raises(NotImplementedError):
             op(x, x)
     assert x.sum() == 12  # the group still works
+
+
+def test_index_select_sums_a_half_gradient_as_dense_does():
+    index = torch.tensor([0, 1, 2, 0, 0]).repeat(400)
+    specs = [(shardplug.ChunkShardingSpec(dim, [0, 1]), None) for dim in (0, 1)]
+    assert_equals_dense(
+        lambda x, at: x.index_select(1, at), torch.ones(3, 3).half(), index, specs=specs
+    )

@@ -91,7 +91,7 @@ def _index_select(op: Op, input: Tensor, dim: int, index: Tensor) -> Any:
         return op(full_tensor(input), dim, full_tensor(index))
     if index.ndim > 1 or index.dtype not in (torch.int32, torch.int64):
         return NotImplemented
-    return _read(input, {wrap_dim(dim, input.ndim): index.reshape(-1)}, negative=False)
+    return _read(input, {wrap_dim(dim, input.ndim): index.reshape(-1)}, select=True)
 
 
 @family.serves("take")
@@ -191,7 +191,7 @@ def _key(dims: tuple[int, ...], tensors: Any, gap: slice | None = slice(None)) -
     return tuple(by_dim.get(dim, gap) for dim in range(dims[-1] + 1))
 
 
-def _read_dims(x: Tensor, dims: tuple[int, ...], tensors: Any) -> rules.Dims:
+def _read_dims(x: Tensor, dims: tuple[int, ...], tensors: Any, select: bool) -> rules.Dims:
     batch, labels = rules.broadcast(*(index.shape for index in tensors))
     own = [None if dim in dims else dim for dim in range(x.ndim)]
     output: list[Any] = [dim for dim in own if dim is not None]
@@ -199,24 +199,26 @@ def _read_dims(x: Tensor, dims: tuple[int, ...], tensors: Any) -> rules.Dims:
     return rules.Dims({x: own, **dict(zip(tensors, labels, strict=True))}, output)
 
 
-def _local_read(x: Tensor, dims: tuple[int, ...], tensors: Any) -> Tensor:
-    return x[_key(dims, tensors)]
+def _local_read(x: Tensor, dims: tuple[int, ...], tensors: Any, select: bool) -> Tensor:
+    # In half precision, the gradient of `index_select` rounds less than that of indexing.
+    return x.index_select(dims[0], tensors[0]) if select else x[_key(dims, tensors)]
 
 
 _read_beside_split = rules.lift(_local_read, _read_dims)
 
 
-def _read(x: Tensor, indices: Indices, negative: bool = True) -> Tensor:
+def _read(x: Tensor, indices: Indices, select: bool = False) -> Tensor:
+    """Index as `x[...]` does or, with `select`, as `index_select` does."""
     dims, tensors = tuple(indices), list(indices.values())
     if not any(map(layout_of, (x, *tensors))):
-        return _local_read(x, dims, tensors)
+        return _local_read(x, dims, tensors, select)
     group = first_layout(x, tensors).group
-    _check(x, indices, group, negative)
+    _check(x, indices, group, negative=not select)
     if not isinstance(x, ShardedTensor) or split_of(x := split_once(x))[0] not in dims:
-        return _read_beside_split(x, dims, tensors)
+        return _read_beside_split(x, dims, tensors, select)
     # Each rank reads the rows that it has, so only the result travels.
     local, held, tensors = _located(x, indices)
-    values = _local_read(never_empty(local, split_of(x)[0]), dims, tensors)
+    values = _local_read(never_empty(local, split_of(x)[0]), dims, tensors, select)
     after = values.ndim - _front(dims) - held.ndim
     return from_owners(values, held.reshape(held.shape + (1,) * after), group)
 

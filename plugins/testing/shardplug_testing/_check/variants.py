@@ -22,10 +22,11 @@ _LONG = 4000  # at values of 100, even a quarter of such a dim overflows float16
 _LARGEST = 60_000  # the most elements that a lengthened input or result may have
 _MOST = 3  # how many calls a kind of variant gives, where it could give many
 _ANY_TIE = ("argsort", "kthvalue", "median", "mode", "msort", "nanmedian", "sort", "topk")
+_LONG_KINDS = ("long float16 inputs", "long bfloat16 inputs")
 # Parts of ops' names, and the variants on which their dense kernels read or write stray memory.
 _UNSAFE = {
-    "._fused_": ("mixed dtypes", "sliced inputs", "shapes that do not fit"),
-    ".grid_sample": ("long float16 inputs", "long bfloat16 inputs"),
+    "._fused_": ("mixed dtypes", "sliced inputs", "shapes that do not fit", *_LONG_KINDS),
+    ".grid_sample": _LONG_KINDS,
 }
 
 _VALUES: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
