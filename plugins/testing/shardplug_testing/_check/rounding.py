@@ -1,5 +1,7 @@
 """Tells rounding from faults in half precision, where no fixed tolerance can."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -37,14 +39,38 @@ def is_rounding(calls: Calls, case: Case) -> bool:
         near = [calls.observe_dense(shaken) for _ in range(_DRAWS)]
     except RuntimeError:  # or noise may move a value out of the op's domain
         near = []
+    # One run may happen to round well, so dense's own error is also taken on nearby inputs.
+    runs = [(dense, exact), *_nearby_runs(calls, eps)]
     for name, ours in found.items():
         if _are_alike(ours, dense.get(name), exact.get(name)) and ours.dtype is dense[name].dtype:
             others = [each[name] for each in near if _are_alike(ours, each.get(name))]
-            close = _is_close(ours.detach(), dense[name], exact[name], others, eps)
+            pairs = [
+                (a[name], b[name]) for a, b in runs if _are_alike(ours, a.get(name), b.get(name))
+            ]
+            error = max((a.double() - b).abs().nan_to_num(0, 0).max() for a, b in pairs)
+            close = _is_close(ours.detach(), dense[name], exact[name], others, error, eps)
             if name.startswith("the gradient") and _nears_overflow(exact[name], ours.dtype):
                 close |= ~(ours.isfinite() & dense[name].isfinite())
             found[name] = dense[name].where(close, ours.detach())
     return not any(calls.group.exchange(bool(_first_flaw(found, dense))))
+
+
+def _nearby_runs(calls: Calls, eps: float) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Dense results on slightly changed inputs, each in their own dtypes and in float64."""
+
+    def observe(seed: int, wide: bool) -> dict[str, Any]:
+        generator = torch.Generator().manual_seed(seed)
+
+        def changed(x: Tensor) -> Tensor:
+            if not x.is_floating_point():
+                return x
+            x = (x * (1 + _MARGIN * eps * torch.rand(x.shape, generator=generator))).to(x.dtype)
+            return x.double() if wide else x
+
+        return calls.observe_dense(changed)
+
+    with contextlib.suppress(RuntimeError):
+        yield from ((observe(seed, False), observe(seed, True)) for seed in range(_DRAWS))
 
 
 def _are_alike(*values: Any) -> bool:
@@ -58,11 +84,13 @@ def _nears_overflow(exact: Tensor, dtype: torch.dtype) -> bool:
     return bool(exact.abs().nan_to_num(0).max() > torch.finfo(dtype).max / 16)
 
 
-def _is_close(ours: Tensor, dense: Tensor, exact: Tensor, near: list[Tensor], eps: float) -> Tensor:
+def _is_close(
+    ours: Tensor, dense: Tensor, exact: Tensor, near: list[Tensor], error: Tensor, eps: float
+) -> Tensor:
     def gap(x: Tensor) -> Tensor:
         return (x.double() - exact).abs().nan_to_num(0, 0)
 
-    size, error = exact.double().abs().nan_to_num(0, 0), gap(dense).max()
+    size = exact.double().abs().nan_to_num(0, 0)
     moved = torch.stack([eps * size, *map(gap, near)]).amax(0)
     # The mean stands in where a few draws happen to leave an element almost where it was.
     slack = _MARGIN * (error + moved.clamp(min=moved.mean()))
