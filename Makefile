@@ -22,7 +22,7 @@ test: $(READY)
 test-slow: $(READY)
 	$(BIN)/pytest $(SLOW) $(ARGS)
 
-# The tests of tensors, ops and sharding, on another torch than the pinned one.
+# The tests of tensors, ops, sharding, plugins and verify, on another torch than the pinned one.
 test-torch:
 	test -x $(OTHER)/bin/pip || $(PYTHON) -m venv $(OTHER)
 	grep -v '^torch==' constraints.txt >$(OTHER)/constraints.txt
@@ -30,7 +30,7 @@ test-torch:
 		'$(TORCH)' -e ".[dev]" -e plugins/transformers
 	$(OTHER)/bin/shardplug doctor
 	$(OTHER)/bin/pytest $(or $(ARGS),$(addprefix tests/,tensor ops opinfo sharding sharders drift interop \
-		test_differentiable.py))
+		plugins verify test_differentiable.py test_started.py))
 
 # Our own ops, sharders and transport against torch. It takes minutes, so `make test` leaves it out.
 check: $(READY)
