@@ -130,11 +130,16 @@ def faulty(ran):
 
 
 @pytest.fixture(scope="module")
-def pool(site):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(site.path)
-        with RankPool(2, env={"SHARDPLUG_DISABLE": ",".join(PLUGINS - {"faulty"})}) as pool:
-            yield pool
+def lasting_pool():
+    with RankPool(2, env={"SHARDPLUG_DISABLE": ",".join(PLUGINS - {"faulty"})}) as pool:
+        yield pool
+
+
+@pytest.fixture
+def pool(lasting_pool, site, monkeypatch):
+    # Only for one test, or a pool that later modules share would load the wrong plugins too.
+    monkeypatch.syspath_prepend(site.path)
+    return lasting_pool
 
 
 @pytest.mark.parametrize("op", FAULTS)
