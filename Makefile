@@ -14,7 +14,7 @@ OTHER := build/other-torch
 SLOW := $(addprefix tests/,authors/test_check.py authors/test_tutorial.py checkpoint/test_interruptions.py \
 	cli/test_restarts.py cli/test_run.py drift/test_trainer.py hosts kit/test_pool.py opinfo \
 	packaging/test_ring.py shm/test_jobs.py tensor/test_compile_module.py transformers/test_commands.py verify/test_jobs.py \
-	authors/test_check_sharders_and_transports.py)
+	authors/test_check_sharders_and_transports.py mesh_slow)
 
 test: $(READY)
 	$(BIN)/pytest $(addprefix --ignore=,$(SLOW)) $(ARGS)

@@ -21,7 +21,7 @@ for module in (shardplug, shardplug.testing):
 assert {"shard_module", "compile_module", "trace", "to_dtensor"} <= set(shardplug.__all__)
 plugins = shardplug.op_table().plugins.values()
 assert {plugin.state for plugin in plugins} == {"disabled"}
-assert {p.name for p in plugins if p.bundled} == {"checkpoint", "ops", "sharders", "shm"}
+assert {p.name for p in plugins if p.bundled} == {"checkpoint", "ops", "parallel", "sharders", "shm"}
 assert main(["list-plugins"]) == 0
 """
 
