@@ -27,6 +27,7 @@ RUN_BY = {
     "migrating.md": "authors/test_migrating.py::test_the_code_runs",
     "modules.md": "sharding/test_docs.py::test_the_modules_page",
     "ops.md": "plugins/test_docs.py::test_the_examples_run",
+    "parallel.md": "parallel/test_docs.py::test_the_recipes",
     "plugins.md": "plugins/test_docs.py::test_the_examples_run",
     "recsys.md": "recsys/test_docs.py::test_the_manual",
     "rules.md": "test_manual.py::test_the_ops_in_the_guide",

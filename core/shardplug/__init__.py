@@ -30,6 +30,7 @@ _TOOLS = {
         "modules": (
             "auto_plan pre_load_state_dict_hook shard_module shard_parameter state_dict_hook"
         ),
+        "parallel": "parallelize",
     }.items()
     for name in names.split()
 }
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from shardplug_debug import *  # noqa: F403
     from shardplug_interop import *  # noqa: F403
     from shardplug_modules import *  # noqa: F403
+    from shardplug_parallel import parallelize as parallelize
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,0 +1,167 @@
+"""`parallelize`: applies each kind of parallelism over its own axis of a mesh."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+import shardplug
+from shardplug import Group, Sharder, ShardingPlan, layout_of
+from shardplug_parallel.axes import Axes, from_mesh, from_sizes
+from shardplug_parallel.data import Data
+from shardplug_parallel.inputs import name_inputs
+
+_Module = TypeVar("_Module", bound=nn.Module)
+_Inputs = Mapping[str, Mapping[str, int] | None]
+_ATTRIBUTE = "_shardplug_axes"
+_CUTTING = ("data", "context")
+
+
+def parallelize(
+    module: _Module,
+    *,
+    data: int = 1,
+    context: int = 1,
+    tensor: int | None = None,
+    fully_shard: bool = False,
+    sequence_parallel: bool = False,
+    expert_parallel: bool = False,
+    mesh: DeviceMesh | None = None,
+    inputs: _Inputs | None = None,
+) -> _Module:
+    """Spread a module's work over the job's ranks, in place, and return it.
+
+    Every rank makes the same call, and then passes the whole batch and gets the dense results. The
+    inputs are cut on dim 0 over `data` ranks, and on dim 1 over `context` ranks. The weights are
+    split by `auto_plan` over `tensor` ranks, by default all that are left. A `mesh` whose dims have
+    these names can take the place of the sizes.
+
+    `inputs` names the arguments that are cut otherwise, as in `{"src": {"data": 1}, "mask": None}`.
+    All ranks take the first one's weights, buffers and generator state.
+    """
+    if mesh is not None and (data, context, tensor) != (1, 1, None):
+        raise ValueError("give parallelize either a mesh or the sizes, not both")
+    axes = from_sizes(data, context, tensor) if mesh is None else from_mesh(mesh)
+    groups = axes.in_use or [axes.data]
+    flags = {
+        "fully_shard": fully_shard,
+        "sequence_parallel": sequence_parallel,
+        "expert_parallel": expert_parallel,
+    }
+    _check(module, axes, groups, flags, inputs)
+
+    def apply() -> None:
+        # The spot checks must follow a call from before its inputs are cut.
+        if checks := groups[0].spot_checks:
+            checks.watch(module)
+        # The ranks' values are equal by now, so no sharder needs a source rank.
+        if axes.tensor.size > 1:
+            _split_weights(module, axes.tensor)
+        if axes.data.size > 1:
+            Data(axes.data.process_group, None).shard(module)
+        for name in _CUTTING:
+            if inputs and getattr(axes, name).size > 1:
+                dims = {key: (each or {}).get(name) for key, each in inputs.items()}
+                name_inputs(module, getattr(axes, name), dims)
+        vars(module)[_ATTRIBUTE] = axes
+
+    if _only_some_have_values(module, groups):
+        for group in groups:
+            shardplug.shard_module(module, ShardingPlan({}), 0, group)
+    _Together(groups, apply).shard(module)
+    # Only the outermost call of `shard_module` gives a root its hooks, and that one had a wrapper.
+    return shardplug.shard_module(module, ShardingPlan({}), None, groups[0])
+
+
+def axes_of(module: nn.Module) -> Axes:
+    """The groups over which `parallelize` spread this module: `data`, `context` and `tensor`."""
+    if _ATTRIBUTE not in vars(module):
+        raise ValueError(f"this {type(module).__name__} was not given to parallelize")
+    axes: Axes = vars(module)[_ATTRIBUTE]
+    return axes
+
+
+class _Together(Sharder):
+    """Runs a function inside one call of `shard_module` for each group.
+
+    Those calls first give all ranks the same values. If the function raises, they undo its changes.
+    """
+
+    def __init__(self, groups: Sequence[Group], apply: Callable[[], None]) -> None:
+        self.groups, self.apply = groups, apply
+
+    def shard(self, module: nn.Module) -> nn.Module:
+        if self.groups:
+            plan = ShardingPlan({"model": _Together(self.groups[1:], self.apply)})
+            shardplug.shard_module(nn.ModuleDict({"model": module}), plan, 0, self.groups[0])
+        else:
+            self.apply()
+        return module
+
+
+def _split_weights(module: nn.Module, group: Group) -> None:
+    """Tensor parallelism."""
+    shardplug.shard_module(module, shardplug.auto_plan(module, group), None, group)
+
+
+def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return [*module.named_parameters(), *module.named_buffers()]
+
+
+def _only_some_have_values(module: nn.Module, groups: Sequence[Group]) -> bool:
+    """Whether a tensor is on the meta device on some ranks, and not on others."""
+    seen = {" ".join(path for path, x in _tensors(module) if x.is_meta)}
+    for group in groups:
+        seen = set(itertools.chain(*group.exchange(sorted(seen))))
+    return len(seen) > 1
+
+
+def _check(
+    module: nn.Module, axes: Axes, groups: Sequence[Group], flags: dict[str, Any], inputs: Any
+) -> None:
+    """Raise on every rank if the arguments are wrong on any."""
+    with ExitStack() as stack:
+        reports = [stack.enter_context(group.agreeing("parallelize")) for group in groups]
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"expected an nn.Module to parallelize, not a {type(module).__name__}")
+        for name, value in flags.items():
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
+        for path, each in module.named_modules():
+            if _ATTRIBUTE in vars(each):
+                raise ValueError(f"{repr(path) if path else 'the module'} is already parallelized")
+        for path, x in _tensors(module):
+            if (layout := layout_of(x)) and layout.group not in axes:
+                raise ValueError(
+                    f"{path!r} is already sharded over {layout.group}, which is none of the axes"
+                )
+        if inputs is not None:
+            _check_inputs(module, inputs)
+        for facts in reports:
+            facts.update(flags, inputs=inputs)
+
+
+def _check_inputs(module: nn.Module, inputs: Any) -> None:
+    example = '{"src": {"data": 1, "context": 0}, "mask": None}'
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"inputs must be a dict such as {example}, not {inputs!r}")
+    parameters = inspect.signature(module.forward).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    for name, dims in inputs.items():
+        if not isinstance(name, str) or not (takes_any or name in parameters):
+            raise ValueError(
+                f"inputs names {name!r}, but the arguments of {type(module).__name__}.forward are "
+                f"{list(parameters)}"
+            )
+        if dims is not None and not (
+            isinstance(dims, Mapping)
+            and all(axis in _CUTTING and type(dim) is int for axis, dim in dims.items())
+        ):
+            raise ValueError(
+                f"inputs gives {name!r} {dims!r}. It takes None, or the dim that 'data' and "
+                f"'context' each cut, as in {example}"
+            )
