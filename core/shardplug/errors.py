@@ -13,6 +13,10 @@ class UnsupportedOpError(ShardplugError, NotImplementedError):
     """No implementation served a call, and the fallback was absent or refused it."""
 
 
+class MeshError(ShardplugError, NotImplementedError):
+    """Something that has a meaning for one axis was asked of a tensor that several axes cut."""
+
+
 class UnsupportedTorchError(ShardplugError, RuntimeError):
     """This release of torch failed shardplug's self-test, so nothing can be sharded on it."""
 

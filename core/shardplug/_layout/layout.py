@@ -1,23 +1,28 @@
 """The layout of a sharded tensor: its global shape, and which rank holds which part."""
 
 import contextlib
-import copy
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
-from shardplug._layout import caches
+from shardplug._layout import caches, overlay
 from shardplug._layout.boxes import Box, BoxTree
 from shardplug._layout.metadata import ShardedTensorMetadata, ShardMetadata, TensorProperties
-from shardplug._layout.ranks import Ranks
+from shardplug._layout.ranks import Ranks, in_order
+from shardplug._layout.shards import boxes_of, on_dim, simplest_cut
 from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, ShardingSpec
 from shardplug._layout.split import Interned, Split
 from shardplug._layout.tiling import check_tiling
+from shardplug.errors import MeshError
 
 _BOX_BYTES = 512  # the rough memory that a box takes, with all that is cached about it
+_ROLES = ("compute", "storage")
+
+Cut = tuple[int, Split]
 
 
 class _Origin:
@@ -42,6 +47,21 @@ class _Source(NamedTuple):
     """There are none if the spec does not give this layout."""
 
 
+class _OneAxisOnly:
+    """Stands in for an attribute that a layout has only if it has one axis."""
+
+    def __get__(self, layout: "Layout | None", owner: type) -> Any:
+        if layout is None:
+            return self
+        raise MeshError(
+            f"this needs a tensor that is split over one process group, but {layout} is split over "
+            f"{len(layout.groups)}. Use Layout.cuts, or gather the others with unshard(x, group)"
+        )
+
+
+_ONE_AXIS_ONLY: Any = _OneAxisOnly()
+
+
 class Layout(Interned):
     """A tensor's global shape, and the boxes (rectangular parts) of it that each rank holds.
 
@@ -49,50 +69,75 @@ class Layout(Interned):
     dim. The others are called grids. Their `dim` and `split` are None, and a rank's local tensor is
     its one box, or its several boxes flattened and concatenated. A 0-dim tensor is a grid of one.
 
+    On a mesh a layout has several `cuts`, each by a group of its own, called an axis. Each cut
+    gives out global positions, whatever the others do, and a rank holds what all of them give it.
+
     `strides` are those that the dense tensor would have. Local strides cannot say whether a reshape
     is a view, because they say different things on ranks that hold one row or none.
     """
 
     shape: torch.Size
     strides: tuple[int, ...]
-    dim: int | None
-    split: Split | None
-    group: Any
-    """The `Ranks` that it was made with. For the layout of a tensor, that is always a `Group`."""
+    cuts: tuple[Cut, ...]
+    """The dim and the Split of each axis, in the order of `groups`. A grid has none."""
+    groups: tuple[Any, ...]
+    """The axes, as the `Ranks` that it was made with. For a tensor, they are always `Group`s."""
+    dim: int | None = _ONE_AXIS_ONLY
+    split: Split | None = _ONE_AXIS_ONLY
+    group: Any = _ONE_AXIS_ONLY
     spec: ShardingSpec | None
     local_shape: torch.Size
-    _cut: Split | tuple[Box, ...]
+    _cut: tuple[Any, ...]
+    """The cuts, or the boxes of a grid."""
+    _roles: tuple[tuple[Ranks, str], ...]
     _source: _Source | None
     _origin: _Origin | None
 
     def __new__(
         cls, shape: Sequence[int], dim: int, split: Split, strides: Sequence[int] | None = None
     ) -> "Layout":
-        if shape[dim] != split.length:
-            raise ValueError(f"{split} does not cover dim {dim} of the shape {list(shape)}")
-        return cls._intern(shape, dim % len(shape), split, split.group, strides)
+        return cls._intern(shape, (_checked_cut(shape, dim, split),), (split.group,), strides)
+
+    @classmethod
+    def from_cuts(
+        cls, shape: Sequence[int], cuts: Iterable[Cut], strides: Sequence[int] | None = None
+    ) -> "Layout | None":
+        """The layout with these cuts, each by another axis. With none, a tensor is plain."""
+        cuts = list(cuts)
+        by_axis = {split.group: _checked_cut(shape, dim, split) for dim, split in cuts}
+        if len(by_axis) < len(cuts):
+            raise ValueError(f"a group can cut a tensor only once, but the cuts are {cuts}")
+        axes = in_order(by_axis)
+        return cls._intern(shape, tuple(map(by_axis.get, axes)), axes, strides) if axes else None
 
     @classmethod
     def _intern(
         cls,
         shape: Sequence[int],
-        dim: int | None,
-        cut: Split | tuple[Box, ...],
-        group: Ranks,
+        cut: tuple[Any, ...],
+        groups: tuple[Ranks, ...],
         strides: Sequence[int] | None = None,
         source: _Source | None = None,
         spec: ShardingSpec | None = None,
+        roles: tuple[tuple[Ranks, str], ...] = (),
     ) -> "Layout":
         strides = dense_strides(shape) if strides is None else tuple(strides)
-        key = tuple(shape), dim, cut, group, strides, source
+        key = tuple(shape), cut, groups, strides, source, roles
         if (self := cls._pool.get(key)) is None:
-            caches.charge(1024 + (_BOX_BYTES * len(source.shards) if source else 0), group)
+            caches.charge(1024 + (_BOX_BYTES * len(source.shards) if source else 0), groups[0])
             self = object.__new__(cls)
-            vars(self).update(shape=torch.Size(shape), strides=strides, dim=dim, group=group)
-            vars(self).update(split=None if dim is None else cut, spec=spec)
+            cuts = cut if cut and type(cut[0]) is not Box else ()
             origin = source.identity if source and type(source.identity) is _Origin else None
-            vars(self).update(_cut=cut, _source=source, _origin=origin)
-            vars(self).update(local_shape=self.shape_on(group.rank))
+            vars(self).update(shape=torch.Size(shape), strides=strides, cuts=cuts, groups=groups)
+            vars(self).update(spec=spec, _cut=cut, _roles=roles, _source=source, _origin=origin)
+            if len(groups) == 1:
+                dim, split = cuts[0] if cuts else (None, None)
+                vars(self).update(dim=dim, split=split, group=groups[0])
+                local_shape = self.shape_on(groups[0].rank)
+            else:
+                spans = map(self.spans, range(len(shape)))
+                local_shape = torch.Size(sum(b - a for a, b in each) for each in spans)
+            vars(self).update(local_shape=local_shape)
             cls._pool[key] = self
         return self
 
@@ -115,30 +160,102 @@ class Layout(Interned):
             )
         shards = metadata.shards_metadata
         check_tiling(shards, shape)
-        dim, cut = _simplest_cut(_boxes(shards, group), shape, getattr(spec, "dim", 0), group)
+        cut = simplest_cut(boxes_of(shards, group), shape, getattr(spec, "dim", 0), group)
         builtin = type(spec) in (ChunkShardingSpec, EnumerableShardingSpec)
         source = _Source(spec if builtin else _Origin(spec), shards)
-        return cls._intern(shape, dim, cut, group, None, source, spec)
+        return cls._intern(shape, cut, (group,), None, source, spec)
 
     @classmethod
     def owned(cls, shape: Sequence[int], rank: int, group: Ranks) -> "Layout":
         """The layout in which one rank holds the whole tensor."""
         if shape:
             return cls(shape, 0, Split([(shape[0], rank)], group))
-        return cls._intern((), None, (Box((), (), rank),), group)
+        return cls._intern((), (Box((), (), rank),), (group,))
 
     def __reduce__(self) -> Any:
         raise TypeError("a Layout belongs to a running process group, and cannot be pickled")
 
     def __repr__(self) -> str:
-        where = f"dim={self.dim}, {self.split}" if self.split else f"{len(self.boxes)} boxes"
-        return f"Layout({list(self.shape)}, {where})"
+        where = "; ".join(f"dim={dim}, {split}" for dim, split in self.cuts)
+        return f"Layout({list(self.shape)}, {where or f'{len(self.boxes)} boxes'})"
 
     def with_strides(self, strides: Sequence[int] | None) -> "Layout":
         """This layout with other global strides. None means contiguous."""
-        return self._intern(
-            self.shape, self.dim, self._cut, self.group, strides, self._source, self.spec
-        )
+        rest = self._source, self.spec, self._roles
+        return self._intern(self.shape, self._cut, self.groups, strides, *rest)
+
+    @property
+    def roles(self) -> dict[Any, str]:
+        """What the cuts are for, by axis, where that has been said: see `set_role`."""
+        return dict(self._roles)
+
+    def with_roles(self, roles: Mapping[Any, str | None]) -> "Layout":
+        """This layout with these roles, and no others. It ignores the axes that it lacks."""
+        kept = tuple((axis, role) for axis in self.groups if (role := roles.get(axis)) is not None)
+        if any(role not in _ROLES for _, role in kept):
+            raise ValueError(f"a role is one of {_ROLES} or None, not {list(roles.values())}")
+        rest = self._source, self.spec, kept
+        return self._intern(self.shape, self._cut, self.groups, self.strides, *rest)
+
+    def along(self, group: Ranks) -> "Layout | None":
+        """This layout with only one axis's cut, or None if it is replicated over that axis."""
+        return self.without(*(axis for axis in self.groups if axis is not group))
+
+    def without(self, *groups: Ranks) -> "Layout | None":
+        """This layout once it is gathered over some axes, or None if the tensor is then plain."""
+        if not any(axis in groups for axis in self.groups):
+            return self
+        kept = (cut for cut in self.cuts if cut[1].group not in groups)
+        rest = self.from_cuts(self.shape, kept, self.strides)
+        return rest and rest.with_roles(self.roles)
+
+    def joined(self, other: "Layout | None") -> "Layout":
+        """This layout with the cuts of another, which replace its own on the axes of both."""
+        if other is None:
+            return self
+        if (rest := self.without(*other.groups)) is None:
+            return other.with_strides(self.strides)
+        if not (rest.cuts and other.cuts):
+            raise MeshError(f"a grid of boxes can have no second axis: {self} and {other}")
+        both = self.from_cuts(self.shape, rest.cuts + other.cuts, self.strides)
+        assert both is not None
+        return both.with_roles(rest.roles | other.roles)
+
+    @caches.cached
+    def line(self, group: Ranks) -> "Layout":
+        """The layout, with one axis, of what this rank's `group` holds together.
+
+        It has the same local tensor, so a move over one axis is the move of this smaller tensor.
+        """
+        if (own := self.along(group)) is None:
+            raise ValueError(f"{self} is not split over {group}")
+        if (rest := self.without(group)) is None:
+            return self
+        ((dim, split),), shape = own.cuts, rest.local_shape
+        split = overlay.within(split, rest.spans(dim))
+        return Layout(shape, dim, split, dense_strides(shape, self.order))
+
+    def spans(self, dim: int) -> overlay.Spans:
+        """This rank's runs of global positions on any dim, as (start, stop)."""
+        return overlay.held(self._splits_of(dim), self.shape[dim])
+
+    def positions(self, dim: int, device: torch.device | str) -> torch.Tensor:
+        """The global position of each of this rank's slices along a dim."""
+        return torch.cat([torch.arange(*x, device=device) for x in self.spans(dim) or [(0, 0)]])
+
+    def even_split(self, dim: int, group: Ranks) -> Split:
+        """A Split by `group` that divides evenly each part which the other axes make of a dim."""
+        return self._nested(dim, group, lambda size: Split.even(size, group))
+
+    def _nested(self, dim: int, group: Ranks, divide: Callable[[int], Split]) -> Split:
+        rest = self.without(group)
+        outer = rest._splits_of(dim) if rest else []
+        return overlay.nested(outer, divide) if outer else divide(self.shape[dim])
+
+    def _splits_of(self, dim: int) -> list[Split]:
+        if not self.cuts:
+            raise ValueError(f"{self} is a grid, whose boxes do not divide each dim by itself")
+        return [split for own, split in self.cuts if own == dim % len(self.shape)]
 
     @caches.cached
     def _descended_from(self, operands: tuple["Layout", ...]) -> "Layout":
@@ -148,21 +265,21 @@ class Layout(Interned):
         is selected by a spec may rely on it. The origin is kept anyway, for later results.
         """
         origins = [layout._origin for layout in operands if layout._origin]
-        if self.spec is not None:
+        if self.spec is not None or len(self.groups) > 1:
             return self
         source, spec = _Source(origins[0], ()), None
         for origin in origins[::-1]:
             with contextlib.suppress(Exception):  # the spec was not written for this shape
-                made = self.of(_on_dim(origin.spec, self.dim), self.shape, self.group)
+                made = self.of(on_dim(origin.spec, self.dim), self.shape, self.group)
                 if made.bare is self.bare:
                     source, spec = _Source(origin, made.shards), made.spec
-        return self._intern(self.shape, self.dim, self._cut, self.group, self.strides, source, spec)
+        return self._intern(self.shape, self._cut, self.groups, self.strides, source, spec)
 
     # These two cache None where the answer is `self`, as a cycle would keep it from being freed.
 
     @property
     def bare(self) -> "Layout":
-        """This layout without strides or spec. If two have the same `bare`, no data need move."""
+        """This layout without strides, spec or roles. Between two of one `bare`, nothing moves."""
         return self._bare or self
 
     @property
@@ -172,14 +289,14 @@ class Layout(Interned):
 
     @cached_property
     def _bare(self) -> "Layout | None":
-        bare = self._intern(self.shape, self.dim, self._cut, self.group)
+        bare = self._intern(self.shape, self._cut, self.groups)
         return None if bare is self else bare
 
     @cached_property
     def _fresh(self) -> "Layout | None":
         if self.strides == dense_strides(self.shape):
             return None
-        fresh = self.with_strides(torch.empty_like(self.meta()).stride() if self.split else None)
+        fresh = self.with_strides(torch.empty_like(self.meta()).stride() if self.cuts else None)
         return None if fresh is self else fresh
 
     @cached_property
@@ -206,9 +323,9 @@ class Layout(Interned):
     @cached_property
     def boxes(self) -> tuple[Box, ...]:
         """Every rank's boxes, in order of their offsets."""
-        if not isinstance(self._cut, Split):
+        if self.split is None:
             return self._cut
-        caches.charge(_BOX_BYTES * len(self._cut.owners), self.group)
+        caches.charge(_BOX_BYTES * len(self.split.owners), self.group)
         origin = (0,) * len(self.shape)
         return tuple(
             Box(
@@ -216,7 +333,7 @@ class Layout(Interned):
                 _replaced(self.shape, self.dim, stop - start),
                 owner,
             )
-            for start, stop, owner in self._cut
+            for start, stop, owner in self.split
         )
 
     @cached_property
@@ -241,6 +358,8 @@ class Layout(Interned):
 
         A `default` of the meta device always wins, since such a tensor has no data to move.
         """
+        if self.spec is None:
+            return default
         me = self.group.ranks[self.group.rank]
         named = {s.placement.rank(): d for s in self.shards if (d := s.placement.device())}
         if not named or default.type == "meta":
@@ -255,10 +374,25 @@ class Layout(Interned):
 
     def pieces(self, local: torch.Tensor, rank: int | None = None) -> dict[Box, torch.Tensor]:
         """A view of each box in the local tensor of `rank`, by default this one."""
+        if rank is None and len(self.groups) > 1:
+            return {box: part.of(local) for box, part in self._places.items()}
         held = self.boxes_by_rank[self.group.rank if rank is None else rank]
         if len(held) == 1:
             return {held[0]: local}
         return {box: self._view(local, box) for box in held}
+
+    @cached_property
+    def _places(self) -> dict[Box, Box]:
+        """For several axes: each of this rank's boxes, and its place in the local tensor."""
+        by_dim = []
+        for spans in map(self.spans, range(len(self.shape))):
+            sizes = [stop - start for start, stop in spans]
+            places = itertools.accumulate(sizes, initial=0)
+            by_dim.append(zip((start for start, _ in spans), places, sizes, strict=False))
+        blocks = (tuple(zip(*runs, strict=True)) for runs in itertools.product(*by_dim))
+        places_of = {Box(offsets, sizes): Box(at, sizes) for offsets, at, sizes in blocks}
+        caches.charge(_BOX_BYTES * len(places_of))
+        return places_of
 
     def shard_in(self, local: torch.Tensor, shard: ShardMetadata) -> torch.Tensor:
         """A view of one of this rank's shards in its local tensor."""
@@ -334,51 +468,7 @@ def _replaced(values: Sequence[int], dim: int | None, value: int) -> tuple[int, 
     return tuple(value if index == dim else old for index, old in enumerate(values))
 
 
-def _on_dim(spec: ShardingSpec, dim: int | None) -> ShardingSpec:
-    """A spec that names the dim which it cuts, made to name another."""
-    if dim is None or getattr(spec, "dim", dim) == dim:
-        return spec
-    moved = copy.copy(spec)
-    object.__setattr__(moved, "dim", dim)  # it may be a frozen dataclass
-    return moved
-
-
-def _boxes(shards: Sequence[ShardMetadata], group: Ranks) -> list[Box]:
-    """The shards as sorted boxes. Raises if a placement names a wrong rank or device."""
-    within = {rank: index for index, rank in enumerate(group.ranks)}
-    devices: dict[int, torch.device] = {}
-    boxes = []
-    for index, shard in enumerate(shards):
-        rank, device = shard.placement.rank(), shard.placement.device()
-        if rank not in within:
-            raise ValueError(
-                f"shard {index}, {shard}, is placed on rank {rank}, which is not in the process "
-                f"group: its global ranks are {list(group.ranks)}"
-            )
-        if device and devices.setdefault(rank, device) != device:
-            raise ValueError(
-                f"shard {index}, {shard}, gives rank {rank} a second device beside "
-                f"{devices[rank]}: a rank keeps all its shards of a tensor on one device"
-            )
-        if device and device.type != next(iter(devices.values())).type:
-            raise ValueError(f"shard {index}, {shard}, is on another type of device than the rest")
-        boxes.append(Box(tuple(shard.shard_offsets), tuple(shard.shard_sizes), within[rank]))
-    return sorted(boxes)
-
-
-def _simplest_cut(
-    boxes: list[Box], shape: Sequence[int], hint: object, group: Ranks
-) -> tuple[int | None, Split | tuple[Box, ...]]:
-    """A dim and its Split if the boxes cut only one dim, and otherwise None and the boxes.
-
-    If they cut no dim at all, `hint` chooses it. That is the dim which the spec names.
-    """
-    filled = [box for box in boxes if 0 not in box.sizes]
-    for candidates in (boxes, filled):
-        cut = {d for box in candidates for d, size in enumerate(shape) if box.sizes[d] != size}
-        if shape and len(cut) <= 1:
-            dim = cut.pop() if cut else hint % len(shape) if isinstance(hint, int) else 0
-            split = Split([(box.sizes[dim], box.rank) for box in candidates], group)
-            # A tensor with no elements passes `check_tiling` even if the runs do not add up.
-            return dim, split if split.length == shape[dim] else Split.even(shape[dim], group)
-    return None, tuple(filled)
+def _checked_cut(shape: Sequence[int], dim: int, split: Split) -> Cut:
+    if shape[dim] != split.length:
+        raise ValueError(f"{split} does not cover dim {dim} of the shape {list(shape)}")
+    return dim % len(shape), split
