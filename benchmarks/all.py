@@ -24,6 +24,7 @@ RUNS = {
     "allreduce": (ON_RANKS, "allreduce.py"),
     "decode": (ON_RANKS, "decode.py"),
     "training": (ON_RANKS, "training.py"),
+    "data_parallel": (ON_RANKS, "data_parallel.py"),
     "shortcuts": (ON_RANKS, "shortcuts.py"),
     "checks": (ON_RANKS, "checks.py"),
     "embedding": (ON_RANKS, "embedding.py"),

@@ -15,9 +15,10 @@ import llama
 import torch
 
 
-def trainer(model: Any) -> Callable[[], float]:
+def trainer(model: Any, ids: torch.Tensor | None = None) -> Callable[[], float]:
     """A function that makes one step and returns the loss."""
-    ids = torch.randint(1024, (2, 64), generator=torch.Generator().manual_seed(0))
+    if ids is None:
+        ids = torch.randint(1024, (2, 64), generator=torch.Generator().manual_seed(0))
     by_class = defaultdict(list)  # the fused kernel cannot take DTensors beside plain tensors
     for parameter in model.parameters():
         by_class[type(parameter)].append(parameter)

@@ -78,6 +78,25 @@ def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def run_last(node: Any) -> None:
+    """Have the engine run a custom Function's node only when no other node is ready."""
+    node._set_sequence_nr(0)
+
+
+def accumulates(accumulator: Any) -> bool:
+    """Whether this backward pass adds to the `.grad` of the leaf that has this node."""
+    try:
+        return will_run(accumulator)
+    except RuntimeError:  # its answer for a leaf whose gradient `autograd.grad` returns
+        return False
+
+
+def owns_memory(tensor: Tensor) -> bool:
+    """Whether a tensor has memory of torch's own, and no other tensor or view shares that."""
+    storage = tensor.untyped_storage()  # which counts as the second user
+    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2
+
+
 def in_transform() -> bool:
     """Whether forward-mode autograd or a `torch.func` transform is at work."""
     return forward_ad._current_level >= 0 or _in_torch_func()
@@ -140,14 +159,19 @@ def new_group(ranks: list[int], name: str, **options: Any) -> Any:
 
 
 def parameter_ids(root: torch.nn.Module) -> set[int]:
-    """The ids of a module's parameters, found in a tenth of the time of `parameters()`."""
+    """The ids of a module's parameters."""
+    return set(map(id, parameter_slots(root)))
+
+
+def parameter_slots(root: torch.nn.Module) -> list[Tensor | None]:
+    """A module's parameters, with repeats and Nones, in a tenth of the time of `parameters()`."""
     modules, seen, parameters = list[Any]([root]), set[Any]([None]), list[Any]()
     for module in modules:
         if module not in seen:
             seen.add(module)
             modules += module._modules.values()
             parameters += module._parameters.values()
-    return set(map(id, parameters))
+    return parameters
 
 
 # The argument that each of these Python functions forgets to pass to `__torch_function__`.

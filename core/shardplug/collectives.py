@@ -23,7 +23,9 @@ from shardplug import _api, _runtime, _torch
 from shardplug._collectives.group import Group
 from shardplug._collectives.pending import Pending
 from shardplug._layout.split import Split
-from shardplug._tensor import routes
+from shardplug._patches import ddp
+from shardplug._tensor import buckets, routes
+from shardplug._tensor.buckets import no_sync
 from shardplug._tensor.placing import check_rank, special_kind
 from shardplug._tensor.sharded import owning_group
 from shardplug.errors import MismatchError
@@ -34,8 +36,10 @@ __all__ = [
     "all_reduce",
     "all_to_all",
     "broadcast",
+    "bucket_gradients",
     "depend_on",
     "grid",
+    "no_sync",
     "reduce_scatter",
     "send_receive",
     "shift",
@@ -209,6 +213,17 @@ def depend_on(x: Tensor, *others: Tensor) -> Tensor:
     for tensor in (x, *others):
         _require_plain("depend_on", tensor)
     return routes.depend_on(x, others) if x.is_floating_point() or x.is_complex() else x
+
+
+def bucket_gradients(module: torch.nn.Module) -> None:
+    """From now on, sum the gradients of the module's parameters in buckets, as backward goes on.
+
+    It changes how the sums travel, and not which are taken. Every rank makes the same call.
+    """
+    for x in _torch.parameter_slots(module):
+        if x is not None and buckets.MARK not in vars(x):
+            # DistributedDataParallel reads `.grad` in C++, and would miss a sum that is put off.
+            vars(x)[buckets.MARK] = not ddp.is_held(x)
 
 
 def subgroup(group: Group, parts: Iterable[Iterable[int]]) -> Group:

@@ -250,12 +250,12 @@ class Group(Ranks):
                     )
 
     def _start(
-        self, collective: Callable[..., Tensor], tensor: Tensor, *args: Any
+        self, collective: Callable[..., Tensor], tensor: Tensor, *args: Any, in_place: bool = False
     ) -> Pending[Tensor]:
         """Call one of the blocking methods, but have `_run` leave its collective in flight."""
         # Without a copy, a write before the wait would silently change what the peers receive.
         copy = _packed(tensor, tensor.numel())
-        copy = copy.clone() if _torch.shares_storage(copy, tensor) else copy
+        copy = copy.clone() if not in_place and _torch.shares_storage(copy, tensor) else copy
         before = self.health.turn
         # A dispatch mode may read an op's result at once, or trace the op into a graph.
         self._starting = None if _torch.has_dispatch_modes() else threading.get_ident()

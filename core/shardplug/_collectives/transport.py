@@ -38,6 +38,8 @@ class Transport(ABC):
     """
 
     name: str
+    overlaps: bool = True
+    """False if a started collective would only take cores from the work that goes on beside it."""
 
     @abstractmethod
     def accepts(self, tensor: Tensor) -> bool:

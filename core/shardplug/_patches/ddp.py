@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from shardplug._modules import named_tensors, rank_local_modules
 from shardplug._patches.wrapping import wrap
 from shardplug._runtime import group_of
+from shardplug._tensor import buckets
 from shardplug._tensor.sharded import layout_of
 
 _wrappers: WeakSet[DistributedDataParallel] = WeakSet()
@@ -42,6 +43,9 @@ def _guard(wrapper: DistributedDataParallel, module: nn.Module) -> None:
     This runs as the wrapper stores its module. By then it knows its group, and has sent nothing.
     """
     _wrappers.add(wrapper)
+    for x in module.parameters():  # it would miss a sum that `no_sync` puts off
+        if buckets.MARK in vars(x):
+            vars(x)[buckets.MARK] = False
     ranks = set(dist.get_process_group_ranks(wrapper.process_group))
     rank_local = rank_local_modules(module)
     for prefix, each in rank_local.items():

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardplug import _torch
 from shardplug._layout.layout import Layout
+from shardplug._tensor import buckets
 from shardplug._tensor.sharded import ShardedTensor, full_tensor, layout_of, retag, tag, to_local
 from shardplug._torch import as_local
 
@@ -59,6 +60,7 @@ def _grad_layout(x: ShardedTensor) -> Layout:
 
 def get_grad(x: Tensor) -> Tensor | None:
     """`x.grad`. The stored gradient is tagged where it is, so that it stays one object."""
+    buckets.settle(x)
     with as_local():
         grad = _stored_grad(x)
         if grad is None or not isinstance(x, ShardedTensor) or isinstance(grad, ShardedTensor):
@@ -67,6 +69,7 @@ def get_grad(x: Tensor) -> Tensor | None:
 
 
 def set_grad(x: Tensor, grad: Tensor | None) -> None:
+    buckets.settle(x)
     layout = layout_of(x)
     own = layout_of(grad)
     if not (layout and own and own.bare is layout.bare):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardplug import _torch
 from shardplug._collectives.group import Group
-from shardplug._tensor import moves
+from shardplug._tensor import buckets, moves
 
 # An alias keeps its leaf alive, so it must expire. Age is counted in uses, which is the same on all
 # ranks. A cache bounded by size would depend on when each rank collects garbage.
@@ -57,6 +57,8 @@ def shared_sum_gradient(x: Tensor, group: Group) -> Tensor:
     found = recent.pop(key, None)
     if found and found.source() is x and found.grad_fn is x.grad_fn and _same_data(found.alias, x):
         alias = found.alias
+    elif (bucketed := buckets.bucketed_alias(x, group)) is not None:
+        alias = bucketed
     else:
         alias = moves.Move.apply(x, Tensor.detach, backward)
         alias.grad_fn.shardplug_sums_over = group  # for tools that walk the graph

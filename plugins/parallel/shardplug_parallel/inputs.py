@@ -89,7 +89,7 @@ class _Cutter:
         """The tensors that need another cut, each with its argument's key and its new layout."""
         keys = dict.fromkeys([*(name for name in self.names if name in arguments), *arguments])
         tensors = [(key, x) for key in keys for x in _tensors_in(arguments[key])]
-        layouts: list[Any] = [layout_of(x) for _, x in tensors]
+        layouts = [layout_of(x) for _, x in tensors]
         for group, axis in self.axes.items():
             for at, ((key, x), dim) in enumerate(zip(tensors, axis.dims(tensors), strict=True)):
                 if dim is not None:
@@ -100,10 +100,12 @@ class _Cutter:
                         )
                     layouts[at] = _with_cut(x, layouts[at], dim, group, axis)
         pairs = zip(tensors, layouts, strict=True)
-        return [(key, x, layout) for (key, x), layout in pairs if layout is not layout_of(x)]
+        return [
+            (key, x, layout) for (key, x), layout in pairs if layout and layout is not layout_of(x)
+        ]
 
 
-def _with_cut(x: Tensor, layout: Any, dim: int, group: Group, axis: _Axis) -> Any:
+def _with_cut(x: Tensor, layout: Layout | None, dim: int, group: Group, axis: _Axis) -> Layout:
     """The layout with a cut over `group`, if it has none yet."""
     if layout is None:
         return Layout(x.shape, dim, axis.split(x.shape[dim], group), x.stride()).fresh

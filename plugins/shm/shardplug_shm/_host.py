@@ -41,10 +41,11 @@ def describe() -> dict[str, Any]:
     }
 
 
-def is_crowded(ranks: list[dict[str, Any]]) -> bool:
-    """Whether the ranks that `describe` themselves so outnumber the cores that they may use."""
+def is_crowded(ranks: list[dict[str, Any]], threads: int = 1) -> bool:
+    """Whether the ranks that `describe` themselves so have too few cores for `threads` each."""
     cores = {core for rank in ranks for core in rank["cores"]}
-    return len(ranks) > min([len(cores), *(rank["quota"] for rank in ranks if rank["quota"])])
+    quotas = (rank["quota"] for rank in ranks if rank["quota"])
+    return len(ranks) * threads > min([len(cores), *quotas])
 
 
 def _quota() -> float | None:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
+
 from shardplug import Group, Transport
 from shardplug_shm import _host, _segment
 
@@ -66,6 +68,7 @@ def _share_segment(group: Group, ranks: list[dict[str, Any]]) -> Transport:
             transport = ShmTransport(group, fd, capacity, spin)
             undo.pop_all()
             undo.callback(transport.close)
+            transport.overlaps = not _host.is_crowded(ranks, torch.get_num_threads() + 1)
         undo.pop_all()
     return transport
 
