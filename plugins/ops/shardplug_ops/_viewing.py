@@ -2,16 +2,16 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardplug import Layout, Split, layout_of, op_name, rules
+from shardplug import Layout, layout_of, op_name, rules
 from shardplug.errors import UnsupportedOpError
 from shardplug_ops._family import Family, Op, is_in_place
-from shardplug_ops._shapes import even_layout, moved_to, sharded_layout
+from shardplug_ops._shapes import Cut, axes_on, moved_to, recut, sharded_layout, spread
 
 # A plan takes the tensor and gives the view. Dispatch caches those that are a `rules.View`.
 Plan = Callable[[Any], Any]
@@ -30,7 +30,8 @@ def planned(family: Family, names: str) -> Callable[[Callable[..., Plan]], Calla
             return _unless_it_keeps_a_gradient(found) if is_in_place(op) else found
 
         family.rule(
-            lambda op, **options: rules.view(op, functools.partial(plan, op), **options), names
+            lambda op, **options: rules.view(op, functools.partial(plan, op), **options),
+            names,
         )
         return planner
 
@@ -56,9 +57,9 @@ def _as_numbers(value: Any) -> Any:
     return tuple(map(_as_numbers, value)) if isinstance(value, list | tuple) else value
 
 
-def view_layout(meta: Tensor, dim: int, split: Split) -> Layout:
-    """The layout of a view that the meta tensor describes."""
-    return Layout(meta.shape, dim, split, meta.stride())
+def view_layout(layout: Layout, meta: Tensor, cuts: Sequence[Cut] | None = None) -> Layout:
+    """The layout of a view that the meta tensor describes. By default it has its base's cuts."""
+    return recut(layout, meta.shape, layout.cuts if cuts is None else cuts, meta.stride())
 
 
 def guarded_move(x: Tensor, target: Layout, name: str) -> Tensor:
@@ -68,9 +69,12 @@ def guarded_move(x: Tensor, target: Layout, name: str) -> Tensor:
     return rules.guarded_copy(copy, source, name, x.copy_)
 
 
-def after_move(op: Op, layout: Layout, dim: int, view: Plan) -> Plan:
-    """The plan for a view that is only possible once `dim` is split evenly."""
-    target = even_layout(layout.shape, dim, layout.group)
+def after_move(op: Op, layout: Layout, dim: int, view: Plan, off: Collection[int] = ()) -> Plan:
+    """The plan for a view that is only possible once some axes cut `dim` evenly.
+
+    Those are the axes that now cut the dims in `off`, or the one axis of a grid.
+    """
+    target = spread(layout, axes_on(layout, off) if layout.cuts else layout.groups, dim)
     return lambda x: view(guarded_move(x, target, op_name(op)))
 
 

@@ -6,10 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import ShardedTensor, Split, full_tensor, layout_of, rules, to_local
+from shardplug import Group, ShardedTensor, Split, from_layout, full_tensor, rules, to_local
 from shardplug_ops._family import Family, Op
-from shardplug_ops._local import cat_local, pack, unpack, unviewed, viewed
-from shardplug_ops._shapes import MAX_RUNS, even_layout, first_layout, moved_to, wrap_dim
+from shardplug_ops._labels import apart_from
+from shardplug_ops._local import cat_local, unviewed, viewed
+from shardplug_ops._shapes import (
+    MAX_RUNS,
+    Cut,
+    axes_on,
+    changed_on,
+    cuts_of,
+    even_cut,
+    first_layout,
+    local_and_layout,
+    moved_to,
+    recut,
+    spread,
+    with_cuts,
+    wrap_dim,
+)
 
 family = Family()
 
@@ -19,34 +34,48 @@ def _is_skipped(x: Tensor) -> bool:
     return x.shape == (0,)
 
 
+def _leading_cuts(tensors: Sequence[Tensor]) -> list[Cut]:
+    """Each axis's cut in the first of the tensors that it cuts."""
+    return list({cut[1].group: cut for x in tensors[::-1] for cut in cuts_of(x)}.values())
+
+
 def _cat_along_split(tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    first = first_layout(tensors)
-    if first.dim is None or wrap_dim(dim, len(first.shape)) != first.dim:
+    joined = [x for x in tensors if not _is_skipped(x)]
+    if not (leading := _leading_cuts(joined)):
         return NotImplemented
-    dim, shape = first.dim, list(first.shape)
-    runs, parts = [], []
-    for x in tensors:
-        if _is_skipped(x):
-            parts.append(full_tensor(x))
-            continue
+    first = first_layout(joined)
+    shape, dim = list(first.shape), wrap_dim(dim, len(first.shape))
+    runs: dict[Group, list[tuple[int, int]]] = {s.group: [] for d, s in leading if d == dim}
+    if not runs:
+        return NotImplemented
+    for x in joined:
         shape[dim] = x.shape[dim] if x.ndim == len(shape) else -1
         if list(x.shape) != shape:
             raise RuntimeError(
                 f"Sizes of tensors must match except in dimension {dim}, but got "
                 f"{list(first.shape)} and {list(x.shape)}"
             )
-        layout = layout_of(x)
-        if layout is None or layout.dim != dim:
-            layout = even_layout(shape, dim, first.group)
-        assert layout.split
-        runs += layout.split.runs()
-        parts.append(to_local(x, layout))
-    split = Split(runs, first.group)
-    joined = pack(cat_local(parts, dim), dim, split)
+    across, parts = [cut for cut in leading if cut[0] != dim], []
+    for x in tensors:
+        if _is_skipped(x):
+            parts.append(full_tensor(x))
+            continue
+        along = {
+            split.group: (d, split) for d, split in cuts_of(x) if d == dim and split.group in runs
+        }
+        for group in runs:
+            if group not in along:
+                along[group] = even_cut(x.shape, dim, group, along.values())
+            runs[group] += along[group][1].runs()
+        parts.append(to_local(x, recut(first, x.shape, [*across, *along.values()])))
+    shape[dim] = sum(x.shape[dim] for x in joined)
+    splits = [Split(own, group) for group, own in runs.items()]
+    layout = recut(first, shape, [*across, *((dim, split) for split in splits)])
+    result = from_layout(cat_local(parts, dim), layout)
     # A loop that appends to a tensor would otherwise take ever longer for each turn.
-    if len(split.owners) > max(MAX_RUNS, 4 * first.group.size):
-        return moved_to(joined, even_layout(joined.shape, dim, first.group))
-    return joined
+    if any(len(split.owners) > max(MAX_RUNS, 4 * split.group.size) for split in splits):
+        return moved_to(result, spread(layout, list(runs), dim))
+    return result
 
 
 @family.describes("cat concat concatenate", otherwise=_cat_along_split)
@@ -54,11 +83,10 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> rules.Dims | None:
     joined = [x for x in tensors if not _is_skipped(x)]
     if not joined or any(x.ndim != joined[0].ndim or not x.ndim for x in joined):
         return rules.Dims({})
-    ndim = joined[0].ndim
-    first = first_layout(tensors)
-    if first.dim == wrap_dim(dim, ndim) and len(first.shape) == ndim and first.shape[dim]:
+    dim = wrap_dim(dim, joined[0].ndim)
+    if any(own == dim and split.length for own, split in _leading_cuts(joined)):
         return None
-    labels = [None if d == wrap_dim(dim, ndim) else d for d in range(ndim)]
+    labels = apart_from(joined[0], [dim])
     return rules.Dims(dict.fromkeys(joined, labels), labels)
 
 
@@ -97,10 +125,13 @@ def _repeat(op: Op, input: Tensor, *sizes: Any, repeats: Sequence[int] | None = 
         repeats = sizes[0] if isinstance(sizes[0], Sequence) else sizes
     if not input.ndim:
         return full_tensor(input).repeat(repeats)
-    local, dim, split = unpack(input)
-    local = local.repeat(repeats)
-    dim += local.ndim - input.ndim
-    return pack(local, dim, Split(split.runs() * int(repeats[dim]), split.group))
+    local, layout = local_and_layout(input)
+    local, extra = local.repeat(repeats), len(repeats) - input.ndim
+    cuts = [
+        (dim + extra, Split(split.runs() * int(repeats[dim + extra]), split.group))
+        for dim, split in layout.cuts
+    ]
+    return with_cuts(local, layout, cuts)
 
 
 @family.serves("tile")
@@ -119,16 +150,19 @@ def _repeat_interleave(
     if dim is None:
         input, dim = input.flatten(), 0
     dim = wrap_dim(dim, input.ndim)
-    local, split_dim, split = unpack(input)
+    (local, layout), size = local_and_layout(input), input.shape[dim]
     finish = unviewed if isinstance(repeats, Tensor) else viewed
-    if dim != split_dim:
-        return finish(pack(op(local, repeats, dim, output_size=output_size), split_dim, split))
+    if not axes_on(layout, [dim]):
+        return finish(with_cuts(op(local, repeats, dim, output_size=output_size), layout))
     counts = torch.as_tensor(repeats, device=local.device)
-    if counts.numel() not in (1, split.length) or counts.ndim > 1 or bool((counts < 0).any()):
-        raise RuntimeError(f"repeats must be one count or {split.length}, and none negative")
-    counts = counts.expand(split.length)
-    runs = [(int(counts[start:stop].sum()), owner) for start, stop, owner in split]
-    if output_size not in (None, sum(size for size, _ in runs)):
+    if counts.numel() not in (1, size) or counts.ndim > 1 or bool((counts < 0).any()):
+        raise RuntimeError(f"repeats must be one count or {size}, and none negative")
+    counts = counts.expand(size)
+    if output_size is not None and output_size != int(counts.sum()):
         raise RuntimeError(f"output_size is {output_size}, which is not the sum of the repeats")
-    local = op(local, counts[split.positions(local.device)], dim)
-    return finish(pack(local, dim, Split(runs, split.group)))
+
+    def repeated(split: Split) -> Split:
+        return Split([(int(counts[a:b].sum()), owner) for a, b, owner in split], split.group)
+
+    local = op(local, counts[layout.positions(dim, local.device)], dim)
+    return finish(with_cuts(local, layout, changed_on(layout.cuts, [dim], repeated)))

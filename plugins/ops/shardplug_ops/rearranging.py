@@ -15,8 +15,17 @@ from shardplug import ShardedTensor, Split, rules
 from shardplug.rules import Dims
 from shardplug_ops._family import Family, Op, delivered
 from shardplug_ops._labels import apart_from
-from shardplug_ops._local import pack, unpack, unviewed
-from shardplug_ops._shapes import sharded_layout, wrap_dim, wrap_dims
+from shardplug_ops._local import unviewed
+from shardplug_ops._shapes import (
+    changed_on,
+    local_and_layout,
+    own_part,
+    sharded_layout,
+    splits_on,
+    with_cuts,
+    wrap_dim,
+    wrap_dims,
+)
 
 family = Family()
 
@@ -30,10 +39,9 @@ def _flip(op: Op, input: Tensor, dims: Any) -> Tensor:
     dims = _listed(dims) and wrap_dims(dims, input.ndim)
     if not dims:
         return input.clone()
-    local, dim, split = unpack(input)
-    if dim in dims:
-        split = Split(reversed(split.runs()), split.group)
-    return pack(local.flip(dims), dim, split, sharded_layout(input).fresh.strides)
+    local, layout = local_and_layout(input)
+    cuts = changed_on(layout.cuts, dims, lambda split: Split(reversed(split.runs()), split.group))
+    return with_cuts(local.flip(dims), layout, cuts, sharded_layout(input).fresh.strides)
 
 
 @family.serves("flipud fliplr")
@@ -62,13 +70,18 @@ def _roll(op: Op, input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
         return input.clone()
     if not dims:
         return input.flatten().roll(shifts, 0).reshape(input.shape).clone()
-    local, dim, split = unpack(input)
-    for index, shift in enumerate(shifts):
-        if dims[index] == dim:
-            start = -shift % split.length
-            shifts[index] = -split.local_position(start)
-            split = Split([*split.runs(start), *split.runs(0, start)], split.group)
-    return pack(local.roll(shifts, dims), dim, split)
+    local, layout = local_and_layout(input)
+    # The position on each dim that comes first afterwards.
+    starts = dict.fromkeys(dims, 0)
+    for dim, shift in zip(dims, shifts, strict=True):
+        starts[dim] = (starts[dim] - shift) % input.shape[dim]
+    cuts = [(dim, _rolled(split, starts.get(dim, 0))) for dim, split in layout.cuts]
+    shifts = [-own_part(layout, dim).local_position(start) for dim, start in starts.items()]
+    return with_cuts(local.roll(shifts, list(starts)), layout, cuts)
+
+
+def _rolled(split: Split, start: int) -> Split:
+    return Split([*split.runs(start), *split.runs(0, start)], split.group)
 
 
 def _pad_dims(input: Tensor, pad: Sequence[int], *args: Any) -> Dims:
@@ -96,37 +109,37 @@ def _pad_with_constant(op: Op, input: Tensor, pad: Any, value: Any = 0) -> Any:
         raise RuntimeError(f"pad must have two widths for each of at most {input.ndim} dims: {pad}")
     if not pad:
         return input.clone()
-    local, dim, split = unpack(input)
+    local, layout = local_and_layout(input)
     pad += [0] * (2 * input.ndim - len(pad))
-    at = 2 * (input.ndim - 1 - dim)
-    before, after = pad[at : at + 2]
-    start, stop = max(-before, 0), split.length - max(-after, 0)
-    if start > stop:
-        raise RuntimeError(f"cannot crop {-before} and {-after} from a dim of size {split.length}")
-    # The owners of the two ends take the padding.
-    runs, group = split.runs(start, stop) or [(0, 0)], split.group
-    ends = (max(before, 0), runs[0][1]), (max(after, 0), runs[-1][1])
-    pad[at : at + 2] = [width * (owner == group.rank) for width, owner in ends]
-    first, last = split.local_position(start), split.local_position(stop)
-    local = torch.constant_pad_nd(local.narrow(dim, first, last - first), pad, value)
-    return pack(local, dim, Split([ends[0], *runs, ends[1]], group))
+    cuts = []
+    for dim in dict.fromkeys(dim for dim, _ in layout.cuts):
+        at, size = 2 * (input.ndim - 1 - dim), input.shape[dim]
+        before, after = pad[at : at + 2]
+        start, stop = max(-before, 0), size - max(-after, 0)
+        if start > stop:
+            raise RuntimeError(f"cannot crop {-before} and {-after} from a dim of size {size}")
+        mine = [max(before, 0), max(after, 0)]
+        for split in splits_on(layout, dim):
+            # The owners of the two ends take the padding.
+            runs, group = split.runs(start, stop) or [(0, 0)], split.group
+            ends = (max(before, 0), runs[0][1]), (max(after, 0), runs[-1][1])
+            mine = [n * (owner == group.rank) for n, (_, owner) in zip(mine, ends, strict=True)]
+            cuts.append((dim, Split([ends[0], *runs, ends[1]], group)))
+        pad[at : at + 2] = mine
+        first, last = map(own_part(layout, dim).local_position, (start, stop))
+        local = local.narrow(dim, first, last - first)
+    return with_cuts(torch.constant_pad_nd(local, pad, value), layout, cuts)
 
 
 @family.serves("tril[_] triu[_]")
 def _triangle(op: Op, input: Tensor, diagonal: int = 0) -> Tensor:
     if input.ndim < 2:
         raise RuntimeError(f"{op.__name__}: input tensor must have at least 2 dimensions")
-    local, dim, split = unpack(input)
-    rows, columns = (
-        split.positions(local.device)
-        if d == dim
-        else torch.arange(local.shape[d], device=local.device)
-        for d in (input.ndim - 2, input.ndim - 1)
-    )
+    local, layout = local_and_layout(input)
+    rows, columns = (layout.positions(dim, local.device) for dim in (-2, -1))
     edge = rows[:, None] + diagonal
     blank = columns > edge if op.__name__.startswith("tril") else columns < edge
-    result = pack(local.masked_fill(blank, 0), dim, split)
-    return delivered(op, input, result)
+    return delivered(op, input, with_cuts(local.masked_fill(blank, 0), layout))
 
 
 @family.serves("diag_embed")
@@ -134,15 +147,15 @@ def _diag_embed(op: Op, input: Tensor, offset: int = 0, dim1: int = -2, dim2: in
     dims = wrap_dim(dim1, input.ndim + 1), wrap_dim(dim2, input.ndim + 1)
     if not input.ndim or dims[0] == dims[1]:
         return NotImplemented
-    local, dim, split = unpack(input)
-    if dim == input.ndim - 1:
-        columns = torch.arange(split.length, device=local.device)
-        blank = split.positions(local.device)[:, None] != columns
+    local, layout = local_and_layout(input)
+    if splits_on(layout, input.ndim - 1):
+        columns = torch.arange(input.shape[-1], device=local.device)
+        blank = layout.positions(-1, local.device)[:, None] != columns
         square = local.unsqueeze(-1).masked_fill(blank, 0)
     else:
         square = local.diag_embed()
     above, below = max(offset, 0), max(-offset, 0)
-    padded = F.pad(pack(square, dim, split), [above, below, below, above])
+    padded = F.pad(with_cuts(square, layout), [above, below, below, above])
     return unviewed(padded.movedim((-2, -1), dims).contiguous())
 
 

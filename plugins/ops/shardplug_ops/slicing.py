@@ -1,6 +1,8 @@
 """Views of part of a tensor: basic indexing, `narrow`, `select`, `split` and their kin."""
 
+import functools
 import itertools
+from collections import Counter
 from typing import Any
 
 import torch
@@ -9,7 +11,17 @@ from torch import Tensor
 from shardplug import Layout, Split
 from shardplug.rules import View
 from shardplug_ops._family import Family, Op
-from shardplug_ops._shapes import wrap_dim
+from shardplug_ops._shapes import (
+    Cut,
+    axes_on,
+    changed_on,
+    even_cut,
+    joint_runs,
+    own_part,
+    recut,
+    splits_on,
+    wrap_dim,
+)
 from shardplug_ops._viewing import Plan, after_move, guarded_move, planned, view_layout
 
 family = Family()
@@ -24,23 +36,26 @@ def slice_plan(layout: Layout, index: Index) -> Plan:
     out = layout.meta()[index]
     if not layout.shape:
         return lambda x: x.view(out.shape)
-    if layout.split is None or layout.dim is None:
+    if not layout.cuts:
         return after_move(Tensor.__getitem__, layout, 0, lambda x: x[index])
     items = _one_for_each_dim(index, len(layout.shape))
-    at = [at for at, item in enumerate(items) if item is not None][layout.dim]
-    item, split = items[at], layout.split
-    if type(item) is int:
+    places = [at for at, item in enumerate(items) if item is not None]
+    cut_dims = {dim: places[dim] for dim, _ in layout.cuts}
+    if picked := {dim: at for dim, at in cut_dims.items() if type(items[at]) is int}:
         # The row stays with its owner, so that writes reach it.
-        row = item % split.length
-        items[at] = slice(row, row + 1)
+        for dim, at in picked.items():
+            row = items[at] % layout.shape[dim]
+            items[at] = slice(row, row + 1)
         return lambda x: x[tuple(items)].view(out.shape)
-    rows = range(split.length)[item]
-    taken = _take(split, rows, outermost=layout.shape[: layout.dim].numel() == 1)
-    if taken is None:
-        return _after_recut(layout, rows.step, index)
-    items[at] = taken[1]
-    dim = sum(type(item) is not int for item in items[:at])
-    return View(view_layout(out, dim, taken[0]), Tensor.__getitem__, tuple(items))
+    cuts = []
+    for dim, at in cut_dims.items():
+        rows = range(layout.shape[dim])[items[at]]
+        if (local := _local_slice(layout, dim, rows)) is None:
+            return _after_recut(layout, dim, rows.step, index)
+        items[at] = local
+        kept = sum(type(item) is not int for item in items[:at])
+        cuts += [(kept, _taken(split, rows)) for split in splits_on(layout, dim)]
+    return View(view_layout(layout, out, cuts), Tensor.__getitem__, tuple(items))
 
 
 def _one_for_each_dim(index: Index, ndim: int) -> list[Any]:
@@ -49,19 +64,29 @@ def _one_for_each_dim(index: Index, ndim: int) -> list[Any]:
     return [*index[:at], *rest, *(item for item in index[at:] if item is not ...)]
 
 
-def _take(split: Split, rows: range, outermost: bool) -> tuple[Split, slice] | None:
-    """The Split of `rows` and this rank's slice for them, if they are a slice on every rank."""
+def _between(rows: range, start: int, stop: int) -> range:
+    """Those of the rows that lie in `start:stop`."""
+    first, last = (len(range(rows.start, edge, rows.step)) for edge in (start, stop))
+    return rows[first:last]
+
+
+def _taken(split: Split, rows: range) -> Split:
+    """Who owns each of these rows of a dim."""
+    if rows.step == 1:
+        return Split(split.runs(rows.start, rows.stop), split.group)
+    return Split(((len(_between(rows, *run)), owner) for *run, owner in split), split.group)
+
+
+def _local_slice(layout: Layout, dim: int, rows: range) -> slice | None:
+    """This rank's slice for some rows of a dim, if they are a slice on every rank."""
     if rows.step == 1 or len(rows) <= 1:
-        start, stop = rows.start, rows.start + len(rows)
-        local = slice(split.local_position(start), split.local_position(stop))
-        return Split(split.runs(start, stop), split.group), local
-    runs, passed = [], [0] * split.group.size
-    held = [range(0)] * split.group.size
-    for start, stop, owner in split:
-        inside = rows[len(range(rows.start, start, rows.step)) :]
-        inside = inside[: len(range(inside.start, stop, rows.step))]
-        runs.append((len(inside), owner))
-        first, before = inside.start - start + passed[owner], held[owner]
+        return slice(
+            *map(own_part(layout, dim).local_position, [rows.start, rows.start + len(rows)])
+        )
+    passed, held = Counter[tuple[int, ...]](), dict[tuple[int, ...], range]()
+    for start, stop, owner in joint_runs(layout, dim):
+        inside, before = _between(rows, start, stop), held.setdefault(owner, range(0))
+        first = inside.start - start + passed[owner]
         passed[owner] += stop - start
         if inside and before and first != before[-1] + rows.step:
             return None
@@ -69,20 +94,25 @@ def _take(split: Split, rows: range, outermost: bool) -> tuple[Split, slice] | N
             last = first + (len(inside) - 1) * rows.step
             held[owner] = range(before.start if before else first, last + 1, rows.step)
     # Dense strides that let this dim fold into an outer one must do so on each rank as well.
-    folds = not outermost and len(rows) * rows.step == split.length
-    if folds and any(len(own) * rows.step != n for own, n in zip(held, split.sizes, strict=True)):
+    folds = layout.shape[:dim].numel() != 1 and len(rows) * rows.step == layout.shape[dim]
+    if folds and any(len(own) * rows.step != passed[owner] for owner, own in held.items()):
         return None
-    mine = held[split.group.rank]
-    return Split(runs, split.group), slice(mine.start, mine.stop, rows.step)
+    mine = held.get(tuple(split.group.rank for split in splits_on(layout, dim)), range(0))
+    return slice(mine.start, mine.stop, rows.step)
 
 
-def _after_recut(layout: Layout, step: int, index: Index) -> Plan:
-    """Move to one run a rank, cut at multiples of the step."""
-    assert layout.split and layout.dim is not None
-    whole, rest = divmod(layout.split.length, step)
-    runs = [(size * step, owner) for size, owner in Split.even(whole, layout.group).runs()]
-    split = Split([*runs, (rest, runs[-1][1])], layout.group)
-    target = Layout(layout.shape, layout.dim, split)
+def _after_recut(layout: Layout, dim: int, step: int, index: Index) -> Plan:
+    """Move the axes that do not cut the dim at multiples of the step, so that they do."""
+    whole, rest = divmod(layout.shape[dim], step)
+    cuts = [cut for cut in layout.cuts if cut[0] != dim]
+    in_steps: list[Cut] = []
+    for split in splits_on(layout, dim):
+        group = split.group
+        kept = Split(split.runs(0, whole * step), group).scaled(1, step)
+        in_steps.append((0, kept) if kept else even_cut([whole], 0, group, in_steps))
+        runs = [(size * step, owner) for size, owner in in_steps[-1][1].runs()]
+        cuts.append((dim, Split([*runs, (rest, runs[-1][1])], group)))
+    target = recut(layout, layout.shape, cuts)
     return lambda x: guarded_move(x, target, "a slice with a step")[index]
 
 
@@ -111,27 +141,24 @@ def _split(op: Op, layout: Layout, *args: Any, dim: int = 0, **kwargs: Any) -> P
     outs = op(layout.meta(), *args, *kwargs.values(), dim)
     dim = wrap_dim(dim, len(layout.shape))
     sizes = [out.shape[dim] for out in outs]
-    split = layout.split
     # The unsafe forms give aliases that autograd does not take for views.
     cut: Op = Tensor.unsafe_split_with_sizes if "unsafe" in op.__name__ else Tensor.split_with_sizes
-    if split is None or layout.dim is None:
+    if not layout.cuts:
         return after_move(op, layout, 0, lambda x: cut(x, sizes, dim))
-    splits = [split] * len(outs)
-    if dim == layout.dim:
-        edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
-        splits = [Split(split.runs(*edge), layout.group) for edge in edges]
-        sizes = [part.local_size for part in splits]
-    layouts = [view_layout(out, layout.dim, part) for out, part in zip(outs, splits, strict=True)]
-    return View(layouts, cut, sizes, dim)
+    layouts = []
+    for out, edge in zip(outs, itertools.pairwise([0, *itertools.accumulate(sizes)]), strict=True):
+        cuts = changed_on(layout.cuts, [dim], functools.partial(_taken, rows=range(*edge)))
+        layouts.append(view_layout(layout, out, cuts))
+    return View(layouts, cut, [part.local_shape[dim] for part in layouts], dim)
 
 
 @planned(family, "unbind")
 def _unbind(op: Op, layout: Layout, dim: int = 0) -> Plan:
     outs = op(layout.meta(), dim)
     dim = wrap_dim(dim, len(layout.shape))
-    if layout.split and layout.dim is not None and dim != layout.dim:
-        kept = layout.dim - (dim < layout.dim)
-        return View([view_layout(out, kept, layout.split) for out in outs], op, dim)
+    if layout.cuts and not axes_on(layout, [dim]):
+        cuts = [(own - (dim < own), split) for own, split in layout.cuts]
+        return View([view_layout(layout, out, cuts) for out in outs], op, dim)
     ones = [1] * len(outs)
     return lambda x: tuple(row.squeeze(dim) for row in x.split_with_sizes(ones, dim))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from shardplug import Layout, Split
 from shardplug.rules import View
 from shardplug_ops._family import Family, Op, is_in_place
-from shardplug_ops._shapes import sharded_layout, wrap_dim
+from shardplug_ops._shapes import axes_on, joint_runs, sharded_layout, wrap_dim
 from shardplug_ops._viewing import Plan, after_move, declined, planned, probe, view_layout
 
 family = Family()
@@ -27,9 +27,10 @@ def _permute(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
     in_place = is_in_place(op)
     if not order:
         return View(layout, lambda x: x if in_place else x.view(x.shape))
-    if layout.split is None or layout.dim is None:
+    if not layout.cuts:
         return declined if in_place else after_move(op, layout, 0, lambda x: x.permute(order))
-    target = view_layout(layout.meta().permute(order), order.index(layout.dim), layout.split)
+    cuts = [(order.index(dim), split) for dim, split in layout.cuts]
+    target = view_layout(layout, layout.meta().permute(order), cuts)
     if in_place:
         return View(target, lambda x: op(x, *args, **kwargs))
     swapped = [dim for at, dim in enumerate(order) if at != dim]
@@ -58,9 +59,11 @@ def _component(op: Op, input: Tensor) -> Any:
 def _complex_view(op: Op, input: Tensor) -> Any:
     layout = sharded_layout(input)
     out = op(layout.meta(input.dtype))
-    if layout.split and layout.dim is not None and layout.dim < out.ndim:
-        return View(view_layout(out, layout.dim, layout.split), op)(input)
-    return after_move(op, layout, 0, op)(input) if out.ndim and input.ndim else NotImplemented
+    if layout.cuts and not axes_on(layout, [out.ndim]):
+        return View(view_layout(layout, out), op)(input)
+    if not (out.ndim and input.ndim):
+        return NotImplemented
+    return after_move(op, layout, 0, op, off=[out.ndim])(input)
 
 
 @planned(family, "expand broadcast_to")
@@ -69,12 +72,15 @@ def _expand(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
     if not layout.shape:
         ones = (1,) * out.ndim
         return lambda x: x.view(ones).expand(out.shape) if ones else x.view(())
-    if layout.split is None or layout.dim is None:
+    if not layout.cuts:
         return after_move(op, layout, 0, lambda x: x.expand(out.shape))
-    dim, split = layout.dim + out.ndim - len(layout.shape), layout.split
-    if out.shape[dim] != split.length:
-        split = Split([(out.shape[dim], split.owners[0])], layout.group)
-    target = view_layout(out, dim, split)
+    cuts = []
+    for dim, split in layout.cuts:
+        dim += out.ndim - len(layout.shape)
+        if out.shape[dim] != split.length:
+            split = Split([(out.shape[dim], split.owners[0])], split.group)
+        cuts.append((dim, split))
+    target = view_layout(layout, out, cuts)
     return View(target, Tensor.expand, target.local_shape)
 
 
@@ -105,19 +111,26 @@ def _meshgrid(op: Op, *tensors: Any, indexing: str | None = None) -> tuple[Tenso
 def _diagonal(op: Op, layout: Layout, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Plan:
     out = layout.meta().diagonal(offset, dim1, dim2)
     dim1, dim2 = (wrap_dim(dim, len(layout.shape)) for dim in (dim1, dim2))
-    dim, split = layout.dim, layout.split
-    if split and dim is not None and dim not in (dim1, dim2):
-        return View(
-            view_layout(out, dim - (dim1 < dim) - (dim2 < dim), split), op, offset, dim1, dim2
-        )
-    if not split or len(set(split.owners)) < len(split.owners):
-        return after_move(op, layout, dim or 0, lambda x: x.diagonal(offset, dim1, dim2))
-    # With one run a rank, its part of the diagonal is another diagonal of its block.
-    sign = 1 if dim == dim1 else -1
-    first = max(-sign * offset, 0)
-    along = Split(split.runs(first, first + out.shape[-1]), layout.group)
-    start = split.spans[0][0] if split.spans else 0
-    return View(view_layout(out, out.ndim - 1, along), op, offset + sign * start, dim1, dim2)
+
+    def again(x: Tensor) -> Tensor:
+        return x.diagonal(offset, dim1, dim2)
+
+    if not layout.cuts:
+        return after_move(op, layout, 0, again)
+    for dim in (dim1, dim2):
+        owners = [owners for _, _, owners in joint_runs(layout, dim)]
+        if len(set(owners)) < len(owners):
+            return after_move(op, layout, dim, again, off=[dim])
+    cuts = []
+    for dim, split in layout.cuts:
+        if dim in (dim1, dim2):
+            first = max(-offset if dim == dim1 else offset, 0)
+            cuts.append((-1, Split(split.runs(first, first + out.shape[-1]), split.group)))
+        else:
+            cuts.append((dim - (dim1 < dim) - (dim2 < dim), split))
+    # With one run a rank on each dim, its part of the diagonal is another diagonal of its block.
+    row, column = (spans[0][0] if spans else 0 for spans in map(layout.spans, (dim1, dim2)))
+    return View(view_layout(layout, out, cuts), op, offset + row - column, dim1, dim2)
 
 
 @family.serves("linalg.diagonal")
@@ -128,12 +141,12 @@ def _last_diagonal(op: Op, A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: 
 @planned(family, "unfold")
 def _unfold(op: Op, layout: Layout, dimension: int, size: int, step: int) -> Plan:
     out = layout.meta().unfold(dimension, size, step)
-    others = [d for d in range(len(layout.shape)) if d != wrap_dim(dimension, len(layout.shape))]
-    if layout.split and layout.dim is not None and layout.dim in others:
-        return View(view_layout(out, layout.dim, layout.split), op, dimension, size, step)
-    if not others:
+    dim = wrap_dim(dimension, len(layout.shape))
+    if layout.cuts and not axes_on(layout, [dim]):
+        return View(view_layout(layout, out), op, dim, size, step)
+    if len(layout.shape) <= 1:
         return declined
-    return after_move(op, layout, others[0], lambda x: x.unfold(dimension, size, step))
+    return after_move(op, layout, int(dim == 0), lambda x: x.unfold(dim, size, step), off=[dim])
 
 
 @family.serves("""
