@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention`, split by batch, by heads or by queries."""
+"""`scaled_dot_product_attention`, split by batch, by heads and by queries, on any axes."""
 
 import math
 from typing import Any
@@ -7,19 +7,37 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardplug import Layout, layout_of, rules
+from shardplug import Layout, Split, layout_of, rules
 from shardplug_ops._family import Family
-from shardplug_ops._shapes import moved_to, sharded_layout, split_of
+from shardplug_ops._shapes import moved_to
 
 family = Family()
 family.rule(rules.composite, "F.multi_head_attention_forward")
 
+_HEADS, _TOKENS = -3, -2
+# Keys with fewer elements cost less to move than attention costs step by step.
+_LARGE = 2**16
+
 
 def _describe(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, is_causal: bool, **_: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *,
+    is_causal: bool,
+    enable_gqa: bool = False,
+    **_: Any,
 ) -> rules.Dims:
     tensors = [query, key, value] + ([] if mask is None else [mask])
-    batch, (q, k, v, *m) = rules.broadcast(*(x.shape[:-2] for x in tensors))
+    shapes = [x.shape[:-2] for x in tensors]
+    if grouped := enable_gqa and _is_grouped(query, key, value):
+        shapes[1:3] = (x.shape[:_HEADS] + query.shape[_HEADS:_TOKENS] for x in (key, value))
+    batch, (q, k, v, *m) = rules.broadcast(*shapes)
+    for x, labels in ((key, k), (value, v)) if grouped else ():
+        shared = x.shape[_HEADS] == 1 and not _splits(x, _HEADS)
+        times = query.shape[_HEADS] // x.shape[_HEADS]
+        labels[-1] = None if shared else rules.Ratio(batch[-1], per=times)
     # A causal mask depends on where a query is, which its rank's kernel would not know.
     rows = None if is_causal else "queries"
     inputs = {query: [*q, rows], key: k, value: v}
@@ -44,21 +62,18 @@ def _rearranged(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Serve the calls that `_by_kernel` declines: dropout, and grouped heads on different ranks."""
-    if enable_gqa and not query.shape[-3] == key.shape[-3] == value.shape[-3]:
-        if any(query.shape[-3] % x.shape[-3] for x in (key, value)):
-            raise RuntimeError("the number of key and value heads must divide that of query heads")
-        heads = _heads_of_queries(query, key, value)
-        if heads and not dropout_p and not _cut_alike(query, key, value, heads):
-            # Moving the queries is cheaper than moving the cached keys and values.
-            query, value = moved_to(query, heads), moved_to(value, sharded_layout(key))
-            return F.scaled_dot_product_attention(
-                query, key, value, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=True
-            )
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    if dropout_p:
-        return _with_dropout(query, key, value, attn_mask, dropout_p, is_causal, scale)
-    return _attend(query, key, value, attn_mask, is_causal=is_causal, scale=scale)
+    """Serve the calls that `_by_kernel` declines."""
+    by_steps = dropout_p or _keys_stay(query, key, value)
+    grouped = enable_gqa and _is_grouped(query, key, value)
+    if grouped and (by_steps or _parts_groups(query, key)):
+        heads, grouped = query.shape[_HEADS], False
+        key, value = (x.repeat_interleave(heads // x.shape[_HEADS], _HEADS) for x in (key, value))
+    if by_steps:
+        return _step_by_step(query, key, value, attn_mask, dropout_p, is_causal, scale)
+    if is_causal and _has_cut_heads_and_tokens(query):
+        query, key, value = map(_tokens_for_heads, (query, key, value))
+    options = {"is_causal": is_causal, "scale": scale, "enable_gqa": grouped}
+    return _attend(query, key, value, attn_mask, **options)
 
 
 @family.describes("F.scaled_dot_product_attention", otherwise=_rearranged)
@@ -74,38 +89,65 @@ def _by_kernel(
     enable_gqa: bool = False,
 ) -> rules.Dims | None:
     """Serve the calls that the dense kernel can run on local tensors."""
-    if dropout_p:
+    if dropout_p or _keys_stay(query, key, value):
         return None
-    if not enable_gqa or query.shape[-3] == key.shape[-3] == value.shape[-3]:
-        return _describe(query, key, value, attn_mask, is_causal=is_causal)
-    heads = _heads_of_queries(query, key, value)
-    if not heads or not _cut_alike(query, key, value, heads) or 0 in split_of(key)[1].sizes:
+    if is_causal and _has_cut_heads_and_tokens(query):
         return None
-    labels = [*[None] * (query.ndim - 3), "heads"]
-    inputs = {query: labels}
-    if attn_mask is not None and attn_mask.shape[-3:-2].numel() > 1:
-        inputs[attn_mask] = labels[query.ndim - attn_mask.ndim :]
-    return rules.Dims(inputs, labels, aligned=[key, value], like=query)
-
-
-def _heads_of_queries(query: Tensor, key: Tensor, value: Tensor) -> Layout | None:
-    """If the keys are split by heads, the layout that puts each query head with its keys."""
-    keys = layout_of(key)
-    if not (keys and keys.split and keys.dim == key.ndim - 3 and value.shape == key.shape):
+    if enable_gqa and _is_grouped(query, key, value) and _parts_groups(query, key):
         return None
-    times, rest = divmod(query.shape[-3], key.shape[-3])
-    split = keys.split.scaled(times)
-    return Layout(query.shape, -3, split) if split and not rest and query.ndim == key.ndim else None
+    return _describe(query, key, value, attn_mask, is_causal=is_causal, enable_gqa=enable_gqa)
 
 
-def _cut_alike(query: Tensor, key: Tensor, value: Tensor, heads: Layout) -> bool:
-    queries, values = layout_of(query), layout_of(value)
-    return bool(
-        queries and values and (queries.bare, values.bare) == (heads, sharded_layout(key).bare)
-    )
+def _splits(x: Tensor, dim: int) -> list[Split]:
+    """How each axis that cuts this dim does so. The dim counts from the end."""
+    layout = layout_of(x)
+    return [split for own, split in layout.cuts if own - x.ndim == dim] if layout else []
 
 
-def _with_dropout(
+def _is_grouped(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """With `enable_gqa`: whether several query heads share a head of the keys or values."""
+    heads, *shared = (x.shape[_HEADS] for x in (query, key, value))
+    if shared == [heads, heads]:
+        return False
+    if not all(shared) or any(heads % count for count in shared):
+        raise RuntimeError("the number of key and value heads must divide that of query heads")
+    return True
+
+
+def _parts_groups(query: Tensor, key: Tensor) -> bool:
+    """Whether the query heads that share a key head are better spread over several ranks."""
+    heads, groups = query.shape[_HEADS], key.shape[_HEADS]
+    by_heads, by_token = _splits(query, _HEADS), _splits(query, _TOKENS)
+    if groups == 1 or not heads:
+        return not heads
+    if by_token:
+        return groups % math.prod(split.group.size for split in by_heads + by_token) > 0
+    # Moving the queries is cheaper than moving the cached keys and values.
+    return not _splits(key, _HEADS) and not all(split.scaled(groups, heads) for split in by_heads)
+
+
+def _has_cut_heads_and_tokens(query: Tensor) -> bool:
+    """A rule would not split these heads once more, so it would gather the tokens."""
+    return bool(_splits(query, _HEADS) and _splits(query, _TOKENS))
+
+
+def _tokens_for_heads(x: Tensor) -> Tensor:
+    """Have each axis that cuts the tokens divide every rank's heads instead."""
+    if (layout := layout_of(x)) is None or x.ndim < 3 or x.shape[_HEADS] == 1:
+        return x
+    for split in _splits(x, _TOKENS):
+        layout = layout.joined(Layout(x.shape, _HEADS, layout.even_split(_HEADS, split.group)))
+    return moved_to(x, layout)
+
+
+def _keys_stay(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether a few queries meet many keys that are split by token, as they do in decoding."""
+    if not (_splits(key, _TOKENS) and _splits(value, _TOKENS)) or query.ndim < 2:
+        return False
+    return key.numel() >= max(_LARGE, 16 * query.numel())
+
+
+def _step_by_step(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -114,7 +156,7 @@ def _with_dropout(
     is_causal: bool,
     scale: float | None,
 ) -> Tensor:
-    """Compute attention step by step, as a fused kernel's dropout would depend on the layout."""
+    """Attention from simpler ops, whose dropout does not depend on the layout."""
     if is_causal:
         if mask is not None:
             raise RuntimeError("attn_mask should not be set when is_causal=True")
@@ -132,4 +174,4 @@ def _with_dropout(
         # A query that may see no key gets zeros, not NaN.
         blind = (scores == -math.inf).all(-1, keepdim=True)
         weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-        return (F.dropout(weights, p) @ value).to(dtype)
+        return ((F.dropout(weights, p) if p else weights) @ value).to(dtype)
