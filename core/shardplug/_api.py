@@ -43,10 +43,14 @@ from shardplug._tensor.sharded import (
     ShardedTensor,
     from_layout,
     full_tensor,
+    groups_of,
     layout_of,
+    pending_groups,
     replicated,
     reshard,
+    set_role,
     to_local,
+    unshard,
 )
 from shardplug._text import format_bytes, format_table
 from shardplug.hookspecs import hookimpl, require_api
@@ -90,6 +94,7 @@ __all__ = [
     "full_tensor",
     "group_of",
     "groups_in_use",
+    "groups_of",
     "hookimpl",
     "init",
     "init_from_local_shards",
@@ -98,6 +103,7 @@ __all__ = [
     "ones",
     "op_name",
     "op_table",
+    "pending_groups",
     "rand",
     "randn",
     "rank_local_modules",
@@ -107,11 +113,13 @@ __all__ = [
     "require_api",
     "reshard",
     "save",
+    "set_role",
     "shard_tensor",
     "sharded_op",
     "special_kind",
     "to_local",
     "unregister_plugin",
+    "unshard",
     "zeros",
 ]
 

@@ -7,16 +7,19 @@ import secrets
 import warnings
 import weakref
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardplug import _torch, settings
+from shardplug._collectives.axes import Axes
 from shardplug._collectives.group import Group
 from shardplug._collectives.rendezvous import rendezvous
 from shardplug._drift.checks import SpotChecks
 from shardplug._layout import caches
+from shardplug._layout.ranks import in_order
 from shardplug._plugins.registry import op_table
 from shardplug._plugins.settings_check import setting_faults
 from shardplug.errors import CollectiveError
@@ -73,6 +76,12 @@ def group_of(process_group: dist.ProcessGroup | DeviceMesh | Group | None = None
         # Exit handlers may still communicate, so it does not run with them.
         weakref.finalize(process_group, _release, group).atexit = False
     return _groups[process_group]
+
+
+def axes_of(process_groups: Any) -> Axes:
+    """The Groups of one process group, or of a tuple or list of them, in the order of axes."""
+    several = isinstance(process_groups, tuple | list)
+    return in_order(map(group_of, process_groups if several else [process_groups]))
 
 
 def subgroup(group: Group, parts: tuple[tuple[int, ...], ...]) -> Group:

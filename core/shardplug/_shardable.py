@@ -8,14 +8,16 @@ from shardplug import _torch
 from shardplug._patches import ddp
 from shardplug._runtime import group_of
 from shardplug._tensor.placing import CONVERT, special_kind
-from shardplug._tensor.sharded import owning_group
+from shardplug._tensor.sharded import owning_groups
 
 
 def check_shardable(tensor: Tensor, name: str, process_group: Any = None) -> None:
     """Raise if a parameter or buffer cannot be replaced by one that is sharded over this group."""
     start = f"cannot shard {name!r}"
-    if (group := owning_group(tensor)) and group is not group_of(process_group):
-        raise ValueError(f"{start}: it is already sharded over another process group")
+    if axes := owning_groups(tensor):
+        group = group_of(process_group)
+        if any(axis is not group and len({*axis.ranks} & {*group.ranks}) > 1 for axis in axes):
+            raise ValueError(f"{start}: it is already sharded over another process group")
     if kind := special_kind(tensor):
         raise ValueError(f"{start}: it is {kind}, and only dense tensors can be sharded. {CONVERT}")
     if _torch.has_hooks(tensor):

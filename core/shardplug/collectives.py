@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from shardplug import _api, _runtime, _torch
+from shardplug._collectives.axes import agreeing
 from shardplug._collectives.group import Group
 from shardplug._collectives.pending import Pending
 from shardplug._layout.split import Split
@@ -27,11 +28,12 @@ from shardplug._patches import ddp
 from shardplug._tensor import buckets, routes
 from shardplug._tensor.buckets import no_sync
 from shardplug._tensor.placing import check_rank, special_kind
-from shardplug._tensor.sharded import owning_group
+from shardplug._tensor.sharded import owning_groups
 from shardplug.errors import MismatchError
 
 __all__ = [
     "Pending",
+    "agreeing",
     "all_gather",
     "all_reduce",
     "all_to_all",
@@ -128,7 +130,7 @@ def _broadcast(
 
     The other ranks' tensors give only the dtype, the device and the shape of a row.
     """
-    if isinstance(x, Tensor) and not x.ndim and not owning_group(x):
+    if isinstance(x, Tensor) and not x.ndim and not owning_groups(x):
         return _then(_broadcast(x[None], group, src_rank, check=check), lambda out: out[0].clone())
     with _calling("broadcast", "all_gather", x, group, dim, check) as call:
         call.facts["src_rank"] = check_rank("src_rank", src_rank, call.group)
@@ -380,7 +382,7 @@ def _reporting(group: Group) -> Iterator[dict[str, Any]]:
 
 
 def _require_plain(name: str, x: object) -> None:
-    if owning_group(x):
+    if owning_groups(x):
         raise TypeError(
             f"{name} takes this rank's own, plain tensor, not a {type(x).__name__}. Get one from "
             "to_local or replicated"

@@ -21,7 +21,8 @@ for module in (shardplug, shardplug.testing):
 assert {"shard_module", "compile_module", "trace", "to_dtensor"} <= set(shardplug.__all__)
 plugins = shardplug.op_table().plugins.values()
 assert {plugin.state for plugin in plugins} == {"disabled"}
-assert {p.name for p in plugins if p.bundled} == {"checkpoint", "ops", "parallel", "sharders", "shm"}
+bundled = {p.name for p in plugins if p.bundled}
+assert bundled == {"checkpoint", "ops", "parallel", "sharders", "shm"}
 assert main(["list-plugins"]) == 0
 """
 

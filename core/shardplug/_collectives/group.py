@@ -71,6 +71,7 @@ class Group(Ranks):
         self._in_flight: deque[_InFlight] = deque()
         self._starting: int | None = None  # the thread whose next collective is only to be started
         self._subgroups: dict[Any, Group] = {}  # this rank's, for each division of the ranks
+        self._crosses = weakref.WeakSet[Group]()  # the later axes known to make a mesh with it
         # Torch gives a destroyed group's name to a new one, whose data this must never carry.
         self._name = f"group {next(_numbers)}"
         ops.groups[self._name] = self

@@ -97,6 +97,10 @@ class Watcher(NamedTuple):
     """Finds the plain operands in some arguments."""
     places: Sequence[int]
 
+    @property
+    def skip(self) -> list[int]:
+        return self.checks.skip
+
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         values = (*args, *kwargs.values())
         self.checks.note_use(self, [values[at] for at in self.places])
@@ -351,7 +355,8 @@ def _plugins() -> int:
 def _listen_to_optimizers() -> None:
     def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         tensors = (x for group in optimizer.param_groups for x in group["params"])
-        groups = {layout.group for x in tensors if (layout := getattr(x, "_layout", None))}
+        layouts = {getattr(x, "_layout", None) for x in tensors}
+        groups = {group for layout in layouts if layout for group in layout.groups}
         for checks in list(_all):
             if checks.group in groups:
                 checks.stepping()

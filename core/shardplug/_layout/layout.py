@@ -247,6 +247,18 @@ class Layout(Interned):
         """A Split by `group` that divides evenly each part which the other axes make of a dim."""
         return self._nested(dim, group, lambda size: Split.even(size, group))
 
+    def cut_by(self, spec: ShardingSpec, group: Ranks) -> "Layout":
+        """This layout with the cut that `spec` gives over `group`, and its own on the other axes.
+
+        A ChunkShardingSpec divides each part that those make of its dim.
+        """
+        new, rest = self.of(spec, self.shape, group), self.without(group)
+        if rest and rest.cuts and isinstance(spec, ChunkShardingSpec):
+            chunks = ChunkShardingSpec(0, spec.placements)
+            split = self._nested(spec.dim, group, lambda n: self.of(chunks, [n], group).cuts[0][1])
+            new = Layout(self.shape, spec.dim, split)
+        return new.joined(rest)
+
     def _nested(self, dim: int, group: Ranks, divide: Callable[[int], Split]) -> Split:
         rest = self.without(group)
         outer = rest._splits_of(dim) if rest else []

@@ -35,7 +35,7 @@ def _groups_behind(roots: Sequence[Any]) -> Iterator[Group]:
         if group := getattr(node, "shardplug_group", None):  # a move between layouts
             yield group
         elif layout := layout_of(getattr(node, "variable", None)):  # a sharded leaf
-            yield layout.group
+            yield from layout.groups
 
 
 def install() -> None:

@@ -11,12 +11,12 @@ from typing import Any
 from shardplug import _torch
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.sharded import ShardedTensor
+from shardplug._tensor.sharded import PendingTensor, ShardedTensor
 
 
 def keep_eager(package: str, api: Sequence[Any]) -> None:
     """Never trace our tensors, or anything that these functions and classes' methods call."""
-    tensors = [ShardedTensor, GuardedTensor, PartialTensor]
+    tensors = [ShardedTensor, GuardedTensor, PartialTensor, PendingTensor]
     classes = [*tensors, *filter(inspect.isclass, api)]
     members = [*api, *(member for cls in classes for member in vars(cls).values())]
     functions = filter(inspect.isfunction, (getattr(m, "__func__", m) for m in members))

@@ -20,8 +20,8 @@ from shardplug._patches.wrapping import wrap
 from shardplug._tensor.attributes import locally
 from shardplug._tensor.autograd import from_engine, from_hook, to_hook
 from shardplug._tensor.calls import tensors_in
-from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.sharded import ShardedTensor, layout_of, owning_group
+from shardplug._tensor.partial import reduced
+from shardplug._tensor.sharded import ShardedTensor, layout_of, owning_groups, pending_groups
 
 _Node = _torch.FunctionNode
 _saved_tensors = _Node.saved_tensors
@@ -30,9 +30,8 @@ _saved_tensors = _Node.saved_tensors
 def _layouts(values: Any) -> list[Any]:
     """Return each value's layout. Partial tensors are reduced, as autograd drops their class."""
     for value in values:
-        if isinstance(value, PartialTensor):
-            with _torch.as_local():
-                value._sum.reduce()
+        if pending_groups(value):
+            reduced(value)
     return [layout_of(value) for value in values]
 
 
@@ -129,7 +128,7 @@ def _run_backward(run: Any, node: Any, *grads: Any) -> Any:
     result = run(node, given) if boxed else run(node, *given)
     results = result if isinstance(result, tuple) else (result,)
     inputs = getattr(node, "shardplug_inputs", [])
-    if not inputs and not any(map(owning_group, results)):
+    if not inputs and not any(map(owning_groups, results)):
         return result
     layouts = inputs + [None] * (len(results) - len(inputs))
     return tuple(map(_returned, results, layouts))
@@ -179,7 +178,7 @@ def _saved(node: Any) -> tuple[Any, ...]:
 
 def _enter_transform(enter: Any, tensor: Any, *args: Any) -> Any:
     """Refuse a sharded argument of a `torch.func` transform, which would see the local tensor."""
-    if any(map(owning_group, tensors_in(tensor))):
+    if any(map(owning_groups, tensors_in(tensor))):
         raise NotImplementedError("torch.func transforms do not work on sharded tensors")
     return enter(tensor, *args)
 

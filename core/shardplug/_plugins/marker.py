@@ -24,6 +24,7 @@ class Mark:
     signature: inspect.Signature | Callable[..., Any] | None
     module: str
     where: str
+    mesh: bool = False
 
     def __call__(self, function: _F) -> _F:
         if not callable(function) and not isinstance(function, classmethod):
@@ -43,20 +44,24 @@ def sharded_op(
     spec: type[ShardingSpec] | None = None,
     priority: int = 0,
     signature: inspect.Signature | Callable[..., Any] | None = None,
+    mesh: bool = False,
 ) -> Callable[[_F], _F]:
     """Mark a function as a plugin's implementation of `op`, in all of the op's spellings.
 
     The function takes `(types, args, kwargs, process_group)` or the op's own parameters, and may
     return `NotImplemented` to pass a call on. `spec` narrows it to tensors with that class of spec.
     The highest `priority` is tried first. `signature`, a function or an `inspect.Signature`, states
-    the op's parameters where torch does not.
+    the op's parameters where torch does not. With `mesh`, it gets operands that have several axes,
+    and a tuple of process groups for them. Without it, all axes but one are gathered first.
     """
     frame = sys._getframe(1)
     # A rule calls this on the plugin's behalf, and the plugin's line is the one worth reporting.
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("shardplug."):
         frame = frame.f_back
     where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-    return Mark(op, spec, priority, signature, frame.f_globals.get("__name__", ""), where)
+    return Mark(
+        op, spec, priority, signature, frame.f_globals.get("__name__", ""), where, bool(mesh)
+    )
 
 
 def marks_of(value: object) -> tuple[Mark, ...]:

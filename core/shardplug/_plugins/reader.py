@@ -120,6 +120,7 @@ class Reader:
             function=function,
             module=mark.module,
             source=mark.where,
+            mesh=mark.mesh,
         )
         first = self._ops.setdefault((family[0], mark.spec, mark.priority), found)
         if first.function != function:

@@ -43,6 +43,8 @@ class Implementation:
     """The name of the module that marked it."""
     source: str = ""
     """The file and line that marked it."""
+    mesh: bool = False
+    """Whether it takes operands that have several axes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +105,7 @@ class OpTable:
             else:
                 what = op_name(func) + (f" for {spec.__name__}" if spec else "")
                 call = _conflict(names, f"implement {what} at priority {priority}")
-                found.append(replace(tied[0], plugin=", ".join(names), call=call))
+                found.append(replace(tied[0], plugin=", ".join(names), call=call, mesh=True))
         return tuple(found)
 
     @cached_property
@@ -157,7 +159,7 @@ class OpTable:
         }
         for each in self.all_implementations:
             spec = each.spec and each.spec.__name__
-            facts[each.plugin].append(f"{each.name} {spec} {each.priority}")
+            facts[each.plugin].append(f"{each.name} {spec} {each.priority} {each.mesh}")
         return MappingProxyType({name: _digest(facts[name]) for name in sorted(facts)})
 
     @cached_property

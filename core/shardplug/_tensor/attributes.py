@@ -18,7 +18,7 @@ from shardplug._tensor import autograd, memory, partial
 from shardplug._tensor.calls import map_tensors, tensors_in
 from shardplug._tensor.partial import PartialTensor
 from shardplug._tensor.rewrites import with_sums
-from shardplug._tensor.sharded import ShardedTensor, full_tensor, tag, to_local
+from shardplug._tensor.sharded import ShardedTensor, full_tensor, pending_groups, tag, to_local
 from shardplug._torch import as_local
 from shardplug.errors import UnsupportedOpError
 
@@ -44,6 +44,7 @@ _GLOBAL = {
 }
 # Properties that compute a tensor are ops, which plugins serve.
 _COMPUTED = {"T", "mT", "H", "mH", "real", "imag"}
+_WITHOUT_VALUES = {_T.__repr__, _T.__format__, _T._base.__get__, _T.grad.__get__, _T.register_hook}
 
 
 def handler_for(func: Any) -> Handler | None:
@@ -56,6 +57,11 @@ def handler_for(func: Any) -> Handler | None:
     if func in _LOCAL or (is_property and getattr(func.__self__, "__name__", "") not in _COMPUTED):
         return locally(func)
     return None
+
+
+def needs_no_values(func: Any) -> bool:
+    """Whether the core answers a call without reading values, so that a sum may stay pending."""
+    return func in _WITHOUT_VALUES if func in _SPECIAL else handler_for(func) is not None
 
 
 def answer_alike(wrapper: Any, func: Any) -> None:
@@ -114,7 +120,7 @@ def _repr(x: Tensor, *, tensor_contents: object = None) -> str:
     with as_local():
         extra = f", dtype={x.dtype}, device='{x.device}'" + ", requires_grad=True" * x.requires_grad
         if isinstance(x, ShardedTensor):
-            return f"ShardedTensor({x._layout}{extra})"
+            return f"ShardedTensor({x._layout}{', pending' * bool(pending_groups(x))}{extra})"
         assert isinstance(x, PartialTensor)
         return f"PartialTensor({list(x.shape)}, pending{extra})" if x.is_pending else repr(x.data)
 

@@ -13,20 +13,21 @@ import torch
 from torch import Tensor
 
 from shardplug import _torch
+from shardplug._collectives.axes import report_error
 from shardplug._collectives.group import observers
-from shardplug._drift.checks import Watcher
 from shardplug._layout.caches import remember
 from shardplug._layout.split import Interned
 from shardplug._tensor import guards
 from shardplug._tensor.calls import Args, Kwargs, written_places
-from shardplug._tensor.sharded import ShardedTensor, group_in
+from shardplug._tensor.operands import Watchers
+from shardplug._tensor.sharded import ShardedTensor, groups_of
 
 
 class _Repeat(NamedTuple):
     """What dispatch does for a call that it has seen before. The C code reads these by position."""
 
     runner: Any
-    watcher: Watcher | None
+    watcher: Watchers | None
     skip: list[int] | None
     """The watcher's countdown. The C code runs it down itself, which saves a Python call."""
     may_write: bool
@@ -47,7 +48,7 @@ def runner_for(rule: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def allow_repeats(
-    func: Any, args: Args, kwargs: Kwargs, rule: Any, runner: Any, watcher: Watcher | None
+    func: Any, args: Args, kwargs: Kwargs, rule: Any, runner: Any, watcher: Watchers | None
 ) -> None:
     """Let `repeat` send later calls like this one to the rule's Runner."""
     _repeated[func] = rule.reads_numbers
@@ -55,7 +56,7 @@ def allow_repeats(
         key = call_key(func, args, kwargs, rule.reads_numbers)
     if key not in _cache:
         may_write = bool(written_places(func) or kwargs.get("inplace", False) is not False)
-        skip = watcher.checks.skip if watcher else None
+        skip = watcher.skip if watcher else None
         remember(_cache, key, _Repeat(runner, watcher, skip, may_write))
 
 
@@ -102,8 +103,7 @@ def _repeat(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _report(error: Exception, args: Args, kwargs: Kwargs) -> None:
-    if group := group_in((args, kwargs), None):
-        group.report_error(error)
+    report_error(groups_of(args, kwargs), error)
 
 
 def _call_key(owner: Any, args: Args, kwargs: Kwargs, numbers: bool) -> Any:

@@ -13,20 +13,26 @@ from shardplug.errors import AliasError
 
 WriteBack = Callable[[ShardedTensor], object]
 
-# Until the first guarded copy exists, writes need not be counted.
-_any_guards = False
+# Until some copy has to follow its base, writes need not be counted.
+_counting = False
+
+
+def count_writes() -> None:
+    """Count writes from now on, so that `stamp` shows them."""
+    global _counting
+    _counting = True
 
 
 def note_writes(func: Any, args: Args, kwargs: Kwargs) -> None:
     """Count a call's writes on the storage, since autograd misses some, as those to `.data`."""
-    for tensor in written(func, args, kwargs) if _any_guards else ():
+    for tensor in written(func, args, kwargs) if _counting else ():
         if isinstance(tensor, ShardedTensor):
             with _torch.as_local():
                 storage: Any = tensor.untyped_storage()
             storage.shardplug_writes = getattr(storage, "shardplug_writes", 0) + 1
 
 
-def _stamp(tensor: Tensor) -> tuple[object, ...]:
+def stamp(tensor: Tensor) -> tuple[object, ...]:
     """A value that changes whenever a tensor is written, or is given other memory."""
     with _torch.as_local():
         storage = tensor.untyped_storage()
@@ -40,13 +46,13 @@ class _Guard:
         self, copy: ShardedTensor, base: ShardedTensor, name: str, write_back: WriteBack | None
     ) -> None:
         self.copy, self.base, self.name, self.write_back = copy, base, name, write_back
-        self.stamps = _stamp(copy), _stamp(base)
+        self.stamps = stamp(copy), stamp(base)
 
     def check(self) -> None:
         """Raise if the copy no longer holds what a view would."""
         if isinstance(self.base, GuardedTensor):
             self.base._guard.check()
-        if (_stamp(self.copy), _stamp(self.base)) != self.stamps:
+        if (stamp(self.copy), stamp(self.base)) != self.stamps:
             raise AliasError(
                 f"{self.name} could not be a view of these shards, so it is a copy, and the copy "
                 "or its base has been written since. Take the view again, or clone() it at once"
@@ -54,7 +60,7 @@ class _Guard:
 
     def pass_on(self, tracked: bool) -> None:
         """If the copy has just been written, write the base too, with autograd if `tracked`."""
-        if _stamp(self.copy) == self.stamps[0]:
+        if stamp(self.copy) == self.stamps[0]:
             return
         if self.write_back is None:
             raise AliasError(
@@ -63,7 +69,7 @@ class _Guard:
             )
         with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
             self.write_back(self.copy)
-        self.stamps = _stamp(self.copy), _stamp(self.base)
+        self.stamps = stamp(self.copy), stamp(self.base)
 
 
 class GuardedTensor(ShardedTensor):
@@ -81,8 +87,7 @@ def guarded_copy(
     After a write to it, `write_back(copy)` must update the base; with none, the write raises.
     After a write to the base, using it raises.
     """
-    global _any_guards
-    _any_guards = True
+    count_writes()
     with _torch.as_local():
         alias = tag(copy.view(copy.shape), copy._layout)
     return _put_under(alias, _Guard(copy, base, name, write_back))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shardplug import _torch
+from shardplug._collectives.axes import on_any_rank
 from shardplug._layout.layout import Layout
 from shardplug._layout.specs import ChunkShardingSpec
 from shardplug._layout.split import Split
@@ -96,7 +97,7 @@ def is_set_to(x: Tensor, tensor: Tensor) -> bool:
     if one is None or other is None:
         return same and one is other
     alike = one.bare is other.bare and one.strides == other.strides
-    return alike and all(one.group.exchange(same))
+    return alike and not on_any_rank(one.groups, not same)
 
 
 def _replace(action: str, x: ShardedTensor, value: Tensor, assign: Callable[..., Any]) -> bool:
@@ -136,14 +137,17 @@ def _replace(action: str, x: ShardedTensor, value: Tensor, assign: Callable[...,
 def _is_referred_to(x: ShardedTensor) -> bool:
     """Whether a graph or a view refers to `x`, or it is a gradient."""
     # The ranks compare answers, since uncollected garbage may refer to it on only some of them.
-    return not x.is_leaf or any(x._layout.group.exchange(_torch.TensorBase._use_count(x) > 1))
+    return not x.is_leaf or on_any_rank(x._layout.groups, _torch.TensorBase._use_count(x) > 1)
 
 
 def _stretched(layout: Layout, shape: torch.Size) -> Layout:
     """The layout most like this one, for a tensor of any shape."""
-    group, dim, split = layout.group, layout.dim, layout.split
     if shape == layout.shape:
         return layout
+    if len(layout.groups) > 1:
+        each = [_stretched(layout.along(axis) or layout, shape) for axis in layout.groups]
+        return functools.reduce(Layout.joined, each) if shape else each[0]
+    group, dim, split = layout.group, layout.dim, layout.split
     if not shape:
         return Layout.owned(shape, 0, group)
     if dim is None or split is None or dim >= len(shape):

@@ -144,10 +144,23 @@ def all_gather(x: Tensor, layout: Layout) -> Tensor:
     return move(x, group, forward, lambda grad: take_local(_spot_checked(grad, group), layout))
 
 
+def gather_for_work(x: Tensor, layout: Layout) -> Tensor:
+    """`all_gather` for work that differs by rank. Its gradient is reduce-scattered."""
+    return move(
+        x,
+        layout.group,
+        lambda local: all_gather(local, layout),
+        lambda grad: reduce_scatter(mark_partial(grad, layout.group), layout),
+    )
+
+
 def reduce_scatter(x: Tensor, layout: Layout) -> Tensor:
     """This rank's part of the sum of the ranks' terms. The rest of the sum is never formed."""
 
     def forward(term: Tensor) -> Tensor:
+        if layout.split and not layout.order and _in_rank_order(layout):
+            flat = layout.group.reduce_scatter(term, list(_sizes(layout)))
+            return flat.view(layout.local_shape).detach()
         parts = [box.of(term).flatten() for held in layout.boxes_by_rank for box in held]
         terms = torch.cat(parts or [term.flatten()])
         flat = layout.group.reduce_scatter(terms, list(_sizes(layout)))

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from shardplug import _torch
-from shardplug._collectives.group import Group
-from shardplug._runtime import group_of
+from shardplug._collectives.axes import Axes, mesh_of
+from shardplug._layout.layout import Layout
+from shardplug._runtime import axes_of
 from shardplug._tensor import moves
 from shardplug._tensor.calls import map_tensors
 
@@ -22,11 +23,11 @@ class _Sum:
     else has seen the memory, and because a term's gradient equals the sum's gradient.
     """
 
-    __slots__ = ("data", "group", "pending", "wide")
+    __slots__ = ("data", "groups", "pending", "wide")
 
-    def __init__(self, term: Tensor, group: Group) -> None:
+    def __init__(self, term: Tensor, groups: Axes) -> None:
         self.data = _data(term)
-        self.group = group
+        self.groups = groups
         self.pending = True
         #: What to all-reduce in float32 instead, if the terms or their running sum may overflow.
         self.wide = self.data if may_overflow(term) else None
@@ -41,10 +42,12 @@ class _Sum:
         elif self.data.is_inference() and not torch.is_inference_mode_enabled():
             with torch.inference_mode():
                 self.reduce()
-        elif self.wide is None:
-            self.group.all_reduce(self.data)
         else:
-            self.data.copy_(self.group.all_reduce(self.wide.float()))
+            terms = self.data if self.wide is None else self.wide.float()
+            for group in self.groups:
+                group.all_reduce(terms)
+            if self.wide is not None:
+                self.data.copy_(terms)
         self.pending, self.wide = False, None
 
 
@@ -67,15 +70,23 @@ class PartialTensor(Tensor):
         raise TypeError("make a PartialTensor with PartialTensor.from_local(term)")
 
     @staticmethod
-    def from_local(term: Tensor, process_group: Any = None) -> Tensor:
+    def from_local(term: Tensor, process_group: Any = None, layout: Layout | None = None) -> Tensor:
         """The sum of each rank's `term`, which is copied. A 0-dim sum is taken at once.
 
-        The terms must agree in shape, dtype and `requires_grad`. Differentiable.
+        The terms must agree in shape, dtype and `requires_grad`. Differentiable. On a mesh, pass a
+        tuple of groups to sum over several axes, and the `layout` in which other axes cut the sum.
         """
         if type(term) is PartialTensor or hasattr(term, "_layout"):
             raise TypeError("a term must be a plain tensor, such as local_tensor() returns")
+        groups = axes_of(process_group)
+        if layout and (layout.local_shape != term.shape or {*groups} & {*layout.groups}):
+            raise ValueError(
+                f"a term of shape {list(term.shape)} is no part of {layout}, or the sum is over "
+                "one of that layout's own axes"
+            )
+        mesh_of("take a sum", (*groups, *(layout.groups if layout else ())))
         with _torch.as_local():
-            return make_partial(term.clone(), group_of(process_group))
+            return make_partial(term.clone(), groups, layout=layout and layout.with_strides(None))
 
     @property
     def is_pending(self) -> bool:
@@ -90,6 +101,9 @@ class PartialTensor(Tensor):
         self.__class__ = Tensor  # type: ignore[assignment]
         return self
 
+    def _summed(self) -> Tensor:
+        return self.as_subclass(Tensor)
+
     def as_subclass(self, cls: Any) -> Any:
         with _torch.as_local():
             self._sum.reduce()  # since the new class would not know that it is pending
@@ -100,24 +114,36 @@ class PartialTensor(Tensor):
         # All terms must get the same gradient, and work on each rank's own would break that.
         with _torch.as_local():
             term = self.detach()
-            return term.clone() if self._sum.pending else moves.to_partial(term, self._sum.group)
+            for group in () if self._sum.pending else self._sum.groups:
+                term = moves.to_partial(term, group)
+            return term.clone()
 
 
 def make_partial(
-    term: Tensor, group: Group, wide: Tensor | None = None, view: bool = False
+    term: Tensor,
+    groups: Axes,
+    wide: Tensor | None = None,
+    view: bool = False,
+    layout: Layout | None = None,
 ) -> Tensor:
     """Turn a new tensor, which nothing else refers to, into a term of a sum. Dispatch must be off.
 
-    `wide` is the term in float32, if it overflowed. With `view`, the result is a view.
+    `wide` is the term in float32, if it overflowed. With `view`, the result is a view. With a
+    `layout`, it is this rank's part of a tensor that other axes cut.
     """
     term = _private(term)
     if term.requires_grad or _torch.in_transform():
-        term = moves.mark_partial(term, group)
-    state = _Sum(term, group)
+        for group in groups:
+            term = moves.mark_partial(term, group)
+    state = _Sum(term, groups)
     if wide is not None:
         state.wide = wide
     if view and not term._is_view():
         term = term.view(term.shape)
+    if layout:
+        from shardplug._tensor.sharded import tag_pending  # that module imports this one
+
+        return tag_pending(term, layout, state)
     if term.ndim:
         return tag(term, state)
     state.reduce()
@@ -125,8 +151,8 @@ def make_partial(
 
 
 def reduced(value: Any) -> Any:
-    """Nested values, with a plain view of the sum in place of each partial tensor."""
-    return map_tensors(lambda x: x.as_subclass(Tensor) if type(x) is PartialTensor else x, value)
+    """Nested values, with each pending sum taken, and a plain view in place of a PartialTensor."""
+    return map_tensors(lambda x: x._summed() if hasattr(type(x), "_summed") else x, value)
 
 
 def _private(term: Tensor) -> Tensor:
@@ -189,7 +215,7 @@ def _commutes(func: Any, x: PartialTensor, rest: tuple[Any, ...], kwargs: dict[s
     if func in _SUMS:
         alike = type(other) is PartialTensor and other.dtype is x.dtype is not torch.bool
         alike = alike and _is_moderate(kwargs.get("alpha", 1))
-        return alike and other._sum.pending and other._sum.group is x._sum.group
+        return alike and other._sum.pending and other._sum.groups == x._sum.groups
     # Integers would round or wrap term by term.
     if _is_moderate(other) and x.is_floating_point():
         return func in _PRODUCTS or (func in _QUOTIENTS and other != 0)
@@ -214,7 +240,7 @@ def _derived(result: Tensor, x: PartialTensor) -> Tensor:
     state = x._sum
     if not _torch.shares_storage(result, x):
         result = _private(result)
-        state = _Sum(result, state.group)
+        state = _Sum(result, state.groups)
     if not result.ndim:
         state.reduce()  # torch may read a 0-dim tensor as a number, and bypass dispatch
     return tag(result, state)

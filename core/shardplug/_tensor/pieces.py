@@ -14,7 +14,7 @@ from shardplug._layout.split import Split
 from shardplug._layout.tiling import bounding_shape, check_tiling
 from shardplug._tensor.placing import special_kind
 from shardplug._tensor.sharded import (
-    owning_group,
+    owning_groups,
 )
 from shardplug.errors import MismatchError
 
@@ -147,7 +147,7 @@ def _end_to_end(shards: Sequence[ShardMetadata]) -> list[ShardMetadata]:
 
 def not_plain(x: object) -> str | None:
     """A phrase for what `x` is, if it cannot be a rank's part of a sharded tensor."""
-    if isinstance(x, Tensor) and not owning_group(x):
+    if isinstance(x, Tensor) and not owning_groups(x):
         return special_kind(x)
     return f"a {type(x).__name__}"
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardplug._collectives.axes import agreeing
 from shardplug._collectives.group import Group
 from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import TensorProperties
@@ -22,7 +23,11 @@ CONVERT = "Leave it whole, or convert it first, as by dequantize(), to_dense() o
 
 def agreed_layout(what: str, x: Tensor, spec: ShardingSpec, group: Group, **more: Any) -> Layout:
     """Return the layout that `spec` gives `x`. Raise unless all ranks agree on it and on `more`."""
-    with group.agreeing(what) as facts:
+    others = (
+        (axis for axis in x._layout.groups if axis is not group) if hasattr(x, "_layout") else ()
+    )
+    # A spec names global ranks, so along the other axes only errors are shared.
+    with agreeing(others, what), group.agreeing(what) as facts:
         if not isinstance(x, Tensor):
             raise TypeError(f"{what} needs a tensor, not {type(x).__name__}")
         if x.layout is not torch.strided or x.is_quantized or x.is_nested:

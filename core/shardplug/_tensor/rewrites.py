@@ -6,42 +6,65 @@ import torch
 from torch import Tensor, nn
 
 from shardplug import _torch
+from shardplug._collectives.axes import mesh_of
+from shardplug._plugins.registry import registry
 from shardplug._plugins.spellings import op_name
+from shardplug._tensor import cache
 from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in, written
 from shardplug._tensor.partial import PartialTensor, reduced
+from shardplug._tensor.runners import Rule
 from shardplug._tensor.sharded import (
     ShardedTensor,
     full_tensor,
-    group_in,
-    mixed_groups,
-    owning_group,
+    groups_of,
+    owning_groups,
+    pending_groups,
+    reshard,
 )
 
 _ACCUMULATE_IN_OUT = {torch.sum, torch.nansum, torch.mean, torch.prod, torch.cumsum, torch.cumprod}
 
 
 def with_sums(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
-    """Take the pending sums, and call again as if the partial tensors were plain."""
-    partials = {id(x): x for x in tensors_in((args, kwargs)) if type(x) is PartialTensor}
-    sharded_on = group = group_in((args, kwargs), None)
-    for x in partials.values():
-        group = group or x._sum.group
-        if x._sum.pending and x._sum.group is not group:
-            raise mixed_groups(f"call {op_name(func)}", group, x._sum.group)
+    """Take the pending sums, and call again as if they had never been put off."""
+    partials = {id(x): x for x in tensors_in((args, kwargs)) if hasattr(type(x), "_summed")}
+    cutting = groups_of(args, kwargs)
+    pending = {axis for x in partials.values() for axis in pending_groups(x)}
+    if len(pending.union(cutting)) > 1:
+        mesh_of(f"call {op_name(func)}", (*cutting, *pending))
     # Without shards, dispatch can stay off, unless a callback among the arguments uses some.
-    has_shards = sharded_on is not None or not {Tensor, PartialTensor}.issuperset(types)
+    has_shards = cutting or not {Tensor, PartialTensor}.issuperset(types)
     if not has_shards and not any(map(callable, (*args, *kwargs.values()))):
         with _torch.as_local():
             for x in partials.values():
-                x._sum.reduce()
+                x._sum.reduce()  # type: ignore[attr-defined]
             return func(*args, **kwargs)
-    views = {key: reduced(x) for key, x in partials.items()}
+    cut = _scattered(func, args) if pending.intersection(cutting) and not kwargs else {}
+    views: dict[int, Any] = {
+        key: cut[key] if key in cut else reduced(x) for key, x in partials.items()
+    }
     result = _call_replacing(func, args, kwargs, views)
     for out in tensors_in(kwargs.get("out")):
         if id(out) in views and out.shape != views[id(out)].shape:
             with _torch.as_local():  # the op has resized only the view
                 out.set_(views[id(out)])
     return result
+
+
+def _scattered(func: Any, args: Args) -> dict[int, Tensor]:
+    """The pending operands that the op's rule would cut, by id, each from one reduce-scatter."""
+    tensors = [x for x in args if x is not None]
+    if not all(isinstance(x, Tensor) and x.ndim for x in tensors) or written(func, args, {}):
+        return {}
+    first = next(iter(registry.table().implementations(func)), None)
+    if not (first and first.mesh and first.spec is None and isinstance(first.call, Rule)):
+        return {}
+    runner = cache.runner_for(first.call, args, {})
+    return {
+        id(x): reshard(x, target)
+        for x, target in zip(tensors, runner._targets if runner else (), strict=False)
+        if target and pending_groups(x) and {*pending_groups(x)} <= {*target.groups}
+    }
 
 
 def with_whole_tensors(func: Any, types: Args, args: Args, kwargs: Kwargs) -> Any:
@@ -52,7 +75,7 @@ def with_whole_tensors(func: Any, types: Args, args: Args, kwargs: Kwargs) -> An
     """
     if any(x.is_nested for x in tensors_in((args, kwargs))):  # these are refused, in `intakes`
         return NotImplemented
-    ours = {id(x): x for x in tensors_in((args, kwargs)) if owning_group(x)}
+    ours = {id(x): x for x in tensors_in((args, kwargs)) if owning_groups(x)}
     if not ours or not all(issubclass(kind, Tensor) for kind in types):  # such as a tracer's proxy
         return NotImplemented
     copies = {key: full_tensor(x) for key, x in ours.items() if isinstance(x, ShardedTensor)}
@@ -83,7 +106,7 @@ def without_out(out: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
             f"{op_name(func)}: functions with out=... arguments don't support automatic "
             "differentiation, but one of the arguments requires grad"
         )
-    if group_in((args, kwargs), None) is None:
+    if not groups_of(args, kwargs):
         # Factories take their dtype from the destination.
         scratch = map_tensors(lambda x: torch.empty(0, dtype=x.dtype, device=x.device), out)
         kwargs["out"] = scratch
@@ -107,7 +130,7 @@ def without_out(out: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
 def has_mixed_list(args: Args) -> bool:
     """Whether the first list holds tensors of more than one group or subclass."""
     tensors = args[0] if args and isinstance(args[0], list | tuple) else ()
-    return len({owning_group(x) or type(x) for x in tensors} - {Tensor, nn.Parameter}) > 1
+    return len({owning_groups(x) or type(x) for x in tensors} - {Tensor, nn.Parameter}) > 1
 
 
 def one_at_a_time(func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -1,8 +1,9 @@
 """The one way to prepare and run a decision: a Rule prepares a Runner, which serves the calls."""
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,8 @@ from shardplug import _torch, settings
 from shardplug._layout.layout import Layout
 from shardplug._tensor import cache
 from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in
-from shardplug._tensor.sharded import tag
+from shardplug._tensor.one_axis import serve_gathered
+from shardplug._tensor.sharded import groups_of, tag
 
 Arguments = tuple[Args, Kwargs]
 
@@ -35,6 +37,10 @@ class Runner(ABC):
     """Whether the operands need `_move` even while autograd is off."""
     _gathered_bytes = 0
     """The size of the sharded operands, if the op must see them whole."""
+    _targets: Sequence[Layout | None] = ()
+    """The layout that the op needs each tensor in, if that is known."""
+    _dispatches = False
+    """Whether it calls other sharded ops, which the fast path does not allow for."""
     _result_layout: Layout | None = None
     """The layout of the result, if that is known to be one new tensor."""
     _verify = True
@@ -83,10 +89,23 @@ class Runner(ABC):
         """The caller's result, from any local result that `_result_layout` does not describe."""
 
 
+class _NeedsOneAxis(Runner):
+    """The decision of a rule that cannot describe this call while it has several axes."""
+
+    is_local, _dispatches = False, True
+
+    def _wrap(self, result: Any, given: Arguments, moved: Arguments) -> Any:
+        raise AssertionError("it never runs")
+
+
+NEEDS_ONE_AXIS = _NeedsOneAxis()
+
+
 @dataclass(eq=False)
 class Rule:
     """An implementation that decides from metadata alone, so that its decisions can be cached."""
 
+    op: Any
     prepare: Callable[[Args, Kwargs], Runner | None]
     """Returns the Runner for calls like this one, or None to decline them."""
     otherwise: Callable[..., Any] | None = None
@@ -95,13 +114,20 @@ class Rule:
     """Whether `prepare` looks at the values of ints and floats."""
     rule_faults: Callable[[], Iterable[str]] = tuple
     """Says why the rule could never run or never be right. Registration asks it."""
+    mesh: bool = False
+    """Whether `otherwise` takes operands that have several axes."""
 
     __name__ = "rule"  # for messages, which name an implementation as they would a function
 
     def __call__(self, types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
         runner = cache.runner_for(self, args, kwargs)
         gathered = runner._gathered_bytes if runner else 0
-        if runner and not (gathered and gathered > settings.gather_limit()):
-            with _torch.as_local():
-                return runner.run(args, kwargs)
-        return self.otherwise(*args, **kwargs) if self.otherwise else NotImplemented
+        if runner is not NEEDS_ONE_AXIS:
+            if runner and not (gathered and gathered > settings.gather_limit()):
+                with _torch.as_local():
+                    return runner.run(args, kwargs)
+            if self.otherwise is None:
+                return NotImplemented
+            if self.mesh or len(groups_of(args, kwargs)) < 2:
+                return self.otherwise(*args, **kwargs)
+        return serve_gathered(self.op, functools.partial(self, types), args, kwargs)

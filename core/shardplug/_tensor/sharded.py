@@ -1,6 +1,7 @@
 """ShardedTensor, and the conversions between it, local tensors and plain tensors."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
@@ -8,17 +9,18 @@ import torch
 from torch import Tensor
 
 from shardplug import _torch
+from shardplug._collectives.axes import Axes, mesh_of
 from shardplug._collectives.group import Group
 from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import Shard, ShardedTensorMetadata, TensorProperties
 from shardplug._layout.specs import ShardingSpec
-from shardplug._runtime import group_of
-from shardplug._tensor import moves
+from shardplug._runtime import axes_of, group_of
+from shardplug._tensor import moves, resharding
 from shardplug._tensor.calls import map_tensors, tensors_in
-from shardplug._tensor.gradient_sums import shared_sum_gradient
-from shardplug._tensor.partial import PartialTensor
+from shardplug._tensor.partial import PartialTensor, reduced
 from shardplug._tensor.placing import agreed_layout, check_rank
 from shardplug._torch import as_local, dispatching
+from shardplug.errors import MeshError
 
 _local_shape = _torch.TensorBase.shape.__get__
 
@@ -166,7 +168,7 @@ class ShardedTensor(Tensor):
         """
         if _torch.has_hooks(self):
             raise RuntimeError("cannot reshard a tensor with hooks in place; use reshard(x, spec)")
-        leaf, needs_grad = self.is_leaf, self.requires_grad
+        leaf, needs_grad = _up_to_date(self).is_leaf, self.requires_grad
         with torch.set_grad_enabled(not leaf):
             new = reshard(self, resharding_spec)
         grad = self.grad if leaf else None
@@ -179,6 +181,47 @@ class ShardedTensor(Tensor):
 
     def as_subclass(self, cls: Any) -> NoReturn:
         raise TypeError("a ShardedTensor has no other class; use local_tensor() or full_tensor()")
+
+
+class PendingTensor(ShardedTensor):
+    """A tensor that some axes cut, and whose sum over others has not been taken yet.
+
+    Its first use takes that sum in place, and turns it into an ordinary ShardedTensor. Only a move
+    to a layout that cuts those axes too leaves it as it is, since that is a reduce-scatter.
+    """
+
+    _sum: Any
+
+    def _summed(self) -> ShardedTensor:
+        with as_local():
+            self._sum.reduce()
+        del self._sum
+        return tag(self, self._layout)
+
+
+def tag_pending(term: Tensor, layout: Layout, state: Any) -> PendingTensor:
+    """Turn a new local tensor into a PendingTensor, in place."""
+    term.__class__ = PendingTensor
+    vars(term).update(_layout=layout, _sum=state)
+    return term  # type: ignore[return-value]
+
+
+def pending_groups(x: object) -> Axes:
+    """The axes over which the sum of `x` is still to be taken."""
+    is_pending = isinstance(x, PartialTensor | PendingTensor) and x._sum.pending
+    return x._sum.groups if is_pending else ()  # type: ignore[attr-defined]
+
+
+def set_role(x: ShardedTensor, process_group: Any, role: str | None) -> None:
+    """Tell the rules what a parameter's cut over one axis is for, or with None that nobody knows.
+
+    A "compute" cut splits the work, so the other operands move to fit it. A "storage" cut only
+    saves memory, so it is gathered for an op whose other operands are cut otherwise.
+    """
+    group, layout = group_of(process_group), layout_of(x)
+    if layout is None or group not in layout.groups:
+        raise ValueError(f"only a cut can have a role, and this tensor is not split over {group}")
+    x._layout = layout.with_roles(layout.roles | {group: role})
 
 
 def refusing_old_graphs(change: str) -> Callable[[Tensor], NoReturn]:
@@ -209,7 +252,7 @@ def full_tensor(x: Tensor) -> Tensor:
     """A plain copy of a sharded or partial tensor, or a plain tensor itself. Differentiable."""
     if isinstance(x, ShardedTensor):
         with as_local():
-            return moves.all_gather(_up_to_date(x), x._layout)
+            return resharding.run(resharding.steps(x._layout, None), _up_to_date(x))
     if isinstance(x, PartialTensor):
         with as_local():
             x._sum.reduce()
@@ -219,19 +262,25 @@ def full_tensor(x: Tensor) -> Tensor:
     return x
 
 
-def replicated(x: Tensor, group: Group) -> Tensor:
-    """The whole of `x`, to use in local work. Its gradient is summed over the ranks."""
-    group = group_of(group)
-    with as_local():
-        return shared_sum_gradient(full_tensor(x), group)
+def replicated(x: Tensor, group: Group | Axes) -> Tensor:
+    """The whole of `x`, to use in local work. Its gradient is summed over the group, or groups."""
+    return to_local(x, None, sum_gradient_over=axes_of(group))
 
 
-def to_local(x: Tensor, layout: Layout) -> Tensor:
-    """This rank's part of any tensor under `layout`: an alias if no move is needed, else a copy."""
-    own = layout_of(x)
-    if own is not None and own.bare is layout.bare:
+def to_local(
+    x: Tensor, layout: Layout | None, *, sum_gradient_over: Iterable[Group] = ()
+) -> Tensor:
+    """This rank's part of any tensor under `layout`: an alias if no move is needed, else a copy.
+
+    With None it is the whole. For work that differs over axes which `layout` lacks, name those in
+    `sum_gradient_over`.
+    """
+    own, working = layout_of(x), tuple(sum_gradient_over)
+    if own and layout and own.bare is layout.bare and not working:
         return x.local_tensor()  # type: ignore[attr-defined]
-    return _copy_as(x, layout)
+    with as_local():
+        local = _moved(x, layout, working)
+        return local.view(local.shape) if own and local is x else local
 
 
 def from_layout(local: Tensor, layout: Layout) -> ShardedTensor:
@@ -279,7 +328,7 @@ def retag(local: Tensor, layout: Layout) -> ShardedTensor:
     with as_local():
         if local.shape != layout.local_shape:
             raise ValueError(
-                f"rank {layout.group.rank} holds a shape of {list(layout.local_shape)} in "
+                f"rank {_place(layout)} holds a shape of {list(layout.local_shape)} in "
                 f"{layout}, not {list(local.shape)}"
             )
         tracked = local.requires_grad and torch.is_grad_enabled()
@@ -287,65 +336,75 @@ def retag(local: Tensor, layout: Layout) -> ShardedTensor:
         return tag(moves.in_memory_order(alias, layout), layout.fresh)
 
 
+def _place(layout: Layout) -> str:
+    """This rank's number, on each axis."""
+    return ", ".join(str(group.rank) for group in layout.groups)
+
+
+def unshard(x: Tensor, *process_groups: Any) -> Tensor:
+    """`x`, gathered or summed over these axes and still cut by the others. Differentiable."""
+    layout = layout_of(x)
+    if not layout or (rest := layout.without(*axes_of(process_groups))) is None:
+        return full_tensor(x)
+    return _up_to_date(x) if rest is layout else reshard(x, rest)  # type: ignore[arg-type]
+
+
 def reshard(x: Tensor, sharding_spec: ShardingSpec | Layout) -> ShardedTensor:
     """A copy of any tensor, cut as the spec says. Differentiable.
 
     The ranks first check that they passed the same spec. Pass a `Layout` to skip that check.
+    The axes that it lacks are gathered.
     """
     if isinstance(sharding_spec, Layout):
         layout = sharding_spec.fresh
     else:
-        layout = agreed_layout("reshard", x, sharding_spec, owning_group(x) or group_of())
+        group, *others = owning_groups(x) or [group_of()]
+        if others:
+            raise MeshError(
+                "a spec describes one axis, and this tensor has several. Pass a Layout, or use "
+                "shard_tensor(x, spec, process_group=axis) to cut one axis anew"
+            )
+        layout = agreed_layout("reshard", x, sharding_spec, group)
     return tag(_copy_as(x, layout).to(layout.local_device(x.device)), layout)
 
 
 def _copy_as(x: Tensor, layout: Layout) -> Tensor:
-    if x.shape != layout.shape:
-        raise ValueError(f"a tensor of shape {list(x.shape)} does not fit {layout}")
-    if (group := owning_group(x)) and group is not layout.group:
-        raise mixed_groups("move a tensor", group, layout.group)
     with as_local():
-        if isinstance(x, ShardedTensor):
-            return moves.redistribute(_up_to_date(x), x._layout, layout)
-        if isinstance(x, PartialTensor) and x.is_pending:
-            if x._sum.wide is None:
-                return moves.reduce_scatter(x, layout)
-            x._sum.reduce()
-        return moves.take_local(x, layout)
+        local = _moved(x, layout, ())
+        return moves.in_memory_order(local.clone() if local is x else local, layout)
+
+
+def _moved(x: Tensor, layout: Layout | None, working: Axes) -> Tensor:
+    """The local tensor of `x` under `layout`, which may be `x` itself. Dispatch must be off."""
+    own, pending = layout_of(x), pending_groups(x)
+    if layout and (shape := own.shape if own else x.shape) != layout.shape:
+        raise ValueError(f"a tensor of shape {list(shape)} does not fit {layout}")
+    if pending and layout:
+        mesh_of("move a tensor", (*pending, *layout.groups))
+    if not (pending and layout and {*pending} <= {*layout.groups} and x._sum.wide is None):  # type: ignore[attr-defined]
+        x, pending = _up_to_date(x) if isinstance(x, ShardedTensor) else reduced(x), ()
+    local = resharding.run(resharding.steps(own, layout, working, pending), x)
+    is_new = layout and own and len(own.groups) > 1 and not _torch.shares_storage(local, x)
+    return moves.in_memory_order(local, layout) if layout and is_new else local
 
 
 def _up_to_date(x: ShardedTensor) -> ShardedTensor:
-    """Return `x`, or raise if it is a guarded copy that no longer matches its base."""
+    """Return `x`, with its sum taken. Raise if it is a guarded copy that differs from its base."""
     if x.is_guarded_copy:
         x._guard.check()  # type: ignore[attr-defined]
-    return x
+    return x._summed() if type(x) is PendingTensor else x
 
 
-def owning_group(x: object) -> Group | None:
-    """The group of a sharded or partial tensor."""
+def owning_groups(x: object) -> Axes:
+    """The axes that cut a sharded tensor, or over which a partial one is summed."""
     if isinstance(x, ShardedTensor):
-        return x._layout.group
-    return x._sum.group if isinstance(x, PartialTensor) else None
+        return x._layout.groups
+    return x._sum.groups if isinstance(x, PartialTensor) else ()
 
 
-def group_in(values: Any, group: Group | None) -> Group | None:
-    """The one group of the sharded tensors in nested values, which must be `group` if given."""
-    for value in values:
-        if isinstance(value, ShardedTensor):
-            if group is None:
-                group = value._layout.group
-            elif value._layout.group is not group:
-                raise mixed_groups("combine tensors", group, value._layout.group)
-        elif isinstance(value, (list, tuple)):
-            group = group_in(value, group)
-        elif type(value) is dict or type(value) is slice:
-            group = group_in(tensors_in(value), group)
-    return group
-
-
-def mixed_groups(action: str, one: Group, other: Group) -> ValueError:
-    """The error for operands that belong to different process groups."""
-    return ValueError(
-        f"cannot {action} across different process groups, of ranks {list(one.ranks)} and "
-        f"{list(other.ranks)}; take full_tensor() of one operand first"
-    )
+def groups_of(*values: Any) -> Axes:
+    """The axes of the sharded tensors in nested values, in order. They must make a mesh."""
+    found = {layout.groups for x in tensors_in(values) if (layout := layout_of(x))}
+    if len(found) == 1 and len(axes := next(iter(found))) == 1:
+        return axes
+    return mesh_of("combine tensors", itertools.chain(*found))

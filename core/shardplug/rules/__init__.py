@@ -14,6 +14,7 @@ from shardplug._tensor.calls import (
     written,
 )
 from shardplug._tensor.guards import guarded_copy
+from shardplug._tensor.one_axis import announce_fallback, on_one_axis
 from shardplug._tensor.random import random_like
 from shardplug._tensor.runners import Runner
 from shardplug.rules._dims import Dims, Label, Ratio, broadcast
@@ -27,6 +28,7 @@ __all__ = [
     "Runner",
     "View",
     "along",
+    "announce_fallback",
     "batched",
     "broadcast",
     "cached",
@@ -38,6 +40,7 @@ __all__ = [
     "labelled",
     "lift",
     "map_tensors",
+    "on_one_axis",
     "random_like",
     "replace_tensors",
     "tensors_in",

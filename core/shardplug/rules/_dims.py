@@ -65,6 +65,12 @@ class Dims:
     """Whether a rank that holds nothing must run on a slice of zeros, to get the right shape."""
     view: bool | None = None
     """Whether the dense outputs are views. Set it if the kernel may decide otherwise on a shard."""
+    coupled: Collection[Label] = ()
+    """Labels whose parts the op must combine, which its implementation for one axis can do.
+
+    One axis may stay on such a label. That implementation then gets tensors with only this axis,
+    so the rule declines a call that has no other.
+    """
 
     def labels_of(self, output: int) -> Labels | None:
         """The labels of one output."""

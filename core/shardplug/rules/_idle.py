@@ -18,13 +18,14 @@ _REFUSALS = (RuntimeError, IndexError, ValueError, ZeroDivisionError, Warning)
 class OnEmptyShard:
     """Runs the op all the same, so that autograd saves what it does on the other ranks.
 
-    If the kernel refuses empty input, it gets one block of zeros, which is cut from its results.
+    If the kernel refuses empty input, it gets one block of zeros for each of the empty `labels`,
+    which is cut from its results.
     """
 
     def __init__(
-        self, op: Callable[..., Any], dims: Dims, label: Label, operands: list[Operand]
+        self, op: Callable[..., Any], dims: Dims, labels: list[Label], operands: list[Operand]
     ) -> None:
-        self.op, self.dims, self.label, self.operands = op, dims, label, operands
+        self.op, self.dims, self.labels, self.operands = op, dims, labels, operands
         # A user's op may have effects, and must not run twice.
         self.may_lack_kernel = _torch.is_torchs_own(op) and all(x.meta.numel() for x in operands)
 
@@ -39,11 +40,11 @@ class OnEmptyShard:
         count = itertools.count()
 
         def emptied(out: Tensor) -> Tensor:
-            place = place_of(self.label, self.dims.labels_of(next(count)) or ())
-            if place is None or self.label in self.dims.summed:
-                return out
-            empty = out.narrow(place[0], 0, 0)
-            return empty if out._is_view() else empty.clone()
+            labels, empty = self.dims.labels_of(next(count)) or (), out
+            for label in self.labels:
+                if label not in self.dims.summed and (place := place_of(label, labels)):
+                    empty = empty.narrow(place[0], 0, 0)
+            return empty if empty is out or out._is_view() else empty.clone()
 
         return map_tensors(emptied, self._run_padded(args, kwargs))
 
@@ -62,10 +63,11 @@ class OnEmptyShard:
         remaining = iter(self.operands)
 
         def padded(x: Tensor) -> Tensor:
-            if (place := place_of(self.label, next(remaining).labels)) is None:
-                return x
-            shape = [place[1] if dim == place[0] else size for dim, size in enumerate(x.shape)]
-            return torch.cat([x, x.new_zeros(shape)], place[0])
+            labels = next(remaining).labels
+            for at, width in filter(None, (place_of(label, labels) for label in self.labels)):
+                shape = [width if dim == at else size for dim, size in enumerate(x.shape)]
+                x = torch.cat([x, x.new_zeros(shape)], at)
+            return x
 
         args, kwargs = map_tensors(padded, (args, kwargs))
         return self.op(*args, **kwargs)

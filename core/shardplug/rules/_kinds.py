@@ -1,4 +1,4 @@
-"""The rules. Each passes `spec=` and `priority=` on to `sharded_op`."""
+"""The rules. Each passes `spec=` and `priority=` on to `sharded_op`, and works on a mesh."""
 
 import functools
 import operator
@@ -12,7 +12,7 @@ from shardplug._layout.layout import Layout
 from shardplug._plugins.marker import sharded_op
 from shardplug._plugins.schemas import named_arguments
 from shardplug._plugins.spellings import op_name
-from shardplug._tensor import moves
+from shardplug._tensor import cache, moves
 from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in, written
 from shardplug._tensor.partial import reduced
 from shardplug._tensor.runners import Arguments, Rule, Runner
@@ -35,6 +35,7 @@ def labelled(
 
     It sees tensors on the meta device, and its answer is cached. `local` runs on the local tensors
     in place of `op`. `otherwise` takes the op's arguments, and serves the calls that are declined.
+    Pass `mesh=True` if `otherwise`, and a `describe` that reads layouts, know several axes.
     """
     return _checked(op, describe, tuple, local, otherwise, **options)
 
@@ -45,6 +46,7 @@ def _checked(
     faults: Callable[[], Iterable[str]],
     local: Op | None = None,
     otherwise: Op | None = None,
+    mesh: bool = False,
     **options: Any,
 ) -> Op:
     """`labelled`, for a rule that knows of more `faults` than those of its functions."""
@@ -53,22 +55,30 @@ def _checked(
         yield from faults()
         yield from _faults.in_functions(op, describe=describe, local=local, otherwise=otherwise)
 
-    decide = functools.partial(prepare, op, describe, local or op)
-    return sharded_op(op, **options)(Rule(decide, otherwise, rule_faults=all_faults))
+    decide = functools.partial(prepare, op, describe, local or op, mesh)
+    rule = Rule(op, decide, otherwise, rule_faults=all_faults, mesh=mesh)
+    return _marked(op, rule, options)
 
 
-def lift(func: Op, describe: Describe) -> Op:
+def _marked(op: Op, implementation: Op, options: dict[str, Any]) -> Op:
+    options["mesh"] = True
+    return sharded_op(op, **options)(implementation)
+
+
+def lift(func: Op, describe: Describe, *, mesh: bool = False) -> Op:
     """Apply `labelled` to one step of a longer implementation, without registering it.
 
     The function that it returns takes any kinds of tensor. `describe` must not return None.
     """
-    rule = Rule(functools.partial(prepare, func, describe, func))
+    rule = Rule(func, functools.partial(prepare, func, describe, func, mesh))
 
     def lifted(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = reduced((args, kwargs))
         if not any(map(layout_of, tensors_in((args, kwargs)))):
             return func(*args, **kwargs)
         result = rule((), args, kwargs, None)
+        if result is NotImplemented and cache.runner_for(rule, args, kwargs) is None:
+            return func(*args, **kwargs)  # its one axis is on a coupled label
         if result is NotImplemented:
             raise RuntimeError(f"{op_name(func)} would gather more than SHARDPLUG_GATHER_LIMIT")
         return result
@@ -94,9 +104,9 @@ def elementwise(op: Op, **options: Any) -> Op:
         layouts: list[Any] = list(map(layout_of, tensors_in((args, kwargs))))
         if _torch.is_torchs_own(op) and _are_cut_alike(layouts):
             return _CutAlikeRunner(op, layouts)
-        return prepare(op, describe, op, args, kwargs)
+        return prepare(op, describe, op, True, args, kwargs)
 
-    return sharded_op(op, **options)(Rule(prepare_elementwise, reads_numbers=False))
+    return _marked(op, Rule(op, prepare_elementwise, reads_numbers=False), options)
 
 
 def batched(op: Op, core: int | Sequence[int], *, pad: bool = False, **options: Any) -> Op:
@@ -175,7 +185,7 @@ def composite(op: Op, **options: Any) -> Op:
     def by_body(types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
         return _torch.python_body(op)(*args, **kwargs)
 
-    return sharded_op(op, **options)(by_body)
+    return _marked(op, by_body, options)
 
 
 def _in_order(op: Op, args: Args, kwargs: Kwargs, gaps: bool = False) -> list[Any]:
@@ -199,6 +209,7 @@ class _CutAlikeRunner(Runner):
 
     def __init__(self, op: Op, layouts: list[Layout]) -> None:
         self._op, self.layout = op, layouts[0].fresh
+        self.is_local = len(self.layout.groups) == 1
         self._result_layout = None if self.layout.order else self.layout
         # Kernels keep the order of their operands' memory, so only other orders can need a copy.
         self._verify = not all(layout.is_contiguous for layout in layouts)

@@ -1,5 +1,6 @@
 """View ops, which give a local tensor's memory a new layout and never copy it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from shardplug._plugins.marker import sharded_op
 from shardplug._tensor.calls import Args, Kwargs, copied, tensors_in
 from shardplug._tensor.guards import GuardedTensor, guard_views
 from shardplug._tensor.runners import Arguments, Rule, Runner
-from shardplug._tensor.sharded import tag
+from shardplug._tensor.sharded import PendingTensor, tag
 from shardplug._torch import as_local
 from shardplug.rules import _faults
 
@@ -27,9 +28,12 @@ class View(Runner):
         self, layout: Layout | Sequence[Layout], func: Callable[..., Any], *args: Any
     ) -> None:
         self._op, self._fixed_args, self._layouts = func, args, layout
+        layouts = [layout] if isinstance(layout, Layout) else layout
+        self.is_local = all(len(each.groups) == 1 for each in layouts)
         self._result_layout = layout if isinstance(layout, Layout) else None
 
     def __call__(self, x: Tensor) -> Any:
+        x = x._summed() if type(x) is PendingTensor else x
         with as_local():
             out = self.run((x,), {})
         return guard_views(out, x) if isinstance(x, GuardedTensor) else out
@@ -45,7 +49,7 @@ def view(op: Callable[..., Any], plan: Callable[..., Any], **options: Any) -> Ca
     """The rule for views. `plan` takes the op's arguments, and returns a function of the first.
 
     It only decides, and may be asked twice. If it returns a View, that serves all later calls that
-    have the same layout and the same other arguments.
+    have the same layout and the same other arguments. Pass `mesh=True` if it knows several cuts.
     """
 
     def prepare(args: Args, kwargs: Kwargs) -> View | None:
@@ -57,5 +61,6 @@ def view(op: Callable[..., Any], plan: Callable[..., Any], **options: Any) -> Ca
     def plan_anew(*args: Any, **kwargs: Any) -> Any:
         return plan(*args, **kwargs)(args[0]) if args else NotImplemented
 
-    rule = Rule(prepare, plan_anew, rule_faults=lambda: _faults.in_functions(op, plan=plan))
+    faults = functools.partial(_faults.in_functions, op, plan=plan)
+    rule = Rule(op, prepare, plan_anew, rule_faults=faults, mesh=True)
     return sharded_op(op, **options)(rule)

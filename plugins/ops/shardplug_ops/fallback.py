@@ -1,8 +1,6 @@
 """What an op with no implementation does: gather its operands and run whole on every rank."""
 
 import functools
-import sys
-import warnings
 from typing import Any
 
 import torch
@@ -10,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 import shardplug
-from shardplug import Layout, ShardedTensor, full_tensor, rules, settings
-from shardplug.errors import FallbackWarning, UnsupportedOpError
+from shardplug import Layout, ShardedTensor, full_tensor, rules
+from shardplug.errors import UnsupportedOpError
 from shardplug_ops._family import Op
 from shardplug_ops._shapes import even_layout, sharded_layout
 
@@ -20,7 +18,7 @@ def gather_and_run(func: Op, args: Any, kwargs: dict[str, Any], process_group: A
     """The dense op's result. Gradients, writes to operands and views of them all stay right."""
     tensors = rules.tensors_in((args, kwargs))
     sharded = {id(x): x for x in tensors if isinstance(x, ShardedTensor)}
-    _announce(shardplug.op_name(func), sum(x.nbytes for x in sharded.values()))
+    rules.announce_fallback(shardplug.op_name(func), sum(x.nbytes for x in sharded.values()))
     copies = {key: _Copy(x) for key, x in sharded.items()}
 
     def whole(x: Tensor) -> Tensor:
@@ -88,7 +86,7 @@ class _Copy:
 
     def view(self, out: Tensor, name: str) -> Tensor:
         """Stand in for a view of the operand."""
-        group = self.layout.group
+        group = self.layout.groups[0]
         layout = Layout.owned((), 0, group)
         if out.ndim:
             layout = even_layout(out.shape, 0, group)
@@ -103,26 +101,3 @@ def _write_through(base: Tensor, place: Any, copy: Tensor) -> None:
     whole = full_tensor(base)
     whole.as_strided(*place).copy_(full_tensor(copy))
     base.copy_(whole)
-
-
-def _announce(name: str, nbytes: int) -> None:
-    problem = f"{name} has no sharded implementation for these arguments"
-    remedy = "Call it on full_tensor(x) yourself, or register one with @sharded_op"
-    if settings.fallback() == "error":
-        raise UnsupportedOpError(f"{problem}, and SHARDPLUG_FALLBACK is 'error'. {remedy}")
-    if nbytes > settings.gather_limit():
-        raise UnsupportedOpError(
-            f"{problem}, and gathering {nbytes:,} bytes on every rank is more than "
-            f"SHARDPLUG_GATHER_LIMIT ({settings.gather_limit():,.0f}). {remedy}"
-        )
-    if name not in FallbackWarning.issued:
-        message = f"{problem}, so every rank gathers {nbytes:,} bytes and runs it whole"
-        warnings.warn(message, FallbackWarning, stacklevel=_levels_to_user())
-        FallbackWarning.issued.add(name)
-
-
-def _levels_to_user() -> int:
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("shardplug", "torch.")):
-        level, frame = level + 1, frame.f_back
-    return level
