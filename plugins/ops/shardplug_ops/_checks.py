@@ -3,28 +3,31 @@
 A kernel raises only on the rank that holds the bad value, and that would break the group.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardplug import Group, ShardedTensor, checksum, group_of, op_name, sharded_op
+from shardplug import Group, ShardedTensor, checksum, collectives, groups_of, op_name, sharded_op
 from shardplug_ops._family import Op
 
+Axes = Group | Sequence[Group]
 _INDICES = "the indices (a plain tensor must be the same on every rank; for others, use from_local)"
 
 
 def check_range(
-    what: str, x: Tensor, low: int, high: int, group: Group, error: type[Exception], message: str
+    what: str, x: Tensor, low: int, high: int, axes: Axes, error: type[Exception], message: str
 ) -> None:
     """Raise `error` unless all of `x` is from `low` to `high`. `{}` in the message is the value.
 
-    Plain integers are indices, and must also be the same on every rank.
+    `axes` are those of the whole call. Plain integers are indices, and must also be the same on
+    every rank.
     """
     local = x.local_tensor() if isinstance(x, ShardedTensor) else x
     if local.is_meta:
         return
-    with group.agreeing(what) as facts:
+    with collectives.agreeing([axes] if isinstance(axes, Group) else axes, what) as facts:
         for extreme in local.detach().aminmax() if local.numel() else ():
             if not low <= (value := extreme.item()) <= high:
                 raise error(message.format(value))
@@ -33,13 +36,13 @@ def check_range(
 
 
 def check_index(
-    index: Tensor, dim: int, size: int, group: Group, error: type[Exception], negative: bool = False
+    index: Tensor, dim: int, size: int, axes: Axes, error: type[Exception], negative: bool = False
 ) -> None:
     """Raise `error` unless `index` fits a dim of this size. `negative` ones count from its end."""
     if index.dtype not in (torch.int32, torch.int64) and index.numel():
         raise error(f"Expected dtype int32 or int64 for index, but got {index.dtype}")
     message = f"index {{}} is out of bounds for dimension {dim} with size {size}"
-    check_range("indexing", index, -size if negative else 0, size - 1, group, error, message)
+    check_range("indexing", index, -size if negative else 0, size - 1, axes, error, message)
 
 
 def fallible(rule: Op) -> Op:
@@ -49,9 +52,9 @@ def fallible(rule: Op) -> Op:
         implementation = rule(op, *rule_args, **options)
 
         def together(types: Any, args: Any, kwargs: Any, process_group: Any) -> Any:
-            with group_of(process_group).agreeing(op_name(op)):
+            with collectives.agreeing(groups_of(args, kwargs), op_name(op)):
                 return implementation(types, args, kwargs, process_group)
 
-        return sharded_op(op, priority=priority)(together)
+        return sharded_op(op, priority=priority, mesh=True)(together)
 
     return apply

@@ -38,4 +38,4 @@ def if_channels_last(x: Tensor) -> Tensor | None:
 def is_split_on(x: Tensor, dims: Collection[int]) -> bool:
     """Whether `x` is sharded along one of these dims. A grid is not."""
     layout = layout_of(x)
-    return layout is not None and layout.dim is not None and layout.dim in dims
+    return layout is not None and any(dim in dims for dim, _ in layout.cuts)
