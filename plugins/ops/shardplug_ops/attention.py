@@ -76,7 +76,7 @@ def _rearranged(
     return _attend(query, key, value, attn_mask, **options)
 
 
-@family.describes("F.scaled_dot_product_attention", otherwise=_rearranged)
+@family.describes("F.scaled_dot_product_attention", otherwise=_rearranged, mesh=True)
 def _by_kernel(
     query: Tensor,
     key: Tensor,
@@ -163,7 +163,9 @@ def _step_by_step(
         shape = query.shape[-2], key.shape[-2]
         mask = torch.ones(shape, dtype=torch.bool, device=query.device).tril()
     # On stand-ins, torch checks the dtypes and shows the result's, under autocast too.
-    small = rules.map_tensors(lambda x: x.new_ones(1, 1), (query, key, value, mask))
+    small = rules.map_tensors(
+        lambda x: torch.ones(1, 1, dtype=x.dtype, device=x.device), (query, key, value, mask)
+    )
     dtype = F.scaled_dot_product_attention(*small).dtype
     wide = torch.promote_types(dtype, torch.float32)
     with torch.autocast(query.device.type, enabled=False):
