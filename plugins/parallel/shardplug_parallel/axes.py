@@ -36,10 +36,11 @@ def from_sizes(data: int, context: int, tensor: int | None) -> Axes:
         sizes = data, context, tensor or world.size // (data * context)
         if math.prod(sizes) != world.size:
             given = " x ".join(f"{name}={size}" for name, size in facts.items() if size)
+            product = data * context * (tensor or 1)
             raise ValueError(
-                f"{given} makes {data * context * (tensor or 1)} ranks, but the job has "
-                f"{world.size}. The product must "
-                f"{'equal' if tensor else 'divide'} that: change a size, or the number of ranks"
+                f"{given} makes {product} rank{'s' * (product > 1)}, but the job has {world.size}. "
+                f"The product must {'equal' if tensor else 'divide'} that: change a size, or the "
+                "number of ranks"
             )
     groups, stride = [], world.size
     for size in sizes:

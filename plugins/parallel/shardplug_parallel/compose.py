@@ -58,9 +58,11 @@ def parallelize(
         # The spot checks must follow a call from before its inputs are cut.
         if checks := groups[0].spot_checks:
             checks.watch(module)
+        _broadcast_shards(module, groups)
         # The ranks' values are equal by now, so no sharder needs a source rank.
         if axes.tensor.size > 1:
             _split_weights(module, axes.tensor)
+            _refuse_rank_local(module, axes)  # a sharder may have made one
         if axes.data.size > 1:
             Data(axes.data.process_group, None).shard(module)
         for name in _CUTTING:
@@ -112,6 +114,27 @@ def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [*module.named_parameters(), *module.named_buffers()]
 
 
+def _groups_of(x: Tensor) -> Sequence[Group]:
+    return layout.groups if (layout := layout_of(x)) else ()
+
+
+def _broadcast_shards(module: nn.Module, groups: Sequence[Group]) -> None:
+    """Make tensors that were sharded before equal over the other axes, as the plain ones are."""
+    for _, x in _tensors(module):
+        if isinstance(x, shardplug.ShardedTensor) and not x.is_meta:
+            local = x.detach().local_tensor()
+            for group in (group for group in groups if group not in _groups_of(x)):
+                local.copy_(group.broadcast(local, 0))
+
+
+def _refuse_rank_local(module: nn.Module, axes: Axes) -> None:
+    for path in shardplug.rank_local_modules(module) if axes.data.size * axes.context.size > 1 else ():
+        raise ValueError(
+            f"{path!r} takes a batch of its own on each rank, and parallelize gives all ranks the "
+            "same one. Use shard_module and DistributedDataParallel for this model"
+        )
+
+
 def _only_some_have_values(module: nn.Module, groups: Sequence[Group]) -> bool:
     """Whether a tensor is on the meta device on some ranks, and not on others."""
     seen = {" ".join(path for path, x in _tensors(module) if x.is_meta)}
@@ -135,10 +158,12 @@ def _check(
             if _ATTRIBUTE in vars(each):
                 raise ValueError(f"{repr(path) if path else 'the module'} is already parallelized")
         for path, x in _tensors(module):
-            if (layout := layout_of(x)) and layout.group not in axes:
+            for group in set(_groups_of(x)).difference(axes):
                 raise ValueError(
-                    f"{path!r} is already sharded over {layout.group}, which is none of the axes"
+                    f"{path!r} is already sharded over {group}, which is none of the axes. Pass the "
+                    "whole model, or a mesh that has that group"
                 )
+        _refuse_rank_local(module, axes)
         if inputs is not None:
             _check_inputs(module, inputs)
         for facts in reports:

@@ -18,6 +18,7 @@ from shardplug import Group, Layout, Split, layout_of
 from shardplug.rules import container_items, replace_tensors
 
 _ATTRIBUTE = "_shardplug_inputs"
+_Distributed = shardplug.ShardedTensor | shardplug.PartialTensor
 _Key = str | int
 """An argument's name, or its position if it is one of `*args`."""
 
@@ -162,9 +163,14 @@ def _before_forward(root: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     cutter.running.append(copies := _Copies())
     keys: list[_Key] = [*cutter.names, *range(len(cutter.names), len(args))][: len(args)]
     arguments = {**dict(zip(keys, args, strict=True)), **kwargs}
-    layouts = cutter.layouts(arguments)
+    try:
+        layouts = cutter.layouts(arguments)
+    except Exception as error:
+        for group in cutter.axes:
+            group.report_error(error)  # if the others did not fail, they must not wait
+        raise
     # No op will see these whole, so the ranks' batches must be compared here.
-    plain = list({id(x): x for _, x, _ in layouts if layout_of(x) is None}.values())
+    plain = list({id(x): x for _, x, _ in layouts if not isinstance(x, _Distributed)}.values())
     for group in cutter.axes:
         if plain and group.spot_checks:
             group.spot_checks.note_op(cut_inputs, plain, plain[0].device)
