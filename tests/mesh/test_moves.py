@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from tests.mesh.meshes import assert_like_dense, axes, cut, layout, randn
 
 import shardplug
 from shardplug import ChunkShardingSpec, Layout, PartialTensor, collectives, full_tensor
 from shardplug.errors import MeshError, MismatchError
-from tests.mesh.meshes import assert_like_dense, axes, cut, layout, randn
 
 pytestmark = pytest.mark.ranks(4)
 DIMS = list(itertools.product([None, 0, 1], repeat=2))

@@ -7,11 +7,11 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
+from tests.mesh.meshes import assert_like_dense, axes, cut, randn
 
 import shardplug
 from shardplug import full_tensor, layout_of, rules
 from shardplug.errors import AliasError, FallbackWarning
-from tests.mesh.meshes import assert_like_dense, axes, cut, randn
 
 pytestmark = pytest.mark.ranks(4)
 DIMS = list(itertools.product([None, 0, 1], repeat=2))

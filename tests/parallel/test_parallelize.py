@@ -34,7 +34,9 @@ def cut_dim(x):
 
 
 def hooks(model):
-    return [[*each._forward_pre_hooks, *each._forward_hooks, *vars(each)] for each in model.modules()]
+    return [
+        [*each._forward_pre_hooks, *each._forward_hooks, *vars(each)] for each in model.modules()
+    ]
 
 
 WRONG = [

@@ -64,8 +64,9 @@ class _Sums:
     def __init__(self) -> None:
         self._open: dict[Any, list[_Term]] = defaultdict(list)
         self._bytes: dict[Any, int] = defaultdict(int)
-        #: The started buckets, by the number of axes over which they are still to be summed.
-        self._started: dict[int, deque[tuple[Pending[Tensor], _Axes]]] = defaultdict(deque)
+        #: The started buckets, by the axes that are left. Along any other axis, the ranks may hold
+        #: shards of other sizes, and so fill their buckets at other times.
+        self._started: dict[_Axes, deque[Pending[Tensor]]] = defaultdict(deque)
 
     def add(self, value: Tensor, axes: _Axes) -> _Term:
         """Take over a contiguous tensor, and return the term that will hold its sum."""
@@ -83,8 +84,8 @@ class _Sums:
         """Wait until every term holds its sum."""
         for key in list(self._open):
             self._close(key)
-        while waiting := [left for left, started in self._started.items() if started]:
-            self._pass_on(max(waiting))
+        while waiting := [axes for axes, started in self._started.items() if started]:
+            self._pass_on(max(waiting, key=len))
 
     def _close(self, key: Any) -> None:
         terms = self._open.pop(key)
@@ -95,21 +96,20 @@ class _Sums:
         self._start(flat, key[0])
 
     def _start(self, flat: Tensor, axes: _Axes) -> None:
-        group, started = axes[0], self._started[len(axes)]
+        group, started = axes[0], self._started[axes]
         if group.transport.overlaps or not group.transport.accepts(flat):
             pending = group._start(group.all_reduce, flat, in_place=True)
         else:  # it is fastest now, while the gradient is in the cache
             group.all_reduce(flat)
             pending = Pending(lambda: flat)
-        started.append((pending, axes[1:]))
+        started.append(pending)
         if len(started) > _IN_FLIGHT:
-            self._pass_on(len(axes))
+            self._pass_on(axes)
 
-    def _pass_on(self, left: int) -> None:
-        pending, axes = self._started[left].popleft()
-        flat = pending.wait()
-        if axes:
-            self._start(flat, axes)
+    def _pass_on(self, axes: _Axes) -> None:
+        flat = self._started[axes].popleft().wait()
+        if axes[1:]:
+            self._start(flat, axes[1:])
 
 
 # The terms keep their pass alive, so after an error it goes with the graph.

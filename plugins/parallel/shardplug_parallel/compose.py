@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import shardplug
 from shardplug import Group, Sharder, ShardingPlan, layout_of
 from shardplug_parallel.axes import Axes, from_mesh, from_sizes
-from shardplug_parallel.data import Data
+from shardplug_parallel.data import Data, sum_in_buckets
 from shardplug_parallel.inputs import name_inputs
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -65,6 +65,7 @@ def parallelize(
             _refuse_rank_local(module, axes)  # a sharder may have made one
         if axes.data.size > 1:
             Data(axes.data.process_group, None).shard(module)
+        sum_in_buckets(module)
         for name in _CUTTING:
             if inputs and getattr(axes, name).size > 1:
                 dims = {key: (each or {}).get(name) for key, each in inputs.items()}
@@ -108,6 +109,9 @@ class _Together(Sharder):
 def _split_weights(module: nn.Module, group: Group) -> None:
     """Tensor parallelism."""
     shardplug.shard_module(module, shardplug.auto_plan(module, group), None, group)
+    for x in module.parameters():
+        if group in _groups_of(x):
+            shardplug.set_role(x, group, "compute")
 
 
 def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
@@ -128,9 +132,9 @@ def _broadcast_shards(module: nn.Module, groups: Sequence[Group]) -> None:
 
 
 def _refuse_rank_local(module: nn.Module, axes: Axes) -> None:
-    for path in shardplug.rank_local_modules(module) if axes.data.size * axes.context.size > 1 else ():
+    if axes.data.size * axes.context.size > 1 and (found := shardplug.rank_local_modules(module)):
         raise ValueError(
-            f"{path!r} takes a batch of its own on each rank, and parallelize gives all ranks the "
+            f"{min(found)!r} takes a batch of its own on each rank, and parallelize gives all the "
             "same one. Use shard_module and DistributedDataParallel for this model"
         )
 
@@ -160,8 +164,8 @@ def _check(
         for path, x in _tensors(module):
             for group in set(_groups_of(x)).difference(axes):
                 raise ValueError(
-                    f"{path!r} is already sharded over {group}, which is none of the axes. Pass the "
-                    "whole model, or a mesh that has that group"
+                    f"{path!r} is already sharded over {group}, which is none of the axes. Pass "
+                    "the whole model, or a mesh that has that group"
                 )
         _refuse_rank_local(module, axes)
         if inputs is not None:
