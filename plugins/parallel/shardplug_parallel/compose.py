@@ -110,7 +110,7 @@ def _split_weights(module: nn.Module, group: Group) -> None:
     """Tensor parallelism."""
     shardplug.shard_module(module, shardplug.auto_plan(module, group), None, group)
     for x in module.parameters():
-        if group in _groups_of(x):
+        if isinstance(x, shardplug.ShardedTensor) and group in _groups_of(x):
             shardplug.set_role(x, group, "compute")
 
 
@@ -126,7 +126,7 @@ def _broadcast_shards(module: nn.Module, groups: Sequence[Group]) -> None:
     """Make tensors that were sharded before equal over the other axes, as the plain ones are."""
     for _, x in _tensors(module):
         if isinstance(x, shardplug.ShardedTensor) and not x.is_meta:
-            local = x.detach().local_tensor()
+            local = x.local_tensor().detach()
             for group in (group for group in groups if group not in _groups_of(x)):
                 local.copy_(group.broadcast(local, 0))
 
