@@ -29,12 +29,19 @@ def test_the_tests_on_the_testing_page(world_size):
     names["test_a_sum_takes_one_collective"](world_size)
 
 
+@pytest.mark.ranks(4)
+def test_the_mesh_on_the_testing_page():
+    names = {}
+    exec("\n".join(examples("testing.md")[:3]), names)
+    names["test_linear_on_a_mesh"]()
+
+
 def test_the_pool_on_the_testing_page():
     names = {}
-    exec(examples("testing.md")[2], names)
+    exec(examples("testing.md")[3], names)
     assert names["pool"].world_size == 2
 
 
 def test_the_checker_on_the_testing_page():
     # In a process of its own, as importing torch's samples changes its global settings.
-    subprocess.run([sys.executable, "-c", examples("testing.md")[3]], check=True, timeout=300)
+    subprocess.run([sys.executable, "-c", examples("testing.md")[4]], check=True, timeout=300)

@@ -17,6 +17,8 @@ class CollectiveCount(Observer):
     """`calls` by name, such as "all_reduce"."""
     checks: int = 0
     """Small exchanges that only compared the ranks' arguments."""
+    axes: dict[tuple[int, ...], dict[str, int]] = field(default_factory=dict, repr=False)
+    """`kinds` for each group, such as an axis of a mesh, by its global ranks."""
 
     def collective(self, group: Group, kind: str | None, nbytes: int) -> None:
         if kind is None:
@@ -24,7 +26,8 @@ class CollectiveCount(Observer):
         else:
             self.calls += 1
             self.bytes += nbytes
-            self.kinds[kind] = self.kinds.get(kind, 0) + 1
+            for kinds in (self.kinds, self.axes.setdefault(group.ranks, {})):
+                kinds[kind] = kinds.get(kind, 0) + 1
 
 
 def count_collectives() -> CollectiveCount:

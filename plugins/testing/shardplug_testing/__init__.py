@@ -14,6 +14,7 @@ __all__ = [
     "assert_collectives",
     "assert_equals_dense",
     "assert_raises_like_dense",
+    "sample_layouts",
     "sample_specs",
 ]
 # These need torch, so they load on first use: pytest imports this package in every run.
@@ -21,7 +22,7 @@ _MODULES = {
     **dict.fromkeys(("CheckResult", "Checker"), "_check.checker"),
     **dict.fromkeys(("assert_collectives", "assert_equals_dense"), "_asserts"),
     "assert_raises_like_dense": "_asserts",
-    "sample_specs": "_sweep",
+    **dict.fromkeys(("sample_layouts", "sample_specs"), "_sweep"),
 }
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
         assert_raises_like_dense,
     )
     from shardplug_testing._check.checker import Checker, CheckResult
-    from shardplug_testing._sweep import sample_specs
+    from shardplug_testing._sweep import sample_layouts, sample_specs
 else:
 
     def __getattr__(name: str) -> object:

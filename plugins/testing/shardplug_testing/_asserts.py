@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 import shardplug
-from shardplug import CollectiveCount, Group, Layout, ShardingSpec, checksum, count_collectives
+from shardplug import CollectiveCount, Group, Layout, checksum, count_collectives
 from shardplug.errors import CollectiveError, MismatchError
 from shardplug.rules import container_items, replace_tensors
 from shardplug_testing._memory import Strides, aliased, as_expanded, writable
-from shardplug_testing._sweep import Case, has_grid, sample_cases
+from shardplug_testing._mesh import MeshSpec, checked_mesh
+from shardplug_testing._report import name_ranks
+from shardplug_testing._sweep import Case, Cut, has_grid, sample_cases
 
 _KINDS = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
 # (rtol, atol). Looser than torch's, because shards are summed in another order.
@@ -37,29 +39,34 @@ class Difference(AssertionError):
 
 
 @contextmanager
-def assert_collectives(calls: int | None = None, **kinds: int) -> Iterator[CollectiveCount]:
+def assert_collectives(
+    calls: int | None = None, *, over: Any = None, **kinds: int
+) -> Iterator[CollectiveCount]:
     """Assert how many collectives a block takes: in all, or by kind, as in `all_reduce=2`.
 
-    If kinds are given, the kinds left out must not occur. On one rank, none may.
+    If kinds are given, the kinds left out must not occur. On one rank, none may. With `over`, a
+    process group such as an axis of a mesh, only the collectives of that group count.
     """
     if kinds.keys() - set(_KINDS) or (calls is None and not kinds):
         raise TypeError(f"give a number of collectives, or numbers for some of {', '.join(_KINDS)}")
     wanted = {kind: number for kind, number in kinds.items() if number}
+    axis = None if over is None else shardplug.group_of(over)
     with count_collectives() as count:
         yield count
-    if torch.distributed.get_world_size() == 1:
+    if (axis.size if axis else torch.distributed.get_world_size()) == 1:
         calls, wanted = 0, {}
-    if calls not in (None, count.calls) or (kinds and wanted != count.kinds):
+    found = count.axes.get(axis.ranks, {}) if axis else count.kinds
+    if calls not in (None, total := sum(found.values())) or (kinds and wanted != found):
+        where = f" over {name_ranks(axis.ranks)}" if axis else ""
         raise AssertionError(
-            f"expected {wanted or calls or 0} collectives, but there were {count.calls}: "
-            f"{count.kinds}"
+            f"expected {wanted or calls or 0} collectives{where}, but there were {total}: {found}"
         )
 
 
 def assert_equals_dense(
     function: Callable[..., Any],
     *inputs: Any,
-    specs: Iterable[Sequence[ShardingSpec | None]] | None = None,
+    specs: Iterable[Sequence[Cut | None]] | None = None,
     limit: int = 40,
     gradients: bool = True,
     rtol: float | None = None,
@@ -67,19 +74,21 @@ def assert_equals_dense(
     process_group: Any = None,
     strides: Strides | None = None,
     aliases: bool = False,
+    mesh: Sequence[int] | None = None,
 ) -> None:
     """Assert that `function(*inputs)` does the same when its tensors are sharded.
 
     Call it on every rank, with the same plain inputs; they are not changed. It compares results,
     the inputs after the call, and gradients: of the inputs that require them, or if none does, of
     all that can. It tries up to `limit` combinations of `sample_specs` and plain tensors, or else
-    each item of `specs`, which has a spec or None for each tensor in the inputs.
+    each item of `specs`, which has a spec, a Layout or None for each tensor in the inputs. With a
+    `mesh`, such as (2, 2) on four ranks, the combinations are of `sample_layouts` instead.
 
     `strides` lays all the inputs out in memory in an unusual way. With `aliases`, each result must
     share memory with the same input as in dense torch, or else with none.
     """
     calls = Calls(function, inputs, process_group, strides, gradients, aliases)
-    cases = calls.cases(specs, limit)
+    cases = calls.cases(specs, limit, mesh)
     expected = calls.observe_dense()
     for case in cases:
         try:
@@ -94,17 +103,18 @@ def assert_equals_dense(
 def assert_raises_like_dense(
     function: Callable[..., Any],
     *inputs: Any,
-    specs: Iterable[Sequence[ShardingSpec | None]] | None = None,
+    specs: Iterable[Sequence[Cut | None]] | None = None,
     limit: int = 40,
     process_group: Any = None,
     strides: Strides | None = None,
+    mesh: Sequence[int] | None = None,
 ) -> None:
     """Assert that `function(*inputs)` raises, and that it still does when its tensors are sharded.
 
     The errors need not be of one class. The options are those of `assert_equals_dense`.
     """
     calls = Calls(function, inputs, process_group, strides, gradients=False)
-    cases = calls.cases(specs, limit)
+    cases = calls.cases(specs, limit, mesh)
     if (dense := calls.error((None,) * len(calls.tensors))) is None:
         raise AssertionError("the dense call does not raise, so there is no error to compare with")
     flaw = f"the call returns a result, but dense raises {type(dense).__name__}: {dense}"
@@ -142,10 +152,14 @@ class Calls:
         #: The values to differentiate, and their dtypes, as the first dense call gave them.
         self.outputs: dict[str, torch.dtype] = {}
 
-    def cases(self, specs: Iterable[Sequence[Any]] | None, limit: int) -> list[Case]:
-        """The cases that an assertion's `specs` and `limit` ask for."""
-        shapes = [x.shape for x in self.tensors.values()]
-        cases = sample_cases(shapes, self.group, limit) if specs is None else [*map(tuple, specs)]
+    def cases(
+        self, specs: Iterable[Sequence[Any]] | None, limit: int, mesh: Sequence[int] | None
+    ) -> list[Case]:
+        """The cases that an assertion's `specs`, `limit` and `mesh` ask for."""
+        shapes, mesh = [x.shape for x in self.tensors.values()], checked_mesh(mesh, self.group)
+        if specs is None:
+            specs = sample_cases(shapes, self.group, limit, mesh=mesh)
+        cases = [*map(tuple, specs)]
         if not cases or any(len(case) != len(shapes) for case in cases):
             raise ValueError(f"there must be cases to try, each with {len(shapes)} specs or Nones")
         usable = [
@@ -187,8 +201,11 @@ class Calls:
     def raise_together(self, flaw: str, case: Case) -> None:
         """A flaw may show on one rank alone. All raise, so that the group stays in step."""
         if self.group.all_reduce(torch.tensor([int(bool(flaw))], device="cpu")).item():
-            rank, flaw = next(pair for pair in enumerate(self.group.exchange(flaw)) if pair[1])
+            flaws = self.group.exchange(flaw)
+            rank, flaw = next(pair for pair in enumerate(flaws) if pair[1])
             hint = _unequal_inputs(self.tensors, self.group)
+            if not hint and (right := [at for at, other in enumerate(flaws) if not other]):
+                hint = f"\nThe ranks differ among themselves: {name_ranks(right)} saw no flaw."
             raise Difference(flaw, f"\nThis was rank {rank}, {self._where(case)}{hint}")
 
     def _where(self, case: Case) -> str:
@@ -203,8 +220,7 @@ class Calls:
         sources = {}
         for (name, x), spec, track in zip(self.tensors.items(), case, self.tracked, strict=True):
             x = convert(x.detach().clone())
-            if spec is not None:
-                x = shardplug.shard_tensor(x, spec, None, self.group.process_group)
+            x = x if spec is None else sharded(x, spec, self.group)
             sources[name] = x.requires_grad_(track)
         return sources
 
@@ -242,6 +258,16 @@ class Calls:
                 owner = f"shared with {source}" if source else "not shared with an input"
                 seen[f"the memory of {name}"] = _UNKNOWN if source is None else owner
         return seen
+
+
+def sharded(x: Tensor, cut: Cut, group: Group) -> Tensor:
+    """A differentiable copy of a plain tensor, cut in this way. It is contiguous."""
+    if isinstance(cut, MeshSpec | Layout):
+        layout = cut.layout(x.shape, group) if isinstance(cut, MeshSpec) else cut
+        return shardplug.reshard(x, layout.with_strides(None))
+    if x.requires_grad:
+        return shardplug.reshard(x, cut)
+    return shardplug.shard_tensor(x, cut, None, group.process_group)
 
 
 def _unequal_inputs(tensors: Mapping[str, Tensor], group: Group) -> str:
@@ -337,9 +363,13 @@ def _tensor_flaw(
     return ""
 
 
-def _describe(spec: ShardingSpec | None, shape: Sequence[int], group: Group) -> str:
+def _describe(spec: Cut | None, shape: Sequence[int], group: Group) -> str:
     if spec is None:
         return "plain"
+    if isinstance(spec, MeshSpec | Layout):
+        layout = spec.layout(shape, group) if isinstance(spec, MeshSpec) else spec
+        cuts = (f"dim {dim} over {list(x.group.ranks)}, {x}" for dim, x in layout.cuts)
+        return "; ".join(cuts) or f"{layout} over {list(layout.group.ranks)}"
     layout = Layout.of(spec, shape, group)
     return f"dim {layout.dim}, {layout.split}" if layout.split else repr(spec)
 

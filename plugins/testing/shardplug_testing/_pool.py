@@ -16,7 +16,7 @@ from typing import Any, Self, TypeVar
 
 from shardplug_testing import _report
 from shardplug_testing._pickling import dumps
-from shardplug_testing._report import Outcome, RankError
+from shardplug_testing._report import Outcome, RankError, in_step
 from shardplug_testing._server import shared_server
 
 T = TypeVar("T")
@@ -74,8 +74,7 @@ class RankPool:
         except BaseException:
             self.close()
             raise
-        positions = {outcome.position for outcome in outcomes}
-        if None in positions or len(positions) > 1:  # the group is broken, or out of step
+        if not in_step(outcomes):
             self.close()
         for warning in dict.fromkeys(entry for each in outcomes for entry in each.warnings):
             _repeat_warning(*warning)

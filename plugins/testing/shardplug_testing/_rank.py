@@ -102,12 +102,13 @@ def _plugins() -> dict[str, object]:
     return {name: p.value for name, p in op_table().plugins.items() if p.state == "loaded"}
 
 
-def _position(world: dist.ProcessGroup) -> object:
-    """A value that is equal on ranks that are in step. None if the default group is unusable."""
-    if dist.group.WORLD is not world:
+def _position(world: dist.ProcessGroup) -> dict[object, object] | None:
+    """The position of each group in use, by its name and ranks. None if one is unusable."""
+    groups = groups_in_use()
+    found: dict[object, object] = {(k.group_name, x.ranks): x.position for k, x in groups.items()}
+    if dist.group.WORLD is not world or None in found.values():
         return None
-    group = groups_in_use().get(world)
-    return () if group is None else group.position
+    return {"the default group is in use": world in groups, **found}
 
 
 def _set_environment(env: dict[str, str]) -> None:

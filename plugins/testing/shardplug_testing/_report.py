@@ -23,10 +23,19 @@ class Outcome:
     """A summary line, and then the traceback."""
     knock_on: bool = False
     """Whether the failure only reports that another rank failed."""
-    position: object = None
-    """A value that is equal on ranks that are in step, or None if the group is unusable."""
+    position: dict[object, object] | None = None
+    """A value for each group, equal on its ranks if they are in step. None if one is unusable."""
     warnings: list[tuple[str, bytes, str, int]] = field(default_factory=list)
     """Each one's text, pickled category, file and line."""
+
+
+def in_step(outcomes: Iterable[Outcome]) -> bool:
+    """Whether every group is usable, and all its ranks have made the same collectives."""
+    first: dict[object, object] = {}
+    return all(
+        each.position and all(first.setdefault(key, at) == at for key, at in each.position.items())
+        for each in outcomes
+    )
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

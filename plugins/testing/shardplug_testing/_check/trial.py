@@ -20,6 +20,7 @@ from shardplug_testing._asserts import (
     Difference,
     assert_equals_dense,
     assert_raises_like_dense,
+    sharded,
 )
 from shardplug_testing._check import rounding, variants
 from shardplug_testing._check.samples import UNINITIALISED, Sample, doubled
@@ -43,6 +44,8 @@ class Verdict:
     passed: int = 0
     refused: int = 0
     """How often the implementation raised NotImplementedError, which does not fail the check."""
+    gathered: int = 0
+    """How many of those that passed reached the implementation with all but one axis gathered."""
     unlike_dense: bool = False
     """Whether its random values differ from dense torch's, while meeting the other demands."""
     raised_alone: bool = False
@@ -90,6 +93,8 @@ class _Trial(shardplug.Observer):
         self.own = [x for x in shardplug.op_table().all_implementations if x.plugin == op.plugin]
         #: For each call so far, the dense one first: whether the implementation took it.
         self.served: list[bool] = []
+        #: The places in `served` of the calls for which axes of a mesh were gathered.
+        self.gathered: set[int] = set()
         #: The calls of the op that are in progress, outermost first.
         self.running: list[shardplug.Call] = []
         #: What `call_next` returned, if it was given the very tensors of the call in progress.
@@ -122,6 +127,8 @@ class _Trial(shardplug.Observer):
             self.deferred = []
             if call.served_by is self.op and not only_deferred:  # raising counts as serving
                 self.served[-1] = True
+            if call.fell_back and self.served[-1] and not self.running:
+                self.gathered.add(len(self.served) - 1)
 
     @staticmethod
     def _is_passed_on(call: shardplug.Call, outer: shardplug.Call) -> bool:
@@ -139,6 +146,7 @@ class _Trial(shardplug.Observer):
         verdict, start = Verdict(), 0
         while start < len(cases):
             error = self._error_in(self.sample, cases[start:])
+            verdict.gathered += len(self.gathered - {len(self.served) - 1 if error else 0})
             if error is None:
                 verdict.passed += sum(self.served[1:])
                 break
@@ -205,7 +213,7 @@ class _Trial(shardplug.Observer):
                     raise Difference(_GENERATORS)
             return result if self.reference is None else (result, tensors)
 
-        self.served = []
+        self.served, self.gathered = [], set()
         return call
 
     def _call(self, sample: Sample, tensors: Sequence[Tensor]) -> Any:
@@ -248,7 +256,7 @@ class _Trial(shardplug.Observer):
     def _distribution_flaw(self, case: Case) -> str:
         """A two-sample Kolmogorov-Smirnov test of all the values that the op gives or writes."""
         plain = [x.detach() for x in self.sample.tensors]
-        sharded = _resharded(plain, case)
+        cut = _resharded(plain, case)
 
         def values(sources: Sequence[Tensor]) -> Tensor:
             torch.manual_seed(0)  # the ranks' generators may differ by now
@@ -259,7 +267,7 @@ class _Trial(shardplug.Observer):
                 found.append(first.detach().real.double().flatten().nan_to_num())
             return torch.cat(found).sort().values
 
-        ours, dense = values(sharded), values(plain)
+        ours, dense = values(cut), values(plain)
         if not len(dense) or len(ours) != len(dense):
             return ""  # the comparison that follows reports a difference in shape
         points, slack = torch.cat([ours, dense]), 1e-4
@@ -286,4 +294,4 @@ def _copies(tensors: Sequence[Tensor], strides: Strides | None) -> tuple[Tensor,
 def _resharded(tensors: Sequence[Tensor], case: Case) -> tuple[Tensor, ...]:
     """Differentiable copies of plain tensors, cut as in `case`."""
     pairs = zip(tensors, case, strict=True)
-    return tuple(shardplug.reshard(x, spec) if spec else x.clone() for x, spec in pairs)
+    return tuple(sharded(x, cut, shardplug.group_of()) if cut else x.clone() for x, cut in pairs)
