@@ -43,6 +43,7 @@ check: $(READY)
 
 opinfo: $(READY)
 	$(BIN)/python -m tests.opinfo $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m tests.opinfo --mesh)
 
 # Add ARGS="--out docs" to refresh the manual's figures.
 bench: $(READY) $(TORCHREC)/.ready

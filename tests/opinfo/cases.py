@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import fnmatch
 import itertools
 import os
 import random
@@ -19,28 +20,33 @@ from tests.ops.helpers import aliasing
 import shardplug
 from shardplug import rules
 from shardplug.errors import CollectiveError, UnsupportedOpError
-from shardplug.testing import assert_equals_dense, sample_specs
+from shardplug.testing import assert_equals_dense, sample_layouts, sample_specs
 from shardplug_testing._asserts import Difference
 from shardplug_testing._check.samples import doubled
 
 
-def run_entry(name, count, seed):
+def run_entry(name, count, seed, mesh=None):
     """Every rank calls this, and gets the same answer."""
     with warnings.catch_warnings(action="ignore"):
         samples = entries.choose(name, count, seed)
         if isinstance(samples, str):
             return Result(name, left_out=samples)
         rng = random.Random(f"{name} {seed} {dist.get_world_size()}")
-        cases = [_run(s, cuts) for s in samples for cuts in _layouts(s, rng)]
-        return Result(name, cases + _with_other_numbers(name, samples, max(count // 3, 1), rng))
+
+        def layouts(sample):
+            return _mesh_layouts(sample, rng, mesh) if mesh else _layouts(sample, rng)
+
+        cases = [_run(s, cuts) for s in samples for cuts in layouts(s)]
+        cases += _with_other_numbers(name, samples, max(count // 3, 1), rng, layouts)
+        return Result(name, cases)
 
 
-def _with_other_numbers(name, samples, count, rng):
+def _with_other_numbers(name, samples, count, rng, layouts_for):
     """Some samples in each form of `numbers`, cut on the first dim, the last, and in any way."""
     variants = (v for s in samples if s.variant == "op" for v in numbers.variants(name, s))
     cases = []
     for sample in itertools.islice(variants, count * len(numbers.FORMS)):
-        layouts = list(_layouts(sample, rng))
+        layouts = list(layouts_for(sample))
         last = min(max(sample.tensors[0].ndim, 1), len(layouts)) - 1
         chosen = sorted({0, last, rng.randrange(len(layouts))})
         cases += [_run(sample, layouts[at]) for at in chosen]
@@ -73,6 +79,41 @@ def _layouts(sample, rng):
         yield [plain, *map(pick, others)]
 
 
+def _mesh_layouts(sample, rng, mesh):
+    """The first input cut by both axes, on two dims and on one. Then the other inputs cut too."""
+    first, *others = tables = [
+        sample_layouts(x.shape, mesh) if x.layout is torch.strided else {} for x in sample.tensors
+    ]
+    plain, x = ("plain", None), sample.tensors[0]
+
+    def pick(table, *patterns):
+        """A layout whose name fits the first of the patterns that any does."""
+        for pattern in patterns:
+            if names := fnmatch.filter(table, pattern):
+                name = rng.choice(names)
+                return name, table[name]
+        return plain
+
+    spread = {name: layout for name, layout in first.items() if _is_spread(x, layout)}
+    pairs = [
+        (dim, (dim + rng.randrange(1, x.ndim)) % x.ndim) for dim in range(x.ndim) if x.ndim > 1
+    ]
+    pairs += [(rng.randrange(x.ndim),) * 2] if x.ndim else []
+    for pattern in [f"dim {one},* x dim {other},*" for one, other in pairs] or ["*"]:
+        cut = pick(spread, pattern)
+        yield [pick(first, pattern, "*") if cut is plain else cut, *[plain] * len(others)]
+    # Kernels often treat an empty batch specially.
+    if (cut := pick(first, "dim 0, empty x dim*")) is not plain:
+        yield [cut, *[plain] * len(others)]
+    if any(others):
+        name, _ = pick(first, "dim* x dim*", "*")
+        yield [(name, table[name]) if name in table else plain for table in tables]
+        yield [pick(table, "*") for table in tables]
+        yield [plain, *(pick(table, "dim* x dim*", "*") for table in others)]
+        alone = itertools.cycle(rng.sample(["* x whole", "whole x *"], 2))
+        yield [pick(table, next(alone)) for table in tables]
+
+
 def _run(sample, cuts):
     where = f"{sample} on {dist.get_world_size()} ranks, cut as {[name for name, _ in cuts]}"
     specs = [spec for _, spec in cuts]
@@ -99,6 +140,9 @@ def _run(sample, cuts):
 
 
 def _is_spread(x, spec):
+    """Whether several ranks hold elements. On a mesh, that must be so along both axes."""
+    if isinstance(spec, shardplug.Layout):
+        return x.numel() > 0 and sum(len(set(cut.owners)) > 1 for _, cut in spec.cuts) > 1
     layout = shardplug.Layout.of(spec, x.shape, shardplug.group_of())
     return x.numel() > 0 and len({box.rank for box in layout.boxes}) > 1
 

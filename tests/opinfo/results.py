@@ -1,5 +1,6 @@
 """What the sweep found, and the coverage page made from it."""
 
+import re
 import textwrap
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -12,7 +13,10 @@ CLASSES = {
     "raises": "At least one case raises an error",
     "wrong": "At least one case differs from dense",
 }
-RUN_TARGET, SHARDED_TARGET = 0.97, 0.87
+RUN_TARGET, SHARDED_TARGET, SHARDED_TARGET_ON_A_MESH = 0.97, 0.87, 0.85
+_MESH_HEADING = "## On a 2 x 2 mesh"
+# From that heading up to the next. Each sweep rewrites its own part of the page.
+_MESH_SECTION = re.compile(rf"(?:{_MESH_HEADING}\n.*?)?(?=^## Method)", re.DOTALL | re.MULTILINE)
 
 
 @dataclass
@@ -92,8 +96,8 @@ def summary(results):
     )
 
 
-def page(results, version, ranks, samples):
-    """The text of docs/coverage.md."""
+def page(results, version, ranks, samples, old=""):
+    """The text of docs/coverage.md, with the section on meshes that its `old` text has."""
     tried = [result for result in results if result.cases]
     cases = [case for result in tried for case in result.cases]
     count, left_out = Counter(result.kind for result in tried), defaultdict(list)
@@ -135,6 +139,40 @@ def page(results, version, ranks, samples):
             ["Entry", "Class", "Cases", "No communication", "Some", "Gathered"], map(_row, tried)
         ),
     ]
+    kept = _MESH_SECTION.search(old)
+    return _with_section(_text(paragraphs), kept[0] if kept else "")
+
+
+def with_mesh_section(old, results, version):
+    """The text of docs/coverage.md, with the results of the sweep on a mesh in place of the old."""
+    tried = [result for result in results if result.cases]
+    cases = [case for result in tried for case in result.cases]
+    names = {kind: [f"`{r.name}`" for r in tried if r.kind == kind] for kind in CLASSES}
+    rows = [
+        [kind, len(found), "" if kind in ("none", "some") else ", ".join(found)]
+        for kind, found in names.items()
+    ]
+    paragraphs = [
+        _MESH_HEADING,
+        f"`make opinfo ARGS=--mesh` runs the same entries of torch {version} on four CPU ranks: "
+        f"{len(cases):,} cases in all, of which {sum(case.rounded for case in cases)} pass by the "
+        "rule for rounding below.",
+        f"**{summary(results)}**",
+        _table(["Class", "Entries", "Which"], rows),
+        "Both axes cut the first input: each dim in turn together with another, and then one dim "
+        "twice. Then the other inputs are cut too, alike, differently, or each by one axis alone. "
+        "Every rank compares its own results, so replicas that differ count as wrong. An "
+        "implementation that knows only one axis, and has the other gathered for it, counts as a "
+        "fallback.",
+    ]
+    return _with_section(old, _text(paragraphs) + "\n")
+
+
+def _with_section(text, section):
+    return _MESH_SECTION.sub(lambda _: section, text, count=1)
+
+
+def _text(paragraphs):
     wrapped = (text if text[0] == "|" else textwrap.fill(text, 100) for text in paragraphs)
     return "\n\n".join(wrapped) + "\n"
 

@@ -4,6 +4,8 @@ from tests.opinfo.results import Case, Result
 
 from shardplug.testing import RankError, RankPool
 
+MESH = (2, 2)
+
 
 def new_pool(size):
     return RankPool(size, env={"SHARDPLUG_TIMEOUT": "30"}, timeout=300)
@@ -13,12 +15,12 @@ def entry_names(pool):
     return pool.run(_names)[0]
 
 
-def run_entry(pools, name, samples, seed):
+def run_entry(pools, name, samples, seed, mesh=None):
     """One entry's cases on every pool. A hang or a broken group counts as a case that raises."""
     total = Result(name)
     for pool in pools:
         try:
-            result = pool.run(_run_entry, name, samples, seed)[0]
+            result = pool.run(_run_entry, name, samples, seed, mesh)[0]
         except RankError as error:
             result = Result(name, [Case(f"on {pool.world_size} ranks", error=str(error))])
         total.cases += result.cases
