@@ -4,7 +4,7 @@ import inspect
 import itertools
 import threading
 import traceback
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,8 +12,9 @@ from typing import Any
 
 from torch import Tensor
 
-from shardplug import Call, Group, Observer, PartialTensor, format_table, layout_of, op_name
+from shardplug import Call, Group, Observer, format_table, layout_of, op_name, pending_groups
 from shardplug.rules import tensors_in
+from shardplug_debug._axes import over
 from shardplug_debug._places import is_ours
 
 
@@ -32,6 +33,8 @@ class Step:
     steps: list["Step"] = field(default_factory=list)
     """The ops that its implementation called."""
     error: str | None = None
+    axes: list[tuple[int, ...]] = field(default_factory=list)
+    """For each of the `collectives`, the global ranks of its group."""
 
 
 @dataclass(repr=False)
@@ -43,8 +46,7 @@ class Trace:
     def table(self, depth: int = 1) -> str:
         """A row for each step, and down to `depth` for the ops that implementations called."""
         rows = [["OP", "PLUGIN", "IN", "OUT", "COLLECTIVES", "LINE"], *_rows(self.steps, depth, "")]
-        total = _summary([each for step in self.steps for each in step.collectives])
-        return "\n".join([format_table(rows), f"in all: {total or 'no collectives'}"])
+        return f"{format_table(rows)}\nin all: {_summary(self.steps) or 'no collectives'}"
 
     def __repr__(self) -> str:
         return self.table()
@@ -94,8 +96,10 @@ class _Recorder(Observer):
             raise
         finally:
             running.pop()
-            if call.served_by or call.fell_back:
-                step.plugin = call.served_by.plugin if call.served_by else "(fallback)"
+            if call.served_by:
+                step.plugin = call.served_by.plugin + " (on one axis)" * call.fell_back
+            elif call.fell_back:
+                step.plugin = "(fallback)"
             if not again and (call.is_op or step.plugin or step.collectives or step.steps):
                 (running[-1][1] if running else self._trace).steps.append(step)
 
@@ -104,6 +108,7 @@ class _Recorder(Observer):
             steps = {id(step): step for _, step in self._running.calls}
             for step in steps.values() or [self._step_outside_ops()]:
                 step.collectives.append((kind, nbytes))
+                step.axes.append(group.ranks)
 
     def _step_outside_ops(self) -> Step:
         """The step for a collective in `full_tensor`, a backward pass or the like."""
@@ -131,12 +136,15 @@ def layouts_in(value: Any) -> list[str]:
 
 
 def _layout(x: Tensor) -> str:
-    if layout := layout_of(x):
-        cut = f"dim {layout.dim}" if layout.split else "grid" if layout.shape else "on one rank"
-        return f"{list(layout.shape)} {cut}"
-    if isinstance(x, PartialTensor):
-        return f"{list(x.shape)}{' partial' * x.is_pending}"
-    return "nested" if x.is_nested else str(list(x.shape))
+    parts = []
+    if (layout := layout_of(x)) and layout.cuts:
+        parts = [f"dim {dim}{over(split.group.ranks)}" for dim, split in layout.cuts]
+    elif layout:
+        parts = [("grid" if layout.shape else "on one rank") + over(layout.group.ranks)]
+    parts += [f"partial{over(axis.ranks)}" for axis in pending_groups(x)]
+    if not parts and x.is_nested:
+        return "nested"
+    return f"{list(layout.shape if layout else x.shape)} {', '.join(parts)}".rstrip()
 
 
 def _rows(steps: list[Step], depth: int, indent: str) -> Iterator[list[str]]:
@@ -146,7 +154,7 @@ def _rows(steps: list[Step], depth: int, indent: str) -> Iterator[list[str]]:
             step.plugin,
             _few(step.inputs),
             f"raised {step.error}" if step.error else _few(step.outputs),
-            _summary(step.collectives),
+            _summary([step]),
             step.where.rpartition("/")[2],
         ]
         yield [cell or "-" for cell in cells]
@@ -157,8 +165,14 @@ def _few(layouts: list[str]) -> str:
     return "; ".join(layouts if len(layouts) <= 4 else [*layouts[:3], f"{len(layouts) - 3} more"])
 
 
-def _summary(collectives: list[tuple[str, int]]) -> str:
+def _summary(steps: list[Step]) -> str:
+    sizes = defaultdict[tuple[str, str], list[int]](list)
+    for step in steps:
+        # A step that was pickled before it had `axes` still prints.
+        axes = map(over, step.axes) if hasattr(step, "axes") else itertools.repeat("")
+        for (kind, nbytes), axis in zip(step.collectives, axes, strict=False):
+            sizes[kind, axis].append(nbytes)
     return ", ".join(
-        f"{f'{calls} x ' * (calls > 1)}{kind} {sum(n for k, n in collectives if k == kind):,} B"
-        for kind, calls in Counter(kind for kind, _ in collectives).items()
+        f"{f'{len(each)} x ' * (len(each) > 1)}{kind} {sum(each):,} B{axis}"
+        for (kind, axis), each in sizes.items()
     )
