@@ -28,7 +28,9 @@ def shardplug_status(): return "all is well"
 @pytest.fixture
 def cli(site, capsys):  # noqa: F811
     linear = "torch.nn.functional.linear"
-    site.install("base", op_source(linear, options="priority=-1") + op_source("torch.add"))
+    site.install(
+        "base", op_source(linear, options="priority=-1, mesh=True") + op_source("torch.add")
+    )
     site.install("broken", "raise ImportError('no libfoo')")
     site.install("top", "print('hello')\n" + op_source(linear) + op_source("torch.add") + SHARDER)
 
@@ -42,12 +44,13 @@ def cli(site, capsys):  # noqa: F811
 
 def test_list_ops(cli):
     assert cli("list-ops") == [
-        "OP                          PLUGIN  DISTRIBUTION  SPEC  PRIORITY  OVERRIDES  CONFLICTS",
-        "torch.add                   base    fake-base     -     0         -          top",
-        "torch.add                   top     fake-top      -     0         -          base",
-        "torch.nn.functional.linear  top     fake-top      -     0         base       -",
-        "torch.nn.functional.linear  base    fake-base     -     -1        -          -",
+        "OP                          PLUGIN  DISTRIBUTION  SPEC  PRIORITY  MESH  OVERRIDES  CONFLICTS",  # noqa: E501
+        "torch.add                   base    fake-base     -     0         no    -          top",
+        "torch.add                   top     fake-top      -     0         no    -          base",
+        "torch.nn.functional.linear  top     fake-top      -     0         no    base       -",
+        "torch.nn.functional.linear  base    fake-base     -     -1        yes   -          -",
     ]
+    assert [row["mesh"] for row in cli("list-ops", "--json", "linear")] == [False, True]
 
 
 @pytest.mark.parametrize(

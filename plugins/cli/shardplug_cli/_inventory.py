@@ -37,6 +37,7 @@ def ops() -> list[Row]:
                 "distribution": table.plugins[each.plugin].distribution,
                 "spec": each.spec and each.spec.__name__,
                 "priority": each.priority,
+                "mesh": each.mesh,
                 "overrides": list(dict.fromkeys(overridden)),
                 "conflicts": [r.plugin for r in tied if r is not each],
                 "spellings": list(dict.fromkeys(map(shardplug.op_name, each.spellings))),

@@ -48,7 +48,9 @@ def _list_ops(options: argparse.Namespace) -> None:
         and (row["overrides"] or not options.overrides)
         and (row["conflicts"] or not options.conflicts)
     ]
-    columns = ["op", "plugin", "distribution", "spec", "priority", "overrides", "conflicts"]
+    if not options.json:
+        rows = [{**row, "mesh": "yes" if row["mesh"] else "no"} for row in rows]
+    columns = ["op", "plugin", "distribution", "spec", "priority", "mesh", "overrides", "conflicts"]
     _show(rows, columns, options.json, "ops")
 
 
