@@ -3,11 +3,17 @@
 from shardplug import Sharder, hookimpl
 from shardplug_parallel.axes import Axes
 from shardplug_parallel.compose import axes_of, parallelize
+from shardplug_parallel.context import Context
 from shardplug_parallel.data import Data
+from shardplug_parallel.experts import Experts
+from shardplug_parallel.sequence import Sequence
 
 __all__ = [
     "Axes",
+    "Context",
     "Data",
+    "Experts",
+    "Sequence",
     "axes_of",
     "parallelize",
 ]
@@ -16,5 +22,8 @@ __all__ = [
 @hookimpl
 def shardplug_sharders() -> list[type[Sharder]]:
     return [
+        Context,
         Data,
+        Experts,
+        Sequence,
     ]

@@ -11,8 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import shardplug
 from shardplug import Group, Sharder, ShardingPlan, layout_of
+from shardplug_parallel import sequence
 from shardplug_parallel.axes import Axes, from_mesh, from_sizes
+from shardplug_parallel.context import Context
 from shardplug_parallel.data import Data, sum_in_buckets
+from shardplug_parallel.experts import Experts
 from shardplug_parallel.inputs import name_inputs
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -60,9 +63,16 @@ def parallelize(
             checks.watch(module)
         _broadcast_shards(module, groups)
         # The ranks' values are equal by now, so no sharder needs a source rank.
+        if expert_parallel:
+            dealing = axes.tensor if axes.tensor.size > 1 else axes.data
+            Experts(dealing.process_group, None).shard(module)
         if axes.tensor.size > 1:
             _split_weights(module, axes.tensor)
             _refuse_rank_local(module, axes)  # a sharder may have made one
+        if sequence_parallel:
+            sequence.Sequence(axes.tensor.process_group, None).shard(module)
+        if axes.context.size > 1:
+            Context(axes.context.process_group, None).shard(module)
         if axes.data.size > 1:
             Data(axes.data.process_group, None).shard(module)
         sum_in_buckets(module)
