@@ -75,6 +75,11 @@ def cuts_of(x: Tensor) -> Sequence[Cut]:
     return layout.cuts if layout else ()
 
 
+def leading_cuts(tensors: Sequence[Tensor]) -> list[Cut]:
+    """Each axis's cut in the first of the tensors that it cuts."""
+    return list({cut[1].group: cut for x in tensors[::-1] for cut in cuts_of(x)}.values())
+
+
 def splits_on(layout: Layout, dim: int) -> list[Split]:
     """The Split of each axis that cuts a dim."""
     return [split for own, split in layout.cuts if own == dim]

@@ -29,10 +29,10 @@ def planned(family: Family, names: str) -> Callable[[Callable[..., Plan]], Calla
             found = planner(op, layout, *args, **kwargs)
             return _unless_it_keeps_a_gradient(found) if is_in_place(op) else found
 
-        family.rule(
-            lambda op, **options: rules.view(op, functools.partial(plan, op), **options),
-            names,
-        )
+        def rule(op: Op, **options: Any) -> Op:
+            return rules.view(op, functools.partial(plan, op), mesh=True, **options)
+
+        family.rule(rule, names)
         return planner
 
     return register

@@ -1,7 +1,9 @@
 """Reading and writing by index: `x[...]`, `index_select`, `take` and `index_put`."""
 
+import functools
 import itertools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,23 +11,33 @@ import torch
 from torch import Tensor
 
 from shardplug import (
-    Group,
     Layout,
     ShardedTensor,
     full_tensor,
+    groups_of,
     layout_of,
     replicated,
     rules,
     to_local,
+    unshard,
 )
 from shardplug_ops._checks import check_index
 from shardplug_ops._family import Family, Op
-from shardplug_ops._local import from_owners, never_empty, unpack
-from shardplug_ops._shapes import first_layout, split_of, split_once, wrap_dim
+from shardplug_ops._local import never_empty
+from shardplug_ops._owners import from_owners
+from shardplug_ops._shapes import (
+    Cut,
+    axes_on,
+    leading_cuts,
+    own_part,
+    sharded_layout,
+    split_once,
+    wrap_dim,
+)
 from shardplug_ops._viewing import Plan
 from shardplug_ops.slicing import ALL, Index, slice_plan
 
-family = Family()
+family = Family(mesh=True)
 
 # The index tensor for each dim that has one.
 Indices = dict[int, Tensor]
@@ -41,7 +53,7 @@ def _plan_getitem(input: Tensor, index: Any) -> Plan:
     return lambda x: _getitem(x, index)
 
 
-family.rule(rules.view, "Tensor.__getitem__", _plan_getitem)
+family.rule(rules.view, "Tensor.__getitem__", _plan_getitem, mesh=True)
 
 
 def _getitem(input: Tensor, index: Any) -> Any:
@@ -53,6 +65,8 @@ def _getitem(input: Tensor, index: Any) -> Any:
 
 @family.serves("Tensor.__setitem__")
 def _setitem(op: Op, input: Tensor, index: Any, value: Any) -> Any:
+    if type(index) is tuple and len(index) == input.ndim and all(type(i) is int for i in index):
+        index = (*index, None)  # a 0-dim view has only one axis, so it would gather the others
     if (parts := _parse(input, index)) is None or isinstance(value, list | tuple | np.ndarray):
         return NotImplemented
     view, indices = parts
@@ -171,13 +185,14 @@ def _check_mask(x: Tensor, dim: int, mask: Tensor) -> None:
         )
 
 
-def _check(x: Tensor, indices: Indices, group: Group, negative: bool = True) -> None:
+def _check(x: Tensor, indices: Indices, negative: bool = True) -> None:
     try:
         torch.broadcast_shapes(*(index.shape for index in indices.values()))
     except RuntimeError as error:
         raise IndexError(f"indexing tensors could not be broadcast together: {error}") from None
+    axes = groups_of(x, indices)
     for dim, index in indices.items():
-        check_index(index, dim, x.shape[dim], group, IndexError, negative)
+        check_index(index, dim, x.shape[dim], axes, IndexError, negative)
 
 
 def _front(dims: tuple[int, ...]) -> int:
@@ -212,24 +227,55 @@ def _read(x: Tensor, indices: Indices, select: bool = False) -> Tensor:
     dims, tensors = tuple(indices), list(indices.values())
     if not any(map(layout_of, (x, *tensors))):
         return _local_read(x, dims, tensors, select)
-    group = first_layout(x, tensors).group
-    _check(x, indices, group, negative=not select)
-    if not isinstance(x, ShardedTensor) or split_of(x := split_once(x))[0] not in dims:
+    _check(x, indices, negative=not select)
+    x = split_once(x) if isinstance(x, ShardedTensor) else x
+    if not (owners := axes_on(layout_of(x), dims)):
         return _read_beside_split(x, dims, tensors, select)
     # Each rank reads the rows that it has, so only the result travels.
-    local, held, tensors = _located(x, indices)
-    values = _local_read(never_empty(local, split_of(x)[0]), dims, tensors, select)
-    after = values.ndim - _front(dims) - held.ndim
-    return from_owners(values, held.reshape(held.shape + (1,) * after), group)
+    layout, front = sharded_layout(x), _front(dims)
+    tensors = list(torch.broadcast_tensors(*(unshard(index, *layout.groups) for index in tensors)))
+    batch = Layout.from_cuts(tensors[0].shape, leading_cuts(tensors))
+    result = _result_layout(layout, dims, tensors[0].shape, batch.cuts if batch else ())
+    held, tensors = _located(layout, dims, [to_local(index, batch) for index in tensors])
+    local = to_local(x, layout, sum_gradient_over=batch.groups if batch else ())
+    for dim in dims:
+        local = never_empty(local, dim)
+    values = _local_read(local, dims, tensors, select)
+    after = values.ndim - front - held.ndim
+    return from_owners(values, held.reshape(held.shape + (1,) * after), owners, result)
 
 
-def _located(x: Tensor, indices: Indices) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The local tensor, which of the indexed places it holds, and the indices into it."""
-    local, dim, split = unpack(x)
-    tensors = list(torch.broadcast_tensors(*map(full_tensor, indices.values())))
-    at = list(indices).index(dim)
-    held, tensors[at] = split.locate(tensors[at] % max(split.length, 1))
-    return local, held, tensors
+def _result_shape(shape: Sequence[int], dims: tuple[int, ...], batch: Sequence[int]) -> list[int]:
+    """The shape that index tensors of the shape `batch` select."""
+    result = [size for dim, size in enumerate(shape) if dim not in dims]
+    result[_front(dims) : _front(dims)] = batch
+    return result
+
+
+def _result_layout(
+    layout: Layout, dims: tuple[int, ...], batch: Sequence[int], batch_cuts: Sequence[Cut] = ()
+) -> Layout | None:
+    """How the selection is cut: as the tensor on the dims that it keeps, and as the indices."""
+    cuts = [(_front(dims) + dim, split) for dim, split in batch_cuts]
+    for dim, split in layout.cuts:
+        if dim not in dims:
+            kept = sum(before not in dims for before in range(dim))
+            cuts.append((kept + len(batch) * (kept >= _front(dims)), split))
+    return Layout.from_cuts(_result_shape(layout.shape, dims, batch), cuts)
+
+
+def _located(
+    layout: Layout, dims: tuple[int, ...], tensors: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """Which of the indexed places this rank holds, and the indices into its local tensor."""
+    masks, tensors = [], list(tensors)
+    for at, dim in enumerate(dims):
+        if axes_on(layout, [dim]):
+            held, tensors[at] = own_part(layout, dim).locate(
+                tensors[at] % max(layout.shape[dim], 1)
+            )
+            masks.append(held)
+    return functools.reduce(operator.and_, masks), tensors
 
 
 def _write(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> None:
@@ -245,27 +291,25 @@ def _write(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> None
         tensors = [full_tensor(index) for index in indices.values()]
         _put(x, dims, tensors, full_tensor(value), accumulate)
         return
-    if layout.split is None:
+    if not layout.cuts:
         moved = split_once(x)
         _write(moved, indices, value, accumulate)
         x.copy_(moved)
         return
-    _check(x, indices, layout.group)
+    _check(x, indices)
     tensors = list(torch.broadcast_tensors(*map(full_tensor, indices.values())))
-    shape = [size for dim, size in enumerate(x.shape) if dim not in dims]
-    front, batch = _front(dims), tensors[0].shape
-    shape[front:front] = batch
+    shape = _result_shape(x.shape, dims, tensors[0].shape)
     value = _without_leading_ones(value, len(shape))
-    value.expand(shape)  # raises if it does not fit, before anything is sent
-    if layout.dim in dims:
-        local, held, tensors = _located(x, indices)
-        mine = replicated(value, layout.group).expand(shape)[_key((front,), [held])]
-        _put(local, dims, [index[held] for index in tensors], mine, accumulate)
+    expanded = value.expand(shape)  # raises if it does not fit, before anything is sent
+    owners = axes_on(layout, dims)
+    if target := _result_layout(layout, dims, tensors[0].shape):
+        mine = to_local(expanded, target, sum_gradient_over=owners)
     else:
-        local, split_dim, split = unpack(x)
-        kept = sum(dim not in dims for dim in range(split_dim))
-        target = Layout(shape, kept + len(batch) * (kept >= front), split)
-        _put(local, dims, tensors, to_local(value.expand(shape), target), accumulate)
+        mine = replicated(value, tuple(owners)).expand(shape)
+    if owners:
+        held, tensors = _located(layout, dims, tensors)
+        tensors, mine = [index[held] for index in tensors], mine[_key((_front(dims),), [held])]
+    _put(to_local(x, layout), dims, tensors, mine, accumulate)
 
 
 def _put(x: Tensor, dims: tuple[int, ...], tensors: Any, value: Tensor, accumulate: bool) -> None:

@@ -12,12 +12,12 @@ from shardplug_ops._labels import apart_from
 from shardplug_ops._local import cat_local, unviewed, viewed
 from shardplug_ops._shapes import (
     MAX_RUNS,
-    Cut,
     axes_on,
     changed_on,
     cuts_of,
     even_cut,
     first_layout,
+    leading_cuts,
     local_and_layout,
     moved_to,
     recut,
@@ -26,7 +26,7 @@ from shardplug_ops._shapes import (
     wrap_dim,
 )
 
-family = Family()
+family = Family(mesh=True)
 
 
 def _is_skipped(x: Tensor) -> bool:
@@ -34,14 +34,9 @@ def _is_skipped(x: Tensor) -> bool:
     return x.shape == (0,)
 
 
-def _leading_cuts(tensors: Sequence[Tensor]) -> list[Cut]:
-    """Each axis's cut in the first of the tensors that it cuts."""
-    return list({cut[1].group: cut for x in tensors[::-1] for cut in cuts_of(x)}.values())
-
-
 def _cat_along_split(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     joined = [x for x in tensors if not _is_skipped(x)]
-    if not (leading := _leading_cuts(joined)):
+    if not (leading := leading_cuts(joined)):
         return NotImplemented
     first = first_layout(joined)
     shape, dim = list(first.shape), wrap_dim(dim, len(first.shape))
@@ -78,13 +73,13 @@ def _cat_along_split(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     return result
 
 
-@family.describes("cat concat concatenate", otherwise=_cat_along_split)
+@family.describes("cat concat concatenate", otherwise=_cat_along_split, mesh=True)
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> rules.Dims | None:
     joined = [x for x in tensors if not _is_skipped(x)]
     if not joined or any(x.ndim != joined[0].ndim or not x.ndim for x in joined):
         return rules.Dims({})
     dim = wrap_dim(dim, joined[0].ndim)
-    if any(own == dim and split.length for own, split in _leading_cuts(joined)):
+    if any(own == dim and split.length for own, split in leading_cuts(joined)):
         return None
     labels = apart_from(joined[0], [dim])
     return rules.Dims(dict.fromkeys(joined, labels), labels)

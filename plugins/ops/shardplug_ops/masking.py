@@ -1,4 +1,4 @@
-"""Ops whose sizes depend on a mask. They work on whole rows, so that each rank's part is a run."""
+"""Ops whose sizes depend on a mask. They work on whole rows, so that a run of rows gives a run."""
 
 from typing import Any
 
@@ -10,37 +10,53 @@ from shardplug import (
     Layout,
     Split,
     from_layout,
-    from_local,
     full_tensor,
+    groups_of,
     layout_of,
-    replicated,
     to_local,
 )
 from shardplug_ops._family import Family, Op, delivered
+from shardplug_ops._shapes import even_cut, first_layout, joint_runs, leading_cuts, recut, with_cuts
 
-family = Family()
+family = Family(mesh=True)
 
 
-def _by_rows(*tensors: Tensor) -> tuple[Layout, Split]:
-    """Choose a layout in which the ranks' elements, joined end to end, are in row-major order."""
-    layouts = [layout for x in tensors if (layout := layout_of(x))]
-    for layout in layouts:
-        split = layout.split
-        if split and layout.dim == 0 and list(split.owners) == sorted(split.owners):
-            return layout.bare, split
-    shape = layouts[0].shape
-    split = Split.even(shape[0], layouts[0].group)
-    return Layout(shape, 0, split), split
+def _by_rows(*tensors: Tensor) -> Layout:
+    """Choose a layout in which every axis cuts dim 0. One that does so already stays as it is."""
+    shape = tensors[0].shape
+    cuts = [cut for cut in leading_cuts(tensors) if cut[0] == 0]
+    for group in groups_of(tensors):
+        if all(split.group is not group for _, split in cuts):
+            cuts.append(even_cut(shape, 0, group, cuts))
+    return recut(first_layout(tensors), shape, cuts)
+
+
+def _selected(layout: Layout, mask: Tensor) -> Layout:
+    """The layout of a vector of the elements that a mask selects, given this rank's rows of it."""
+    runs = joint_runs(layout, 0)
+
+    def resized(sizes: list[int]) -> Layout:
+        cuts = [
+            (0, Split(zip(sizes, (owners[at] for _, _, owners in runs), strict=True), group))
+            for at, group in enumerate(layout.groups)
+        ]
+        return recut(layout, [sum(sizes)], cuts)
+
+    parts = mask.split([stop - start for start, stop in layout.spans(0)])
+    counts = mask.new_tensor([part.count_nonzero() for part in parts], dtype=torch.int64)
+    one_each = resized([1] * len(runs))
+    return resized(full_tensor(from_layout(counts, one_each)).tolist())
 
 
 @family.serves("nonzero argwhere")
 def _nonzero(op: Op, input: Tensor, *, as_tuple: bool = False) -> Any:
     if not input.ndim:
         return full_tensor(input).nonzero(as_tuple=as_tuple)  # type: ignore[call-overload]
-    layout, split = _by_rows(input)
-    found = to_local(input.detach(), layout).nonzero()
-    found[:, 0] += split.spans[0][0] if split.spans else 0
-    result = from_local(found, 0, split.group.process_group)
+    layout = _by_rows(input)
+    local = to_local(input.detach(), layout)
+    found = local.nonzero()
+    found[:, 0] = layout.positions(0, found.device)[found[:, 0]]
+    result = with_cuts(found, _selected(layout, local))
     return result.unbind(1) if as_tuple else result
 
 
@@ -64,9 +80,9 @@ def _masked_select(op: Op, input: Tensor, mask: Tensor) -> Tensor:
     input, mask = _broadcast(input, mask)
     if not input.ndim or not (layout_of(input) or layout_of(mask)):
         return full_tensor(input).masked_select(full_tensor(mask))
-    layout, split = _by_rows(input, mask)
-    found = to_local(input, layout).masked_select(to_local(mask, layout))
-    return from_local(found, 0, split.group.process_group)
+    layout = _by_rows(input, mask)
+    mask = to_local(mask, layout)
+    return from_layout(to_local(input, layout).masked_select(mask), _selected(layout, mask))
 
 
 @family.serves("masked_scatter[_]")
@@ -75,11 +91,11 @@ def _masked_scatter(op: Op, input: Tensor, mask: Tensor, source: Tensor) -> Tens
     if not values.ndim or not (layout_of(values) or layout_of(mask)):
         result = full_tensor(values).masked_scatter(full_tensor(mask), full_tensor(source))
     else:
-        layout, split = _by_rows(values, mask)
-        group, mask = split.group, to_local(mask, layout)
-        counts = group.all_gather(mask.sum().view(1)).tolist()
-        if sum(counts) > source.numel():
+        layout = _by_rows(values, mask)
+        mask = to_local(mask, layout)
+        selected = _selected(layout, mask)
+        if selected.shape[0] > source.numel():
             raise RuntimeError("Number of elements of source < number of ones in mask")
-        mine = replicated(source, group).flatten()[sum(counts[: group.rank]) :]
+        mine = to_local(source.flatten()[: selected.shape[0]], selected)
         result = from_layout(to_local(values, layout).masked_scatter(mask, mine), layout)
     return delivered(op, input, result)

@@ -9,7 +9,7 @@ from shardplug import ShardedTensor, full_tensor, rules
 from shardplug_ops._family import Family, Op, is_in_place
 from shardplug_ops._shapes import sharded_layout
 
-family = Family()
+family = Family(mesh=True)
 family.rule(
     rules.composite,
     """
@@ -74,7 +74,9 @@ def _bernoulli(op: Op, input: Tensor, p: Any = None, *, generator: Any = None) -
 def _multinomial(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     drawn = op(full_tensor(input.detach()), *args, **kwargs)
     # A token that differed between ranks would go unnoticed, so all take the first rank's.
-    return sharded_layout(input).group.broadcast(drawn, 0)
+    for group in sharded_layout(input).groups:
+        drawn = group.broadcast(drawn, 0)
+    return drawn
 
 
 @family.serves("normal")

@@ -27,7 +27,7 @@ from shardplug_ops._shapes import (
     wrap_dims,
 )
 
-family = Family()
+family = Family(mesh=True)
 
 
 def _listed(value: Any) -> list[int]:

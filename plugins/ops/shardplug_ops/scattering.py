@@ -7,15 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardplug import from_layout, full_tensor, replicated, rules
+from shardplug import from_layout, full_tensor, groups_of, layout_of, replicated, rules, to_local
 from shardplug.rules import Dims
 from shardplug_ops._checks import check_index, check_range
 from shardplug_ops._family import Family, Op, delivered, is_in_place
-from shardplug_ops._labels import apart_from, each_element, is_split_on
-from shardplug_ops._local import from_owners, never_empty, unpack, with_extra_slice
-from shardplug_ops._shapes import first_layout, sharded_layout, wrap_dim
+from shardplug_ops._labels import apart_from, each_element
+from shardplug_ops._local import never_empty, with_extra_slice
+from shardplug_ops._owners import beside, from_owners
+from shardplug_ops._shapes import axes_on, local_and_layout, own_part, wrap_dim
 
-family = Family()
+family = Family(mesh=True)
 
 
 def _size(x: Tensor, dim: int) -> int:
@@ -56,12 +57,12 @@ def pick(input: Tensor, dim: int, index: Tensor) -> Tensor:
     if not (input.ndim and index.ndim and index.numel()):
         return _locally(torch.gather)(input, dim, index)
     input = _cropped(input, index, dim)
-    if not is_split_on(input, [dim]):
+    if not (owners := axes_on(layout_of(input), [dim])):
         return _locally(torch.gather)(input, dim, index)
-    local, _, split = unpack(input)
-    held, position = split.locate(full_tensor(index))
-    found = never_empty(local, dim).gather(dim, position)
-    return from_owners(found, held, split.group)
+    local, layout = local_and_layout(input)
+    target = beside(layout, dim, index.shape)
+    held, position = own_part(layout, dim).locate(to_local(index, target))
+    return from_owners(never_empty(local, dim).gather(dim, position), held, owners, target)
 
 
 @family.serves("gather")
@@ -69,7 +70,7 @@ def _gather(op: Op, input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool
     if sparse_grad:
         return NotImplemented
     dim = wrap_dim(dim, input.ndim)
-    check_index(index, dim, _size(input, dim), first_layout(input, index).group, RuntimeError)
+    check_index(index, dim, _size(input, dim), groups_of(input, index), RuntimeError)
     return pick(input, dim, index)
 
 
@@ -81,7 +82,7 @@ def _take_along_dim(op: Op, input: Tensor, indices: Tensor, dim: int | None = No
         return NotImplemented
     dim = wrap_dim(dim, input.ndim)
     size = input.shape[dim]
-    check_index(indices, dim, size, first_layout(input, indices).group, RuntimeError, negative=True)
+    check_index(indices, dim, size, groups_of(input, indices), RuntimeError, negative=True)
     pairs = enumerate(zip(input.shape, indices.shape, strict=True))
     shape = [-1 if d == dim else torch.broadcast_shapes((m,), (n,))[0] for d, (m, n) in pairs]
     return pick(input.expand(shape), dim, (indices % max(size, 1)).expand(shape))
@@ -90,8 +91,7 @@ def _take_along_dim(op: Op, input: Tensor, indices: Tensor, dim: int | None = No
 @family.serves("put[_]")
 def _put(op: Op, input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     write = torch.index_add if accumulate else torch.index_copy
-    group = first_layout(input, index, source).group
-    check_index(index, 0, input.numel(), group, IndexError, negative=True)
+    check_index(index, 0, input.numel(), groups_of(input, index, source), IndexError, negative=True)
     result = write(input.flatten(), 0, index.flatten() % max(input.numel(), 1), source.flatten())
     result = result.reshape(input.shape)
     return input.copy_(result) if is_in_place(op) else result.clone()
@@ -99,27 +99,29 @@ def _put(op: Op, input: Tensor, index: Tensor, source: Tensor, accumulate: bool 
 
 @family.serves("scatter[_] scatter_add[_] scatter_reduce[_]")
 def _scatter(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    dim, group = wrap_dim(dim, input.ndim), first_layout(input, index, args, kwargs).group
-    check_index(index, dim, _size(input, dim), group, RuntimeError)
+    dim = wrap_dim(dim, input.ndim)
+    check_index(index, dim, _size(input, dim), groups_of(input, index, args, kwargs), RuntimeError)
     if not (input.ndim and index.ndim and index.numel()):
         return _locally(op)(input, dim, index, *args, **kwargs)
     args, kwargs = rules.map_tensors(lambda x: _cropped(x, index) if x.ndim else x, (args, kwargs))
     _cropped(input.new_empty(()).expand(input.shape), index, dim)  # checks that the index fits
-    if not is_split_on(input, [dim]):
+    if not (owners := axes_on(layout_of(input), [dim])):
         return _locally(op)(input, dim, index, *args, **kwargs)
-    local, _, split = unpack(input)
-    held, position = split.locate(full_tensor(index))
+    local, layout = local_and_layout(input)
+    size, target = local.shape[dim], beside(layout, dim, index.shape)
+    held, position = own_part(layout, dim).locate(to_local(index, target))
 
     def mine(src: Tensor) -> Tensor:
-        src = replicated(src, group)
+        if not src.ndim:
+            return replicated(src, layout.groups)
         # The extra slice must stay finite, or its zero gradient would turn into NaN.
-        return src.masked_fill(~held, 1) if src.ndim else src
+        return to_local(src, target, sum_gradient_over=owners).masked_fill(~held, 1)
 
     args, kwargs = rules.map_tensors(mine, (args, kwargs))
     # The places that other ranks own go to an extra slice, which is then dropped.
-    position = position.masked_fill(~held, split.local_size)
+    position = position.masked_fill(~held, size)
     local = op(with_extra_slice(local, dim), dim, position, *args, **kwargs)
-    result = from_layout(local.narrow(dim, 0, split.local_size).clone(), sharded_layout(input))
+    result = from_layout(local.narrow(dim, 0, size).clone(), layout)
     return delivered(op, input, result)
 
 
@@ -129,29 +131,30 @@ def _index_write(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **k
     size = _size(input, dim)
     if index.ndim > 1:
         raise IndexError(f"{op.__name__}(): the index must be a vector, not {list(index.shape)}")
-    group = first_layout(input, index, args, kwargs).group
-    check_index(index, dim, size, group, IndexError, negative=fills)
+    check_index(index, dim, size, groups_of(input, index, args, kwargs), IndexError, negative=fills)
     index = full_tensor(index)
-    if not is_split_on(input, [dim]):
+    if not (owners := axes_on(layout_of(input), [dim])):
         return _locally(op)(input, dim, index, *args, **kwargs)
-    local, _, split = unpack(input)
-    held, position = split.locate(index.flatten() % max(size, 1))
+    local, layout = local_and_layout(input)
+    held, position = own_part(layout, dim).locate(index.flatten() % max(size, 1))
     (chosen,) = held.nonzero(as_tuple=True)
 
     def mine(source: Tensor) -> Tensor:
-        source = replicated(source, group)
         if fills:
-            return source
-        if _size(source, dim) != index.numel():
+            return replicated(source, layout.groups)
+        source = torch.atleast_1d(source)
+        shape = [index.numel() if d == dim else n for d, n in enumerate(input.shape)]
+        if list(source.shape) != shape:
             raise RuntimeError(
-                f"{op.__name__}(): there are {index.numel()} indices, but the source has the shape "
-                f"{list(source.shape)}"
+                f"{op.__name__}(): there are {index.numel()} indices, so the source must have the "
+                f"shape {shape}, not {list(source.shape)}"
             )
-        return torch.atleast_1d(source).index_select(dim, chosen)
+        source = to_local(source, beside(layout, dim, shape), sum_gradient_over=owners)
+        return source.index_select(dim, chosen)
 
     args, kwargs = rules.map_tensors(mine, (args, kwargs))
     local = op(local, dim, position[chosen], *args, **kwargs)
-    return input if is_in_place(op) else from_layout(local, sharded_layout(input))
+    return input if is_in_place(op) else from_layout(local, layout)
 
 
 @family.serves("diagonal_scatter select_scatter slice_scatter")
@@ -181,8 +184,7 @@ def _one_hot(op: Op, input: Tensor, num_classes: int = -1) -> Any:
         return NotImplemented
     num_classes = int(input.max()) + 1 if num_classes == -1 else num_classes
     message = f"Class values must be from 0 to {num_classes - 1}, but one is {{}}"
-    group = sharded_layout(input).group
-    check_range("one_hot", input, 0, num_classes - 1, group, RuntimeError, message)
+    check_range("one_hot", input, 0, num_classes - 1, groups_of(input), RuntimeError, message)
     return _one_hot_locally(input, num_classes)
 
 
