@@ -101,7 +101,7 @@ def _serve_sharded(call: Call) -> Any:
         with as_local():  # the tensors that autograd saved still have their class
             return func(*args, **kwargs)
     if route.takes_lists and rewrites.has_mixed_list(args):
-        return rewrites.one_at_a_time(func, args, kwargs)
+        return rewrites.one_kind_at_a_time(func, args, kwargs)
     if len(types) > 1:
         if not _KNOWN.issuperset(types):
             return rewrites.with_whole_tensors(func, types, args, kwargs)

@@ -1,5 +1,6 @@
 """Calls that dispatch makes again in another form, so that no implementation has to serve them."""
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -128,25 +129,41 @@ def without_out(out: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def has_mixed_list(args: Args) -> bool:
-    """Whether the first list holds tensors of more than one group or subclass."""
+    """Whether the first list holds several subclasses, or groups that may not make one mesh.
+
+    They do make one if a single tensor has them all.
+    """
     tensors = args[0] if args and isinstance(args[0], list | tuple) else ()
-    return len({owning_groups(x) or type(x) for x in tensors} - {Tensor, nn.Parameter}) > 1
+    if len(kinds := set(map(_kind, tensors)) - {Tensor}) < 2:
+        return False
+    if not all(isinstance(kind, tuple) for kind in kinds):
+        return True
+    return len(set().union(*kinds)) > max(map(len, kinds))
 
 
-def one_at_a_time(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Call a foreach or fused op on each entry of its lists alone, and join the results.
+def one_kind_at_a_time(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Call a foreach or fused op once for each kind of entry in its lists, and join the results.
 
     Torch puts all of a model's gradients in one list, even those of different process groups.
     """
+    places: dict[Any, list[int]] = {}
+    for at, x in enumerate(args[0]):
+        places.setdefault(_kind(x), []).append(at)
 
-    def entry(value: Any, index: int) -> Any:
-        whole_list = isinstance(value, list | tuple) and len(value) == len(args[0])
-        return [value[index]] if whole_list else value
+    def call(some: list[int]) -> Any:
+        def entries(value: Any) -> Any:
+            whole_list = isinstance(value, list | tuple) and len(value) == len(args[0])
+            return [value[at] for at in some] if whole_list else value
 
-    results = [
-        func(*(entry(x, i) for x in args), **{name: entry(x, i) for name, x in kwargs.items()})
-        for i in range(len(args[0]))
-    ]
+        return func(*map(entries, args), **{name: entries(x) for name, x in kwargs.items()})
+
+    results = list(map(call, places.values()))
     if func.__name__.endswith("_"):
         return results[0] and args[0]  # the op returns either None or its first list
-    return tuple(result for (result,) in results)
+    by_place = dict(zip(chain(*places.values()), chain(*results), strict=True))
+    return tuple(by_place[at] for at in range(len(args[0])))
+
+
+def _kind(x: Any) -> Any:
+    """The axes of one of our tensors, or else the class."""
+    return owning_groups(x) or (Tensor if type(x) is nn.Parameter else type(x))

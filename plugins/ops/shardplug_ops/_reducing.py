@@ -1,14 +1,17 @@
-"""What reductions over the split dim share."""
+"""What reductions over a split dim share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardplug import Split, full_tensor, layout_of, rules
-from shardplug_ops._local import never_empty, pack, unpack
-from shardplug_ops._shapes import split_of, split_once
+from shardplug import Layout, Split, from_layout, full_tensor, layout_of, rules, to_local
+from shardplug_ops._labels import is_split_on
+from shardplug_ops._local import never_empty, pack
+from shardplug_ops._shapes import sharded_layout, split_once
+
+_Reduce = Callable[[Tensor], Tensor]
 
 
 def reduced_locally(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -21,31 +24,68 @@ def crosses_ranks(x: Tensor, dims: list[int]) -> bool:
     layout = layout_of(x)
     if layout is None or not x.numel() or not x.ndim:
         return False
-    return layout.dim is None or layout.dim in dims
+    return not layout.cuts or is_split_on(x, dims)
 
 
 def split_within(x: Tensor, dims: list[int]) -> Tensor | None:
-    """Return `x` split on one dim if that is among `dims`. A grid is first cut on one dim."""
+    """Return `x` if it is split on one of `dims`. A grid is first cut on one dim."""
     if crosses_ranks(x, dims) and crosses_ranks(x := split_once(x), dims):
         return x
     return None
 
 
-def by_rank(x: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
-    """Each rank's `reduce(local tensor)`, which keeps dims, joined along the split dim.
+def by_rank(x: Tensor, dims: list[int], reduce: _Reduce, combine: _Reduce | None = None) -> Tensor:
+    """Reduce each local tensor, and `combine` the ranks' results. Both keep `dims`.
 
-    Ranks that hold nothing run it too, so that all build the same graph. They run it on ones,
-    where a norm has finite second gradients.
+    `combine` is by default `reduce` again. It runs once for each axis that cuts one of `dims`.
     """
-    local, dim, split = unpack(x)
-    return joined(x, reduce(never_empty(local, dim, 1)), [min(n, 1) for n in split.sizes])
+    part = reduce(filled(x))
+    for dim, split in lines(x, dims):
+        part = (combine or reduce)(never_empty(joined(part, dim, split), dim, 1))
+    return with_other_cuts(part, x, dims)
 
 
-def joined(x: Tensor, part: Tensor, sizes: list[int]) -> Tensor:
-    """Gather the first `sizes[rank]` slices of each rank's part, along the split dim of `x`."""
-    dim, split = split_of(x)
-    parts = Split(zip(sizes, range(len(sizes)), strict=True), split.group)
+def filled(x: Tensor) -> Tensor:
+    """The local tensor, with a slice of ones along each dim of which this rank holds nothing.
+
+    So all ranks build the same graph. On ones, a norm has finite second gradients.
+    """
+    layout = sharded_layout(x)
+    local = to_local(x, layout)
+    for dim, _ in layout.cuts:
+        local = never_empty(local, dim, 1)
+    return local
+
+
+def lines(x: Tensor, dims: list[int]) -> Iterator[tuple[int, Split]]:
+    """For each axis that cuts one of `dims`: that dim, and what each rank of the axis holds of it.
+
+    A rank is taken to hold all that the earlier axes have brought together.
+    """
+    layout: Any = sharded_layout(x)
+    for dim, split in layout.cuts:
+        if dim in dims:
+            yield layout.line(split.group).cuts[0]
+            layout = layout.without(split.group)
+
+
+def joined(part: Tensor, dim: int, split: Split, most: int = 1) -> Tensor:
+    """Gather the first slices of each rank's part: as many as `split` gives it, up to `most`."""
+    parts = Split([(min(size, most), rank) for rank, size in enumerate(split.sizes)], split.group)
     return full_tensor(pack(part.narrow(dim, 0, parts.local_size), dim, parts))
+
+
+def with_other_cuts(part: Tensor, x: Tensor, dims: list[int]) -> Tensor:
+    """Turn this rank's part of a reduction of `x` into the result, which is whole along `dims`."""
+    cuts = [cut for cut in sharded_layout(x).cuts if cut[0] not in dims]
+    if not cuts:
+        return part
+    shape = [part.shape[dim] if dim in dims else size for dim, size in enumerate(x.shape)]
+    layout = Layout.from_cuts(shape, cuts)
+    assert layout
+    if part.shape != layout.local_shape:  # it was `filled`
+        part = part[tuple(map(slice, layout.local_shape))].clone()
+    return from_layout(part, layout)
 
 
 def result_dtype(op: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> torch.dtype:

@@ -15,7 +15,7 @@ from shardplug_ops._family import Family, Op, is_autocast
 from shardplug_ops._local import viewed
 from shardplug_ops._shapes import wrap_dim
 
-family = Family()
+family = Family(mesh=True)
 family.rule(rules.einsum, "mm", "ik,kj->ij")
 family.rule(rules.einsum, "bmm", "bik,bkj->bij")
 family.rule(rules.einsum, "mv", "ik,k->i")
@@ -225,6 +225,6 @@ def _widest_if_integer(dtype: torch.dtype) -> torch.dtype:
 
 
 family.serves("tensordot", lambda op: rules.labelled(op, _tensordot))(_in_one_dtype)
-family.serves("einsum", lambda op: rules.labelled(op, _einsum, otherwise=_einsum_as_view))(
-    _in_one_dtype
-)
+family.serves(
+    "einsum", lambda op: rules.labelled(op, _einsum, otherwise=_einsum_as_view, mesh=True)
+)(_in_one_dtype)

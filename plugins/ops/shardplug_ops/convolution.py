@@ -14,7 +14,7 @@ from shardplug_ops._family import Family, Op, is_autocast
 from shardplug_ops._labels import apart_from, if_channels_last, is_split_on, leading, present
 from shardplug_ops._local import unviewed
 
-family = Family()
+family = Family(mesh=True)
 
 
 def _is_transposed(op: Op) -> bool:
@@ -120,6 +120,7 @@ def _across_channels(input: Tensor, *args: Any, **kwargs: Any) -> Dims:
 @family.describes(
     "F.local_response_norm",
     otherwise=lambda input, *args, **kwargs: NotImplemented if input.numel() else input,
+    mesh=True,
 )
 def _response(input: Tensor, *args: Any, **kwargs: Any) -> Dims | None:
     """Torch returns an empty input as it is."""

@@ -16,17 +16,30 @@ from shardplug import (
     PartialTensor,
     Split,
     checksum,
+    collectives,
+    from_layout,
     full_tensor,
+    groups_of,
     layout_of,
     replicated,
     rules,
+    to_local,
 )
 from shardplug_ops._checks import check_range
 from shardplug_ops._family import Family, Op
+from shardplug_ops._labels import present
 from shardplug_ops._local import never_empty, pack, unpack
-from shardplug_ops._shapes import even_layout, first_layout, moved_to, split_of, split_once
+from shardplug_ops._shapes import (
+    axes_on,
+    even_layout,
+    moved_to,
+    own_part,
+    sharded_layout,
+    split_of,
+    split_once,
+)
 
-family = Family()
+family = Family(mesh=True)
 
 
 def _check_look_up(
@@ -42,7 +55,7 @@ def _check_look_up(
     if padding_idx is not None and not -rows <= padding_idx < rows:
         raise AssertionError(f"padding_idx {padding_idx} must be within the {rows} rows")
     message = f"{name}: index {{}} is out of range for the size {rows}"
-    check_range(name, ids, 0, rows - 1, first_layout(weight, ids, more).group, IndexError, message)
+    check_range(name, ids, 0, rows - 1, groups_of(weight, ids, more), IndexError, message)
     return None if padding_idx is None else padding_idx % rows
 
 
@@ -69,11 +82,12 @@ def _by_columns(weight: Tensor, look_up: Op) -> Tensor:
     return pack(out if split.local_size else out[..., :0].clone(), -1, split)
 
 
-def _split_like_ids(out: Tensor, ids: Layout | None) -> Tensor:
-    """Give each rank the rows of its own ids, rather than all rows."""
-    if ids and ids.split and ids.dim is not None and ids.dim < out.ndim - 1:
-        return moved_to(out, Layout(out.shape, ids.dim, ids.split))
-    return out
+def _split_like_ids(out: Tensor, ids: Layout | None, axes: list[Group]) -> Tensor:
+    """Over `axes`, give each rank the rows of its own ids, rather than all rows."""
+    cuts = [cut for cut in (ids.cuts if ids else ()) if cut[1].group in axes]
+    if (added := Layout.from_cuts(out.shape, cuts)) is None:
+        return out
+    return moved_to(out, own.joined(added) if (own := layout_of(out)) else added)
 
 
 @family.serves("F.embedding")
@@ -95,19 +109,42 @@ def _embedding(
         return _embed_own_ids(
             full_tensor(input) if scale_grad_by_freq else input, weight, **options
         )
-    ids, weight = full_tensor(input), split_once(weight)
-    dim, split = split_of(weight)
-    if dim == 1:
-        return _by_columns(weight, lambda table: op(ids, table, **options))
-    held, rows = split.locate(ids.flatten())
-    options["padding_idx"] = _own_row(split, padding_idx)
-    table, rows = weight.local_tensor(), rows[held]
-    # With no ids, the kernel has no second gradient.
-    found = op(rows, table, **options) if len(rows) else table[:0]
-    # Adding -0.0 changes nothing, not even the sign of a zero.
-    term = found.new_full((ids.numel(), found.shape[1]), -0.0).index_put((held,), found)
-    total = PartialTensor.from_local(term.view(*ids.shape, found.shape[1]), split.group)
-    return _split_like_ids(total, layout_of(input))
+    weight = split_once(weight)
+    batch, layout = _meeting(None if scale_grad_by_freq else layout_of(input), weight)
+    ids = to_local(input, batch)
+    table = to_local(weight, layout, sum_gradient_over=batch.groups if batch else ())
+    columns, table = table.shape[1], never_empty(table, 1)
+
+    def look_up(rows: Tensor) -> Tensor:
+        # With no ids, the kernel has no second gradient.
+        return op(rows, table, **options) if rows.numel() else table[rows]
+
+    if layout and (owners := axes_on(layout, [0])):
+        held, rows = (split := own_part(layout, 0)).locate(ids)
+        options["padding_idx"] = _own_row(split, padding_idx)
+        found = look_up(rows[held])
+        # Adding -0.0 changes nothing, not even the sign of a zero.
+        out = found.new_full((*ids.shape, table.shape[1]), -0.0).index_put((held,), found)
+    else:
+        owners, out = [], look_up(ids)
+    out = out if columns else out[..., :0].clone()
+    cuts = [(input.ndim, split) for dim, split in (layout.cuts if layout else ()) if dim == 1]
+    own = Layout.from_cuts((*input.shape, weight.shape[1]), [*(batch.cuts if batch else ()), *cuts])
+    if not owners:
+        return from_layout(out, own) if own else out
+    return _split_like_ids(PartialTensor.from_local(out, owners, own), layout_of(input), owners)
+
+
+def _meeting(ids: Layout | None, weight: Tensor) -> tuple[Layout | None, Layout | None]:
+    """The layouts in which the ids and the table meet, which have no axis in common.
+
+    The ids are gathered over an axis that cuts both, unless the table is cut only to be stored.
+    """
+    layout = sharded_layout(weight)
+    if ids is None or not ids.cuts:
+        return None, layout
+    table = layout.without(*(g for g in ids.groups if layout.roles.get(g) == "storage"))
+    return ids.without(*(table.groups if table else ())), table
 
 
 def _own_row(split: Split, row: int | None) -> int | None:
@@ -116,11 +153,21 @@ def _own_row(split: Split, row: int | None) -> int | None:
     return split.local_position(row)
 
 
-def _bags_by_batch(ids: Tensor, weight: Tensor, per_sample_weights: Any, **_: Any) -> rules.Dims:
-    return rules.Dims({ids: "b", per_sample_weights: "b"}, "b", pad=True)
+def _bags_dims(
+    ids: Tensor, weight: Tensor, offsets: Any = None, *, per_sample_weights: Any, **options: Any
+) -> rules.Dims:
+    batch = ["bag" if _has_own_bags(ids, offsets, options) else None]
+    table = ["row", "column"] if layout_of(weight) else []
+    inputs = present((ids, batch), (per_sample_weights, batch), (weight, table))
+    return rules.Dims(inputs, [*batch, *table[1:]], coupled=table[:1], pad=True)
 
 
-_pool_own_bags = rules.lift(F.embedding_bag, _bags_by_batch)
+def _has_own_bags(ids: Tensor, offsets: Any, options: dict[str, Any]) -> bool:
+    """Whether each row of the ids can be pooled without the others."""
+    return ids.ndim == 2 and offsets is None and not options["scale_grad_by_freq"]
+
+
+_pool_own_bags = rules.lift(F.embedding_bag, _bags_dims)
 
 
 @family.serves("F.embedding_bag")
@@ -146,16 +193,20 @@ def _embedding_bag(
         "scale_grad_by_freq": scale_grad_by_freq,
         "padding_idx": padding_idx,
     }
-    if layout_of(weight) is None and input.ndim == 2 and offsets is None and not scale_grad_by_freq:
+    if layout_of(weight) is None and _has_own_bags(input, offsets, options):
         _renorm(weight, input, max_norm, norm_type)
         return _pool_own_bags(input, weight, per_sample_weights=per_sample_weights, **options)
-    ids, offsets, scales = rules.map_tensors(full_tensor, (input, offsets, per_sample_weights))
+    ids, offsets, scales = input, rules.map_tensors(full_tensor, offsets), per_sample_weights
     options["include_last_offset"] = include_last_offset
     if (layout := layout_of(weight)) is None:
+        ids, scales = rules.map_tensors(full_tensor, (ids, scales))
         return op(ids, weight, offsets, max_norm, norm_type, per_sample_weights=scales, **options)
-    group = layout.group
-    _check_bags(ids, weight, offsets, scales, {**options, "sparse": sparse}, group)
+    group, *others = axes = groups_of(ids, weight, scales)
+    _check_bags(ids, weight, offsets, scales, {**options, "sparse": sparse}, axes)
     _renorm(weight, ids, max_norm, norm_type)
+    if others:
+        return _pool_own_bags(ids, weight, offsets, per_sample_weights=scales, **options)
+    ids = full_tensor(ids)
     scales = None if scales is None else replicated(scales, group)
     if scale_grad_by_freq and layout.dim != 1:  # the kernel must see all the ids to count them
         weight = moved_to(weight, even_layout(weight.shape, 1, group))
@@ -169,13 +220,14 @@ def _embedding_bag(
     else:
         edges = offsets if include_last_offset else F.pad(offsets, (0, 1), value=len(ids))
     total = _pool_rows(weight, ids.flatten(), edges.long(), scales, mode, padding_idx)
-    return _split_like_ids(total, layout_of(input) if input.ndim == 2 else None)
+    bags = layout_of(input) if input.ndim == 2 else None
+    return _split_like_ids(total, bags, axes_on(bags, [0]))
 
 
 def _check_bags(
-    ids: Tensor, weight: Tensor, offsets: Any, scales: Any, options: dict[str, Any], group: Group
+    ids: Tensor, weight: Tensor, offsets: Any, scales: Any, options: dict[str, Any], axes: Any
 ) -> None:
-    with group.agreeing("embedding_bag") as facts:
+    with collectives.agreeing(axes, "embedding_bag") as facts:
         if offsets is not None and offsets.ndim == 1 and len(offsets):
             facts["the offsets"] = checksum(offsets)
             if offsets[0] != 0 or offsets[-1] > ids.numel() or (offsets.diff() < 0).any():
@@ -185,10 +237,10 @@ def _check_bags(
         # The dense op, on a table of one element, judges the other arguments.
         table = torch.zeros(1, 1, dtype=weight.dtype, device=weight.device)
         options = {**options, "padding_idx": None}
-        with torch.no_grad():
-            F.embedding_bag(
-                torch.zeros_like(ids), table, offsets, per_sample_weights=scales, **options
-            )
+        ids, scales = rules.map_tensors(
+            lambda x: torch.zeros(x.shape, dtype=x.dtype, device=x.device), (ids, scales)
+        )
+        F.embedding_bag(ids, table, offsets, per_sample_weights=scales, **options)
 
 
 def _pool_rows(

@@ -5,19 +5,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import rules
+from shardplug import rules, to_local
 from shardplug_ops._family import Family, Op
-from shardplug_ops._local import never_empty, unpack
+from shardplug_ops._local import never_empty
 from shardplug_ops._reducing import (
     by_rank,
+    filled,
     finished,
     joined,
+    lines,
     reduced_locally,
     split_within,
+    with_other_cuts,
 )
-from shardplug_ops._shapes import split_of, wrap_dim, wrap_dims
+from shardplug_ops._shapes import sharded_layout, wrap_dim, wrap_dims
 
-family = Family()
+family = Family(mesh=True)
 
 
 class _Extreme(torch.autograd.Function):
@@ -28,7 +31,7 @@ class _Extreme(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, op: Op, dims: list[int], nan_ties: bool) -> Tensor:
-        best = op(by_rank(x, lambda local: op(local, dims, True)), dims, True)
+        best = by_rank(x, dims, lambda part: op(part, dims, True))
         ctx.save_for_backward(x, best)
         ctx.dims, ctx.nan_ties = dims, nan_ties
         return best
@@ -70,10 +73,9 @@ def _max(
     dim = wrap_dim(dim, input.ndim)
     if (x := split_within(input, [dim])) is None:
         return NotImplemented
-    local, _, _ = unpack(x)
-    values, indices = op(never_empty(local, dim), dim, True)
-    best = _best(op, x, values, _global_indices(x, indices))
-    return type(op(values, dim))([finished(part, [dim], keepdim) for part in best])
+    values, indices = found = op(filled(x), dim, True)
+    best = _best(op, x, [dim], values, _global_indices(x, dim, indices))
+    return type(found)([finished(part, [dim], keepdim) for part in best])
 
 
 @family.serves("argmax argmin", otherwise=reduced_locally)
@@ -85,31 +87,31 @@ def _argmax(op: Op, input: Tensor, dim: int | None = None, keepdim: bool = False
     if dim is not None:
         return extreme(x, dim, keepdim).indices
     # Over all dims: this rank's winner, with its flat index in the whole tensor.
-    local, dim, split = unpack(x)
-    local = never_empty(local, dim)
+    local = filled(x)
     value, flat = extreme(local.flatten(), 0)
-    inner = local.shape[dim + 1 :].numel()
-    outer, row = flat // inner // local.shape[dim], flat // inner % local.shape[dim]
-    index = (outer * split.length + _global_indices(x, row)) * inner + flat % inner
+    index, stride = torch.zeros_like(flat), 1
+    for d in reversed(dims):
+        index += _global_indices(x, d, flat % local.shape[d]) * stride
+        flat, stride = flat // local.shape[d], stride * x.shape[d]
     ones = (1,) * x.ndim
-    return finished(_best(extreme, x, value.view(ones), index.view(ones))[1], dims, keepdim)
+    return finished(_best(extreme, x, dims, value.view(ones), index.view(ones))[1], dims, keepdim)
 
 
-def _global_indices(x: Tensor, indices: Tensor) -> Tensor:
-    """Indices into the local tensor's split dim, as indices into the whole."""
-    split = split_of(x)[1]
-    if len(split.spans) == 1:  # a table of positions would be as long as a vocabulary
-        return indices + split.spans[0][0]
-    return never_empty(split.positions(indices.device), 0)[indices]
+def _global_indices(x: Tensor, dim: int, indices: Tensor) -> Tensor:
+    """Indices into a dim of the local tensor, as indices into the whole."""
+    layout = sharded_layout(x)
+    if len(spans := layout.spans(dim)) == 1:  # a table of positions could be a vocabulary long
+        return indices + spans[0][0]
+    return never_empty(layout.positions(dim, indices.device), 0)[indices]
 
 
-def _best(op: Op, x: Tensor, values: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+def _best(op: Op, x: Tensor, dims: list[int], values: Tensor, indices: Tensor) -> list[Tensor]:
     """The best of the ranks' candidates. Of equal ones the first wins, as in dense torch."""
-    dim, split = split_of(x)
-    sizes = [min(size, 1) for size in split.sizes]
-    indices, order = joined(x, indices, sizes).sort(dim)
-    best, at = op(joined(x, values, sizes).gather(dim, order), dim, True)
-    return best, indices.gather(dim, at)
+    for dim, split in lines(x, dims):
+        indices, order = never_empty(joined(indices, dim, split), dim).sort(dim)
+        values, at = op(never_empty(joined(values, dim, split), dim).gather(dim, order), dim, True)
+        indices = indices.gather(dim, at)
+    return [with_other_cuts(part, x, dims) for part in (values, indices)]
 
 
 @family.serves("topk", otherwise=rules.along)
@@ -121,10 +123,11 @@ def _topk(
         return NotImplemented
     if not 0 <= k <= x.shape[dim]:
         raise RuntimeError(f"selected index k out of range: {k} of {x.shape[dim]}")
-    local, _, split = unpack(x)
-    sizes = [min(size, k) for size in split.sizes]
-    values, indices = op(local, min(k, local.shape[dim]), dim, largest)
-    best, at = op(joined(x, values, sizes), k, dim, largest, sorted)
-    return torch.return_types.topk(
-        (best, joined(x, _global_indices(x, indices), sizes).gather(dim, at))
-    )
+    local = to_local(x, sharded_layout(x))
+    values, at = op(local, min(k, local.shape[dim]), dim, largest)
+    indices = _global_indices(x, dim, at)
+    for _, split in lines(x, [dim]):
+        values, at = op(joined(values, dim, split, k), min(k, split.length), dim, largest, sorted)
+        indices = joined(indices, dim, split, k).gather(dim, at)
+    values, indices = (with_other_cuts(part, x, [dim]) for part in (values, indices))
+    return torch.return_types.topk((values, indices))

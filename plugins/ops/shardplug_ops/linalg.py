@@ -6,15 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import full_tensor, op_name, rules
+from shardplug import collectives, full_tensor, groups_of, op_name, rules
 from shardplug.rules import Dims
 from shardplug_ops._checks import fallible
 from shardplug_ops._family import Family, Op
 from shardplug_ops._labels import leading
 from shardplug_ops._local import unviewed
-from shardplug_ops._shapes import first_layout
 
-family = Family()
+family = Family(mesh=True)
 
 # The number is how many dims each tensor operand needs whole.
 family.rule(rules.batched, "linalg.vander", 1)
@@ -158,7 +157,7 @@ def _lstsq(op: Op, A: Tensor, B: Tensor, rcond: Any = None, *, driver: str | Non
     vectors = B.ndim < A.ndim
     driver = (driver or ("gelsy" if A.device.type == "cpu" else "gels")).lower()
     B = B.unsqueeze(-1) if vectors else B
-    with first_layout(A, B).group.agreeing(op_name(op)):
+    with collectives.agreeing(groups_of(A, B), op_name(op)):
         found = _lstsq_matrices(A, B, rcond=rcond, driver=driver)
     solution, residuals, *rest = found
     if not residuals.requires_grad:  # a placeholder

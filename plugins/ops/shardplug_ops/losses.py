@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from shardplug import Group, full_tensor, rules
+from shardplug import full_tensor, groups_of, rules
 from shardplug.rules import Dims
-from shardplug_ops._checks import check_range
+from shardplug_ops._checks import Axes, check_range
 from shardplug_ops._family import Family, Op
 from shardplug_ops._labels import each_element
 from shardplug_ops._local import viewed
-from shardplug_ops._shapes import first_layout
 from shardplug_ops.scattering import pick
 
-family = Family()
+family = Family(mesh=True)
 # These Python functions check global shapes and handle deprecated arguments, and then call the
 # kernels below.
 family.rule(
@@ -68,7 +67,7 @@ def _unreduced(op: Op) -> Op:
     return rules.lift(op, describe)
 
 
-def _check_values(name: str, input: Tensor, target: Tensor, group: Group) -> None:
+def _check_values(name: str, input: Tensor, target: Tensor, axes: Axes) -> None:
     """Raise on every rank for the bad values that the kernel would find on only one."""
     bounds = []
     if name == "binary_cross_entropy":
@@ -82,7 +81,7 @@ def _check_values(name: str, input: Tensor, target: Tensor, group: Group) -> Non
         bounds = [("target", target, -(name == "multilabel_margin_loss"), classes - 1)]
     for what, x, low, high in bounds:
         message = f"{name}: elements of {what} should be between {low} and {high}, but one is {{}}"
-        check_range(name, x, low, high, group, RuntimeError, message)
+        check_range(name, x, low, high, axes, RuntimeError, message)
 
 
 @family.serves(" ".join(_KERNELS))
@@ -90,7 +89,7 @@ def _loss(op: Op, *args: Any, **kwargs: Any) -> Any:
     at, _ = _BY_NAME[op.__name__]
     if len(args) <= at:
         return NotImplemented
-    _check_values(op.__name__, args[0], args[1], first_layout(args, kwargs).group)
+    _check_values(op.__name__, args[0], args[1], groups_of(args, kwargs))
     return _reduced(_unreduced(op)(*args[:at], _NONE, *args[at + 1 :], **kwargs), args[at])
 
 
@@ -102,7 +101,7 @@ _weights_of = rules.lift(_looked_up, each_element)
 
 
 def _class_targets(
-    input: Tensor, target: Tensor, ignore_index: int, group: Group
+    input: Tensor, target: Tensor, ignore_index: int, axes: Axes
 ) -> tuple[Tensor, Tensor]:
     """Check the targets. Return them with class 0 in place of ignored ones, and a mask of those."""
     if input.ndim == 1 and target.shape == (1,):
@@ -119,7 +118,7 @@ def _class_targets(
     ignored = target.long() == ignore_index
     target = target.long().masked_fill(ignored, 0)
     last = input.shape[input.ndim > 1] - 1
-    check_range("the loss", target, 0, last, group, IndexError, "Target {} is out of bounds.")
+    check_range("the loss", target, 0, last, axes, IndexError, "Target {} is out of bounds.")
     return target, ignored
 
 
@@ -152,8 +151,8 @@ def _classify(
         *(reduction, ignore_index, smoothing)[: 2 + from_logits],
     )
     if not soft:
-        group = first_layout(input, target, weight).group
-        target, ignored = _class_targets(input, target, ignore_index, group)
+        axes = groups_of(input, target, weight)
+        target, ignored = _class_targets(input, target, ignore_index, axes)
     scores = input.to(torch.promote_types(model.dtype, torch.float32))
     scores = scores.log_softmax(dim) if from_logits else scores
 
@@ -224,7 +223,7 @@ def _ctc_loss(
 ) -> Any:
     if log_probs.ndim != 3:
         return NotImplemented
-    group = first_layout(log_probs, targets, input_lengths, target_lengths).group
+    axes = groups_of(log_probs, targets, input_lengths, target_lengths)
     frames, lengths = (
         full_tensor(x) if isinstance(x, Tensor) else torch.tensor(x, device="cpu")
         for x in (input_lengths, target_lengths)
@@ -233,7 +232,7 @@ def _ctc_loss(
         targets = pad_sequence(list(full_tensor(targets).split(lengths.tolist())), batch_first=True)
     for name, x, most in ("input", frames, len(log_probs)), ("target", lengths, targets.shape[1]):
         message = f"Expected {name}_lengths to be from 0 to {most}, but one is {{}}"
-        check_range("ctc_loss", x, 0, most, group, RuntimeError, message)
+        check_range("ctc_loss", x, 0, most, axes, RuntimeError, message)
     losses = _ctc_by_sample(log_probs, targets, frames, lengths, blank, _NONE, zero_infinity)
     if reduction == _MEAN:
         losses = losses / lengths.clamp(min=1).to(losses.device)

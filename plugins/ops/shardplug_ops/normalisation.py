@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import full_tensor, layout_of, rules
+from shardplug import full_tensor, rules
 from shardplug.rules import Dims
 from shardplug_ops._family import Family, Op
 from shardplug_ops._labels import apart_from, if_channels_last, is_split_on, leading, present
 from shardplug_ops._local import unviewed, viewed
-from shardplug_ops._reducing import widened
+from shardplug_ops._reducing import crosses_ranks, widened
 
-family = Family()
+family = Family(mesh=True)
 # These check their arguments against the global shape, and then call the ops below.
 family.rule(
     rules.composite, "F.batch_norm F.group_norm F.instance_norm F.layer_norm F.normalize F.rms_norm"
@@ -136,7 +136,7 @@ _native_group_norm_locally = rules.lift(_group_kernel, _by_sample)
 
 def _spans_ranks(input: Tensor) -> bool:
     """Whether a sample is spread over ranks."""
-    return bool(layout_of(input) and not is_split_on(input, [0]) and input.numel())
+    return crosses_ranks(input, list(range(1, input.ndim)))
 
 
 def _grouped(input: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> tuple[Any, ...]:

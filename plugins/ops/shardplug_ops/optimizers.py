@@ -9,10 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import Layout, from_layout, full_tensor, layout_of, replicated, rules, to_local
+from shardplug import (
+    Layout,
+    from_layout,
+    full_tensor,
+    groups_of,
+    layout_of,
+    replicated,
+    rules,
+    to_local,
+)
 from shardplug_ops._family import Family, Op
 
-family = Family()
+family = Family(mesh=True)
 
 _FOREACH = """
     abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1
@@ -70,12 +79,36 @@ def _by_element(op: Op, *args: Any, **kwargs: Any) -> Any:
 def _part(x: Tensor, layout: Layout | None) -> Tensor:
     if layout is None:
         return full_tensor(x)
-    return to_local(x, layout) if x.ndim else replicated(x, layout.group)
+    return to_local(x, layout) if x.ndim else replicated(x, layout.groups)
 
 
 @family.serves("_foreach_norm")
 def _norms(op: Op, input: Any, ord: float = 2, dtype: Any = None) -> tuple[Tensor, ...]:
-    return tuple(torch.linalg.vector_norm(x, ord, dtype=dtype) for x in input)
+    """One kernel call, and one collective for each axis, however long the list is."""
+    if not (ord > 0 and _are_simple(input, dtype)):
+        return tuple(torch.linalg.vector_norm(x, ord, dtype=dtype) for x in input)
+    layouts = list(map(layout_of, input))
+    wide = torch.promote_types(dtype or input[0].dtype, torch.float32)
+    parts = [to_local(x, layout) for x, layout in zip(input, layouts, strict=True)]
+    norms = torch.stack(op([x if x.numel() else x.new_zeros(1) for x in parts], ord, dtype=wide))
+    for group in groups_of(input):
+        cut = [at for at, layout in enumerate(layouts) if layout and group in layout.groups]
+        by_rank = group.all_gather(norms[cut]).view(group.size, len(cut))
+        norms[cut] = torch.linalg.vector_norm(by_rank, ord, 0)
+    return tuple(norm.to(dtype or input[0].dtype, copy=True) for norm in norms.unbind())
+
+
+def _are_simple(tensors: Any, dtype: Any) -> bool:
+    """Whether these are real tensors of one dtype and device, whose norms need no gradient."""
+    first, tracked = tensors[0], torch.is_grad_enabled()
+    if not first.is_floating_point() or dtype not in (None, first.dtype, torch.float64):
+        return False
+    return all(
+        (x.dtype, x.device) == (first.dtype, first.device)
+        and x.numel()
+        and not (tracked and x.requires_grad)
+        for x in tensors
+    )
 
 
 @family.serves("_foreach_max")
@@ -90,5 +123,6 @@ def _unscale(op: Op, input: Any, found_inf: Tensor, inv_scale: Tensor) -> Any:
     layouts = list(map(layout_of, input))
     op(list(map(_part, input, layouts)), found_inf, inv_scale)
     # Every rank must skip the step if any of them overflowed.
-    next(filter(None, layouts)).group.all_reduce(found_inf).clamp_(max=1)
+    for group in groups_of(input):
+        group.all_reduce(found_inf).clamp_(max=1)
     return None

@@ -21,7 +21,7 @@ from shardplug_ops._reducing import (
 )
 from shardplug_ops._shapes import split_once, wrap_dims
 
-family = Family()
+family = Family(mesh=True)
 family.rule(rules.composite, "norm F.softmax F.log_softmax F.softmin F.gumbel_softmax")
 
 
@@ -111,7 +111,7 @@ def _prod(
 
     if not crosses_ranks(x, dims):
         return op(x, dim, keepdim, dtype=dtype)
-    return finished(product(by_rank(x, product)), dims, keepdim, dtype)
+    return finished(by_rank(x, dims, product), dims, keepdim, dtype)
 
 
 @_across("all any")
@@ -121,7 +121,7 @@ def _logical(op: Op, input: Tensor, dim: Any = None, keepdim: bool = False) -> A
         return (input != 0).to(result_dtype(op, input))
     if (x := split_within(input, dims)) is None:
         return NotImplemented
-    return op(by_rank(x, lambda local: op(local, dims, True)), dims, keepdim)
+    return finished(by_rank(x, dims, lambda part: op(part, dims, True)), dims, keepdim)
 
 
 @family.serves("equal")
@@ -203,15 +203,15 @@ def _vector_norm(
     elif ord >= 2 and x.requires_grad and torch.is_grad_enabled():
         norm = _root_of_powers(x, ord, dims)
     else:
-        norms = by_rank(x, lambda local: op(local, ord, dims, True))
-        norm = norms.sum(dims, keepdim=True) if ord == 0 else op(norms, ord, dims, True)
+        add_counts = (lambda counts: counts.sum(dims, keepdim=True)) if ord == 0 else None
+        norm = by_rank(x, dims, lambda part: op(part, ord, dims, True), add_counts)
     return finished(norm, dims, keepdim, real)
 
 
 def _root_of_powers(x: Tensor, ord: float, dims: list[int]) -> Tensor:
     """Take one root of the total. A norm of the ranks' norms has no second gradient at 0."""
     powers = (x * x.conj()).real if ord == 2 else x.abs().pow(ord)
-    total = full_tensor(powers.sum(dims, keepdim=True))
+    total = powers.sum(dims, keepdim=True)
     zero = total == 0  # where torch takes the gradient to be zero
     total = total.masked_fill(zero, 1)
     scale = total.detach().nan_to_num(1, 1)  # or the root's derivatives could overflow

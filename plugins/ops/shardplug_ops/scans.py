@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import Split, from_layout, replicated, rules
+from shardplug import Layout, Split, from_layout, rules, to_local
 from shardplug_ops._family import Family, Op
-from shardplug_ops._local import cat_local, pack, unpack
+from shardplug_ops._local import cat_local
 from shardplug_ops._reducing import crosses_ranks, result_dtype, widened
-from shardplug_ops._shapes import sharded_layout, wrap_dim
+from shardplug_ops._shapes import axes_on, joint_runs, recut, sharded_layout, wrap_dim
 
-family = Family()
+family = Family(mesh=True)
 # On an empty tensor these ops give a constant gradient, so a rank with an empty shard would drop
 # out of a second backward pass.
 family.rule(rules.along, "cummax cummin", pad=True)
@@ -43,7 +43,7 @@ _MONOIDS: dict[Op, tuple[Op, float]] = {
 @family.serves("cumsum cumprod logcumsumexp", otherwise=rules.along)
 def _scan(op: Op, input: Tensor, dim: int, **options: Any) -> Any:
     dim = wrap_dim(dim, input.ndim)
-    if not crosses_ranks(input, [dim]) or sharded_layout(input).split is None:
+    if not crosses_ranks(input, [dim]) or not sharded_layout(input).cuts:
         return NotImplemented
     dtype = result_dtype(op, input, dim, **options)
     if input.is_complex() and not dtype.is_complex:
@@ -55,19 +55,31 @@ def _scan(op: Op, input: Tensor, dim: int, **options: Any) -> Any:
         # A run that starts with -inf gets NaN gradients, though dense does so only at the start.
         masked = x == -math.inf
         x = x.masked_fill(masked & ((~masked).cumsum(dim) > 0), -math.inf)
-    local, _, split = unpack(x)
-    sizes = [stop - start for start, stop in split.spans]
-    scanned = cat_local([_scanned(op, run, dim) for run in local.split(sizes or [0], dim)], dim)
+    layout = sharded_layout(x).bare
+    runs, lengths = _runs(layout, dim)
+    sizes = [size for start, stop in runs.spans(dim) for size in lengths[start:stop]]
+    parts = to_local(x, layout).split(sizes or [0], dim)
+    scanned = cat_local([_scanned(op, run, dim) for run in parts], dim)
     counts = torch.tensor(sizes, dtype=torch.int64, device=x.device)
 
     # Each run is then combined with the total of all runs before it.
-    runs = Split([(1, owner) for owner in split.owners], split.group)
-    totals = pack(scanned.index_select(dim, counts.cumsum(0) - 1), dim, runs)
+    totals = from_layout(scanned.index_select(dim, counts.cumsum(0) - 1), runs)
     combine, neutral = _MONOIDS[op]
-    through = _scanned(op, replicated(totals, split.group), dim)
+    axes = axes_on(layout, [dim])
+    through = _scanned(op, to_local(totals, runs.without(*axes), sum_gradient_over=axes), dim)
     before = torch.cat([torch.full_like(through.narrow(dim, 0, 1), neutral), through], dim)
-    carried = before.index_select(dim, runs.positions(x.device).repeat_interleave(counts))
-    return from_layout(combine(scanned, carried).to(dtype), sharded_layout(x).bare)
+    carried = before.index_select(dim, runs.positions(dim, x.device).repeat_interleave(counts))
+    return from_layout(combine(scanned, carried).to(dtype), layout)
+
+
+@rules.cached
+def _runs(layout: Layout, dim: int) -> tuple[Layout, list[int]]:
+    """A layout with one slice for each run of `dim` that no axis cuts, and the runs' lengths."""
+    runs, cuts = joint_runs(layout, dim), [cut for cut in layout.cuts if cut[0] != dim]
+    for at, group in enumerate(axes_on(layout, [dim])):
+        cuts.append((dim, Split([(1, owners[at]) for _, _, owners in runs], group)))
+    shape = [*layout.shape[:dim], len(runs), *layout.shape[dim + 1 :]]
+    return recut(layout, shape, cuts), [stop - start for start, stop, _ in runs]
 
 
 @family.serves("cumsum_ cumprod_")
