@@ -28,7 +28,8 @@ _TOOLS = {
         "debug": "CollectiveCount count_collectives picture trace verify",
         "interop": "from_dtensor from_torch_sharded to_dtensor to_torch_sharded",
         "modules": (
-            "auto_plan pre_load_state_dict_hook shard_module shard_parameter state_dict_hook"
+            "auto_plan keep_on_meta pre_load_state_dict_hook shard_module shard_parameter "
+            "state_dict_hook"
         ),
         "parallel": "parallelize",
     }.items()

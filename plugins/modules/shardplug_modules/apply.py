@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import shardplug
 from shardplug import Group, Layout, Sharder, ShardingPlan, ShardingSpec, layout_of, shard_tensor
-from shardplug_modules import aliases, checks, edits, local, meta, paths, special
+from shardplug_modules import aliases, axes, checks, edits, local, meta, paths, special
 from shardplug_modules.broadcast import broadcast_
 from shardplug_modules.edits import Editor
 from shardplug_modules.outputs import watch_output
@@ -32,10 +32,11 @@ def shard_parameter(
         paths.find_tensors(module, param_name, tensors)  # raises if there is no such tensor
         tensor = tensors[param_name]
         target = {param_name: tensor}
-        facts.update(checks.tensor_facts(target), src_rank=src_rank)
+        facts.update(checks.tensor_facts(target, group), src_rank=src_rank)
         layouts = {param_name: checks.layout_for(param_name, tensor, sharding_spec, group)}
         aliases.refuse(aliases.between(target, tensors))
         facts.update(checks.ResolvedPlan(layouts).facts())
+    checks.agree_across_axes("shard_parameter", target, layouts, group)
     all_meta, _ = meta.find(target, group, src_rank)
     editor = Editor(module, group, src_rank)
     with editor.editing():
@@ -49,17 +50,19 @@ def shard_module(
 
     All ranks take the parameters, buffers and generator state of `src_rank`, a rank within the
     group. With None they keep their own values. Tensors on the meta device get memory and are
-    initialised. If anything fails, the module is put back as it was.
+    initialised. A tensor keeps its cuts over other groups, which must make a mesh with this one.
+    If anything fails, the module is put back as it was.
     """
     group, src_rank = _inherit(process_group, src_rank)
     with group.agreeing("shard_module") as facts:
         checks.check_call(module, src_rank, group)
         plugins = shardplug.op_table().fingerprint.items()
         facts.update({f"the plugin {name!r}": each for name, each in plugins}, src_rank=src_rank)
-        facts.update(checks.module_facts(module))
+        facts.update(checks.module_facts(module, group))
         resolved = checks.resolve(module, plan, src_rank, group)
         facts.update(resolved.facts())
     tensors = paths.distinct_tensors(module)
+    checks.agree_across_axes("shard_module", tensors, resolved.layouts, group)
     all_meta, some_meta = meta.find(tensors, group, src_rank)
     editor = Editor(module, group, src_rank)
     # If a sharder made this call, the outer call broadcasts and allocates for the whole module.
@@ -106,23 +109,25 @@ def _shard_tensors(
 ) -> list[Tensor]:
     """Give the tensors their layouts. Return those that still need to be initialised."""
     blanks = []
-    for path, layout in layouts.items():
+    for path, cut in layouts.items():
         old = tensors[path]
         before = layout_of(old)
+        layout = axes.with_cut(before, cut)
         if before and before.bare is layout.bare and path not in all_meta:
             editor.sharded[id(old)] = old
             continue
-        if before and id(old) in editor.sharded and len(places := editor.places(old)) > 1:
+        cut_twice = before and editor.group in before.groups and id(old) in editor.sharded
+        if before and cut_twice and len(places := editor.places(old)) > 1:
             first, *_, last = places.values()
             raise checks.conflict(last, layout, first, before)
         if path in all_meta:
-            device = meta.device_for([layout, *layouts.values()], tensors.values())
-            data = meta.blank_like(old, layout, device)
+            device = meta.device_for([cut, *layouts.values()], tensors.values())
+            data = meta.blank_like(old, layout, old.device if meta.kept.get() else device)
         else:
-            data = shard_tensor(old.detach(), layout.sharding_spec, editor.src_rank, editor.group)
+            data = shard_tensor(old.detach(), cut.sharding_spec, editor.src_rank, editor.group)
         new = editor.replace(old, data)
         editor.sharded[id(new)] = new
-        if path in all_meta:
+        if path in all_meta and not new.is_meta:
             blanks.append(new)
     return blanks
 
@@ -204,10 +209,12 @@ def _materialise(editor: Editor) -> list[Tensor]:
     tensors = paths.distinct_tensors(editor.root)
     all_meta, some_meta = meta.find(tensors, editor.group, editor.src_rank)
     device = meta.device_for(filter(None, map(layout_of, tensors.values())), tensors.values())
+    blanks = set() if meta.kept.get() else all_meta
     for path, x in tensors.items():
-        if x.is_meta:
+        if x.is_meta and (path in blanks or path in some_meta):
             tensors[path] = editor.replace(x, meta.blank_like(x, layout_of(x), device))
     if editor.src_rank is not None:
-        sent = [y for path, x in tensors.items() if path in some_meta for y in special.memory(x)]
-        broadcast_(sent, editor.group, editor.src_rank)
-    return [x for path, x in tensors.items() if path in all_meta]
+        sent = [x for path, x in tensors.items() if path in some_meta]
+        parts = [y for x in sent for y in special.memory(x)] + axes.replicas(sent, editor.group)
+        broadcast_(parts, editor.group, editor.src_rank)
+    return [x for path, x in tensors.items() if path in blanks]

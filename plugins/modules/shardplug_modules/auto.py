@@ -7,7 +7,15 @@ from typing import Any
 from torch import Tensor, nn
 
 import shardplug
-from shardplug import Budget, Sharder, ShardingPlan, ShardingSpec, format_bytes, special_kind
+from shardplug import (
+    Budget,
+    Layout,
+    Sharder,
+    ShardingPlan,
+    ShardingSpec,
+    format_bytes,
+    special_kind,
+)
 from shardplug.errors import PlanError
 from shardplug_modules import checks, paths
 from shardplug_modules.special import nbytes
@@ -88,15 +96,27 @@ class _Draft:
         self.notes: dict[str, str] = {}
         self.root_refusal = ""
         for x in self.tensors.values():
-            if layout := shardplug.layout_of(x):
-                self._settle(x, layout.shards)
+            if (layout := shardplug.layout_of(x)) and (own := self._own_cut(layout)):
+                self._settle(x, own.shards)
+
+    def _own_cut(self, layout: Layout) -> Layout | None:
+        """The part of a layout that these ranks make. One on other axes can take a further cut."""
+        within = (axis for axis in layout.groups if {*axis.ranks} <= {*self.ranks})
+        return next(map(layout.along, within), None)
+
+    def _share(self, x: Tensor, size: int) -> int:
+        """The most that a rank has of `size` bytes of `x`, going by its cuts over other axes."""
+        for _, split in layout.cuts if (layout := shardplug.layout_of(x)) else ():
+            if split.length and not {*split.group.ranks} <= {*self.ranks}:
+                size = -(-size * max(split.sizes) // split.length)
+        return size
 
     def fill(self, offers: Sequence[_Offer], limit: int | None, tight: bool) -> ShardingPlan:
         """Ask each sharder in turn, and return the finished plan."""
         # Until it is planned, a tensor counts as evenly split if some sharder may split it.
         offered = {id(x) for _, module, _ in offers for x in paths.tensors_of(module).values()}
         guess = {
-            key: nbytes(x) // (len(self.ranks) if key in offered else 1)
+            key: self._share(x, nbytes(x)) // (len(self.ranks) if key in offered else 1)
             for key, x in self.undecided.items()
         }
         for path, module, sharder in offers:
@@ -190,12 +210,13 @@ class _Draft:
         """Count a tensor as decided: cut into `shards`, or else whole on every rank."""
         del self.undecided[id(x)]
         if shards is None:
-            size = nbytes(x)
+            size = self._share(x, nbytes(x))
             self.held = [held + size for held in self.held]
         for shard in shards or ():
             if (rank := shard.placement.rank()) not in self.ranks:
                 raise ValueError(f"{shard} is not on one of the ranks {list(self.ranks)}")
-            self.held[self.ranks.index(rank)] += math.prod(shard.shard_sizes) * x.element_size()
+            size = math.prod(shard.shard_sizes) * x.element_size()
+            self.held[self.ranks.index(rank)] += self._share(x, size)
 
 
 def _peak(plan: ShardingPlan) -> int:

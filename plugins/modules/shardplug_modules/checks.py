@@ -1,4 +1,4 @@
-"""Resolves the keys of a plan, and checks all of it before anything changes. It sends nothing."""
+"""Resolves the keys of a plan, and checks all of it before anything changes."""
 
 import hashlib
 import sys
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 import shardplug
 from shardplug import Budget, Group, Layout, Sharder, ShardingPlan, ShardingSpec, special_kind
-from shardplug_modules import aliases, local, paths
+from shardplug.errors import MeshError
+from shardplug_modules import aliases, axes, local, paths
 
 
 @dataclass
@@ -45,7 +46,7 @@ def check_call(module: object, src_rank: object, group: Group) -> None:
         )
 
 
-def module_facts(root: nn.Module) -> dict[str, Any]:
+def module_facts(root: nn.Module, group: Group) -> dict[str, Any]:
     """Describe the module's structure, for the ranks to compare."""
     per_rank = local.per_rank_paths(root)
     tensors = {
@@ -54,10 +55,10 @@ def module_facts(root: nn.Module) -> dict[str, Any]:
         if path not in per_rank or isinstance(x, shardplug.ShardedTensor)
     }
     order = hashlib.blake2b(repr(list(tensors)).encode(), digest_size=4).hexdigest()
-    return {**tensor_facts(tensors), "the order of the parameters, by its digest": order}
+    return {**tensor_facts(tensors, group), "the order of the parameters, by its digest": order}
 
 
-def tensor_facts(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+def tensor_facts(tensors: Mapping[str, Tensor], group: Group) -> dict[str, str]:
     """Describe each tensor's shape, dtype and ties, for the ranks to compare."""
     facts, first = {}, dict[int, str]()
     for path, x in tensors.items():
@@ -71,7 +72,23 @@ def tensor_facts(tensors: Mapping[str, Tensor]) -> dict[str, str]:
         tied = "" if tie == path else f" tied to {tie!r}"
         special = f", {kind}" if kind else ""
         facts[repr(path)] = f"{sharded}{frozen}{x.dtype} {list(x.shape)}{tied}{special}"
+        if axes.is_replicated(x, group) and (layout := shardplug.layout_of(x)):
+            facts[f"the part of {path!r}"] = f"{list(layout.local_shape)} of {layout}"
     return facts
+
+
+def agree_across_axes(
+    what: str, tensors: Mapping[str, Tensor], cuts: Mapping[str, Layout], group: Group
+) -> None:
+    """Raise unless the groups that lie side by side on a mesh cut its tensors in the same way."""
+    cut = {path: tensors[path] for path in cuts}
+    for axis in shardplug.groups_of(cut):
+        if axis is not group:
+            with axis.agreeing(what) as facts:
+                for path, x in cut.items():
+                    if (layout := shardplug.layout_of(x)) and axis in layout.groups:
+                        runs = [(dim, split.runs()) for dim, split in cuts[path].cuts]
+                        facts[f"the cut of {path!r}"] = runs
 
 
 def resolve(
@@ -193,8 +210,9 @@ def layout_for(path: str, tensor: Tensor, spec: Any, group: Group) -> Layout:
         properties = shardplug.TensorProperties.create_from_tensor(tensor)
         layout = Layout.of(spec, tensor.shape, group, properties)
         layout.local_device(torch.device("cpu"))  # raises if the device does not exist
-    except (ValueError, TypeError) as error:
-        kind = ValueError if isinstance(error, ValueError) else TypeError
+        axes.with_cut(shardplug.layout_of(tensor), layout)  # raises for a grid on a mesh
+    except (ValueError, TypeError, MeshError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"cannot shard {path!r}: {error}") from error
     return layout
 

@@ -1,6 +1,8 @@
 """Gives memory and values to parameters and buffers that were built on the meta device."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +10,22 @@ from torch import Tensor, nn
 from shardplug import Group, Layout, from_layout
 from shardplug.errors import MismatchError
 from shardplug_modules import paths
+
+kept = ContextVar("shardplug_keeps_on_meta", default=False)
+
+
+@contextmanager
+def keep_on_meta() -> Iterator[None]:
+    """In this context, sharding gives tensors on the meta device their layouts, but no memory.
+
+    So they can be cut over several axes in turn. The next `shard_module` outside the context
+    allocates and initialises each rank's final part, unless you have put values in their place.
+    """
+    token = kept.set(True)
+    try:
+        yield
+    finally:
+        kept.reset(token)
 
 
 def find(
@@ -38,7 +56,7 @@ def device_for(layouts: Iterable[Layout], tensors: Iterable[Tensor]) -> torch.de
     """Return the device that the layouts' placements name, or else the one that the tensors use."""
     devices = [*(x.device for x in tensors), torch.get_default_device(), torch.device("cpu")]
     device = next(device for device in devices if device.type != "meta")
-    placed = (x for x in layouts if any(shard.placement.device() for shard in x.shards))
+    placed = (x for x in layouts if x.spec and any(each.placement.device() for each in x.shards))
     return next((layout.local_device(device) for layout in placed), device)
 
 
@@ -73,13 +91,13 @@ def _reset(module: nn.Module, is_wanted: Callable[[Tensor], bool]) -> None:
     tensors = paths.tensors_of(module) if reset else {}
     if reset is None or not any(map(is_wanted, tensors.values())):
         return
-    kept = {paths.owner_of(module, path): x for path, x in tensors.items() if not is_wanted(x)}
+    rest = {paths.owner_of(module, path): x for path, x in tensors.items() if not is_wanted(x)}
     try:
-        for (owner, name), x in kept.items():
+        for (owner, name), x in rest.items():
             dummy = torch.empty(x.shape, dtype=x.dtype, device="meta")
             is_parameter = isinstance(x, nn.Parameter)
             setattr(owner, name, nn.Parameter(dummy, False) if is_parameter else dummy)
         reset()
     finally:
-        for (owner, name), x in kept.items():
+        for (owner, name), x in rest.items():
             setattr(owner, name, x)

@@ -11,6 +11,7 @@ from torch import Size, Tensor, nn
 import shardplug
 from shardplug import Group, Layout, PartialTensor, ShardedTensor, ShardingSpec
 from shardplug.rules import cached, replace_tensors
+from shardplug_modules import axes
 
 _ATTRIBUTE = "_shardplug_output"
 
@@ -42,9 +43,11 @@ def _finish(module: nn.Module, args: object, output: Any) -> Any:
     def convert(x: Tensor) -> Tensor:
         # The spec is not meant for plain tensors inside a container, such as a loss or a mask.
         if rule.spec is not None and (x is output or isinstance(x, ShardedTensor | PartialTensor)):
-            x = _resharded(x, _layout_for(rule, x.shape))
+            x = _resharded(x, _layout_for(rule, x.shape, shardplug.layout_of(x)))
         elif isinstance(x, PartialTensor):
             return x.reduce()
+        elif pending := shardplug.pending_groups(x):
+            x = shardplug.unshard(x, *pending)
         return x.local_tensor() if rule.local and isinstance(x, ShardedTensor) else x
 
     return replace_tensors(output, convert)
@@ -59,6 +62,6 @@ def _resharded(x: Tensor, layout: Layout) -> Tensor:
 
 
 @cached
-def _layout_for(rule: _Rule, shape: Size) -> Layout:
+def _layout_for(rule: _Rule, shape: Size, before: Layout | None) -> Layout:
     assert rule.spec is not None and rule.group is not None
-    return Layout.of(rule.spec, shape, rule.group)
+    return axes.with_cut(before, Layout.of(rule.spec, shape, rule.group))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shardplug import Group, PartialTensor, ShardedTensor, checksum, special_kind
 from shardplug.errors import MismatchError
 from shardplug.rules import container_items
+from shardplug_modules import axes
 from shardplug_modules.broadcast import broadcast_
 from shardplug_modules.edits import Editor, ignoring_subclasses
 
@@ -40,11 +41,11 @@ def check(tensors: Mapping[str, Tensor], group: Group) -> None:
 
 
 def broadcast(editor: Editor, tensors: list[Tensor]) -> None:
-    """Give the tensors the values that they have on `editor.src_rank`, unless they are sharded."""
+    """Give the tensors the values of `editor.src_rank`, except those that its group cuts."""
     group, src_rank = editor.group, editor.src_rank
     if group.size == 1 or src_rank is None:
         return
-    plain = []
+    plain = axes.replicas(tensors, group)
     for x in tensors:
         if _is_encoded(x):  # its size may differ by rank, so it travels in torch's file format
             mine = _serialised(x)
