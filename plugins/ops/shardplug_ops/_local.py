@@ -1,4 +1,4 @@
-"""From a sharded tensor to its local tensor and back, for ops that are written by hand."""
+"""Work on local tensors and their results, for ops that are written by hand."""
 
 from collections.abc import Sequence
 
@@ -6,31 +6,11 @@ import torch
 from torch import Tensor
 
 from shardplug import (
-    Group,
     Layout,
-    PartialTensor,
-    ShardedTensor,
-    Split,
     from_layout,
-    full_tensor,
     layout_of,
     to_local,
 )
-from shardplug_ops._shapes import split_of, split_once
-
-
-def unpack(x: Tensor) -> tuple[Tensor, int, Split]:
-    """Return the local tensor, the split dim and its Split. A grid is first cut on one dim."""
-    x = split_once(x)
-    assert isinstance(x, ShardedTensor)
-    return x.local_tensor(), *split_of(x)
-
-
-def pack(local: Tensor, dim: int, split: Split, strides: Sequence[int] | None = None) -> Tensor:
-    """The sharded tensor of which `local` is this rank's part."""
-    shape = [*local.shape]
-    shape[dim] = split.length
-    return from_layout(local, Layout(shape, dim, split, strides))
 
 
 def viewed(x: Tensor) -> Tensor:
@@ -41,14 +21,6 @@ def viewed(x: Tensor) -> Tensor:
 def unviewed(x: Tensor) -> Tensor:
     """Make a view of a new tensor an ordinary tensor, for an op whose dense result is no view."""
     return from_layout(to_local(x, layout), layout) if (layout := layout_of(x)) else x.clone()
-
-
-def from_owners(values: Tensor, held: Tensor, group: Group) -> Tensor:
-    """A tensor of which each element comes from the one rank where `held` is true."""
-    if values.dtype is torch.bool:
-        return full_tensor(from_owners(values.to(torch.uint8), held, group)).bool()
-    # Adding -0.0 changes nothing, not even the sign of a zero.
-    return PartialTensor.from_local(values.masked_fill(~held, -0.0), group)
 
 
 def cat_local(parts: Sequence[Tensor], dim: int) -> Tensor:
@@ -71,3 +43,10 @@ def with_extra_slice(local: Tensor, dim: int, fill: int = 0) -> Tensor:
 def never_empty(local: Tensor, dim: int, fill: int = 0) -> Tensor:
     """`local`, with a slice of `fill` if it is empty along `dim`, which many kernels refuse."""
     return local if local.shape[dim] else with_extra_slice(local, dim, fill)
+
+
+def trimmed(local: Tensor, layout: Layout | None) -> Tensor:
+    """A result under `layout`, without the slices that `never_empty` added to an operand."""
+    if layout is None or local.shape == layout.local_shape:
+        return local
+    return local[tuple(map(slice, layout.local_shape))].clone()

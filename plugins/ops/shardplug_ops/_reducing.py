@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardplug import Layout, Split, from_layout, full_tensor, layout_of, rules, to_local
 from shardplug_ops._labels import is_split_on
-from shardplug_ops._local import never_empty, pack
+from shardplug_ops._local import never_empty, trimmed
 from shardplug_ops._shapes import sharded_layout, split_once
 
 _Reduce = Callable[[Tensor], Tensor]
@@ -72,7 +72,8 @@ def lines(x: Tensor, dims: list[int]) -> Iterator[tuple[int, Split]]:
 def joined(part: Tensor, dim: int, split: Split, most: int = 1) -> Tensor:
     """Gather the first slices of each rank's part: as many as `split` gives it, up to `most`."""
     parts = Split([(min(size, most), rank) for rank, size in enumerate(split.sizes)], split.group)
-    return full_tensor(pack(part.narrow(dim, 0, parts.local_size), dim, parts))
+    layout = Layout([*part.shape[:dim], parts.length, *part.shape[dim + 1 :]], dim, parts)
+    return full_tensor(from_layout(part.narrow(dim, 0, parts.local_size), layout))
 
 
 def with_other_cuts(part: Tensor, x: Tensor, dims: list[int]) -> Tensor:
@@ -83,9 +84,7 @@ def with_other_cuts(part: Tensor, x: Tensor, dims: list[int]) -> Tensor:
     shape = [part.shape[dim] if dim in dims else size for dim, size in enumerate(x.shape)]
     layout = Layout.from_cuts(shape, cuts)
     assert layout
-    if part.shape != layout.local_shape:  # it was `filled`
-        part = part[tuple(map(slice, layout.local_shape))].clone()
-    return from_layout(part, layout)
+    return from_layout(trimmed(part, layout), layout)
 
 
 def result_dtype(op: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> torch.dtype:

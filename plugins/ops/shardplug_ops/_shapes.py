@@ -127,13 +127,6 @@ def spread(layout: Layout, axes: Sequence[Group], dim: int) -> Layout:
     return recut(layout, layout.shape, cuts)
 
 
-def split_of(x: Tensor) -> tuple[int, Split]:
-    """The split dim and its Split, of a tensor that `split_once` has returned."""
-    layout = sharded_layout(x)
-    assert layout.dim is not None and layout.split is not None
-    return layout.dim, layout.split
-
-
 def moved_to(x: Tensor, layout: Layout) -> Tensor:
     """Return `x` if it already has this layout, or else a resharded copy."""
     own = layout_of(x)

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardplug import (
-    Group,
     Layout,
     PartialTensor,
     Split,
@@ -21,22 +20,21 @@ from shardplug import (
     full_tensor,
     groups_of,
     layout_of,
-    replicated,
     rules,
     to_local,
 )
 from shardplug_ops._checks import check_range
 from shardplug_ops._family import Family, Op
-from shardplug_ops._labels import present
-from shardplug_ops._local import never_empty, pack, unpack
+from shardplug_ops._local import never_empty, trimmed
 from shardplug_ops._shapes import (
     axes_on,
-    even_layout,
+    cuts_of,
     moved_to,
     own_part,
     sharded_layout,
-    split_of,
     split_once,
+    spread,
+    with_cuts,
 )
 
 family = Family(mesh=True)
@@ -75,19 +73,42 @@ def _by_batch(ids: Tensor, weight: Tensor, **options: Any) -> rules.Dims:
 _embed_own_ids = rules.lift(F.embedding, _by_batch)
 
 
-def _by_columns(weight: Tensor, look_up: Op) -> Tensor:
-    """Each rank looks up every id in the columns that it has."""
-    table, _, split = unpack(weight)
-    out = look_up(never_empty(table, 1))
-    return pack(out if split.local_size else out[..., :0].clone(), -1, split)
+class _Meeting:
+    """This rank's ids and its part of a sharded table, which no axis cuts both of.
 
+    The first `kept` dims of the ids are also dims of the result, and their cuts stay if they `may`.
+    The ids are gathered over an axis that cuts the table too, unless that cut is only for storage.
+    """
 
-def _split_like_ids(out: Tensor, ids: Layout | None, axes: list[Group]) -> Tensor:
-    """Over `axes`, give each rank the rows of its own ids, rather than all rows."""
-    cuts = [cut for cut in (ids.cuts if ids else ()) if cut[1].group in axes]
-    if (added := Layout.from_cuts(out.shape, cuts)) is None:
-        return out
-    return moved_to(out, own.joined(added) if (own := layout_of(out)) else added)
+    def __init__(self, input: Tensor, weight: Tensor, kept: int, may: bool) -> None:
+        self.wanted = [cut for cut in cuts_of(input) if cut[0] < kept]
+        cuts, given = self.wanted * may, sharded_layout(weight := split_once(weight))
+        stored = [split.group for _, split in cuts if given.roles.get(split.group) == "storage"]
+        layout = given.without(*stored)
+        self.axes = layout.groups if layout else ()
+        self.batch = Layout.from_cuts(input.shape, (c for c in cuts if c[1].group not in self.axes))
+        self.ids = to_local(input, self.batch)
+        table = to_local(weight, layout, sum_gradient_over=self.batch.groups if self.batch else ())
+        self.table = never_empty(table, 1)
+        #: The axes that cut the table's rows, and the rows that they leave this rank.
+        self.owners = axes_on(layout, [0])
+        self.rows = own_part(layout, 0) if layout and self.owners else None
+        self.columns = [split for dim, split in (layout.cuts if layout else ()) if dim == 1]
+
+    def result(self, out: Tensor) -> Tensor:
+        """The result, from this rank's term of it. That may have been padded where it is empty."""
+        cuts = [*(self.batch.cuts if self.batch else ())]
+        cuts += [(out.ndim - 1, split) for split in self.columns]
+        lengths = {dim: split.length for dim, split in cuts}
+        layout = Layout.from_cuts([lengths.get(dim, n) for dim, n in enumerate(out.shape)], cuts)
+        out = trimmed(out, layout)
+        if not self.owners:
+            return from_layout(out, layout) if layout else out
+        total = PartialTensor.from_local(out, self.owners, layout)
+        # Give each rank the rows of its own ids, rather than all rows.
+        added = [cut for cut in self.wanted if cut[1].group in self.owners]
+        target = added and Layout.from_cuts(total.shape, cuts + added)
+        return moved_to(total, target) if target else total
 
 
 @family.serves("F.embedding")
@@ -109,42 +130,21 @@ def _embedding(
         return _embed_own_ids(
             full_tensor(input) if scale_grad_by_freq else input, weight, **options
         )
-    weight = split_once(weight)
-    batch, layout = _meeting(None if scale_grad_by_freq else layout_of(input), weight)
-    ids = to_local(input, batch)
-    table = to_local(weight, layout, sum_gradient_over=batch.groups if batch else ())
-    columns, table = table.shape[1], never_empty(table, 1)
+    meeting = _Meeting(input, weight, input.ndim, not scale_grad_by_freq)
+    ids, table = meeting.ids, meeting.table
 
     def look_up(rows: Tensor) -> Tensor:
         # With no ids, the kernel has no second gradient.
         return op(rows, table, **options) if rows.numel() else table[rows]
 
-    if layout and (owners := axes_on(layout, [0])):
-        held, rows = (split := own_part(layout, 0)).locate(ids)
-        options["padding_idx"] = _own_row(split, padding_idx)
-        found = look_up(rows[held])
-        # Adding -0.0 changes nothing, not even the sign of a zero.
-        out = found.new_full((*ids.shape, table.shape[1]), -0.0).index_put((held,), found)
-    else:
-        owners, out = [], look_up(ids)
-    out = out if columns else out[..., :0].clone()
-    cuts = [(input.ndim, split) for dim, split in (layout.cuts if layout else ()) if dim == 1]
-    own = Layout.from_cuts((*input.shape, weight.shape[1]), [*(batch.cuts if batch else ()), *cuts])
-    if not owners:
-        return from_layout(out, own) if own else out
-    return _split_like_ids(PartialTensor.from_local(out, owners, own), layout_of(input), owners)
-
-
-def _meeting(ids: Layout | None, weight: Tensor) -> tuple[Layout | None, Layout | None]:
-    """The layouts in which the ids and the table meet, which have no axis in common.
-
-    The ids are gathered over an axis that cuts both, unless the table is cut only to be stored.
-    """
-    layout = sharded_layout(weight)
-    if ids is None or not ids.cuts:
-        return None, layout
-    table = layout.without(*(g for g in ids.groups if layout.roles.get(g) == "storage"))
-    return ids.without(*(table.groups if table else ())), table
+    if meeting.rows is None:
+        return meeting.result(look_up(ids))
+    held, rows = meeting.rows.locate(ids)
+    options["padding_idx"] = _own_row(meeting.rows, padding_idx)
+    found = look_up(rows[held])
+    # Adding -0.0 changes nothing, not even the sign of a zero.
+    term = found.new_full((*ids.shape, table.shape[1]), -0.0).index_put((held,), found)
+    return meeting.result(term)
 
 
 def _own_row(split: Split, row: int | None) -> int | None:
@@ -153,21 +153,11 @@ def _own_row(split: Split, row: int | None) -> int | None:
     return split.local_position(row)
 
 
-def _bags_dims(
-    ids: Tensor, weight: Tensor, offsets: Any = None, *, per_sample_weights: Any, **options: Any
-) -> rules.Dims:
-    batch = ["bag" if _has_own_bags(ids, offsets, options) else None]
-    table = ["row", "column"] if layout_of(weight) else []
-    inputs = present((ids, batch), (per_sample_weights, batch), (weight, table))
-    return rules.Dims(inputs, [*batch, *table[1:]], coupled=table[:1], pad=True)
+def _bags_by_batch(ids: Tensor, weight: Tensor, per_sample_weights: Any, **_: Any) -> rules.Dims:
+    return rules.Dims({ids: "b", per_sample_weights: "b"}, "b", pad=True)
 
 
-def _has_own_bags(ids: Tensor, offsets: Any, options: dict[str, Any]) -> bool:
-    """Whether each row of the ids can be pooled without the others."""
-    return ids.ndim == 2 and offsets is None and not options["scale_grad_by_freq"]
-
-
-_pool_own_bags = rules.lift(F.embedding_bag, _bags_dims)
+_pool_own_bags = rules.lift(F.embedding_bag, _bags_by_batch)
 
 
 @family.serves("F.embedding_bag")
@@ -193,41 +183,40 @@ def _embedding_bag(
         "scale_grad_by_freq": scale_grad_by_freq,
         "padding_idx": padding_idx,
     }
-    if layout_of(weight) is None and _has_own_bags(input, offsets, options):
+    by_bag = input.ndim == 2 and offsets is None and not scale_grad_by_freq
+    if layout_of(weight) is None and by_bag:
         _renorm(weight, input, max_norm, norm_type)
         return _pool_own_bags(input, weight, per_sample_weights=per_sample_weights, **options)
-    ids, offsets, scales = input, rules.map_tensors(full_tensor, offsets), per_sample_weights
+    offsets, scales = rules.map_tensors(full_tensor, offsets), per_sample_weights
     options["include_last_offset"] = include_last_offset
-    if (layout := layout_of(weight)) is None:
-        ids, scales = rules.map_tensors(full_tensor, (ids, scales))
+    if layout_of(weight) is None:
+        ids, scales = rules.map_tensors(full_tensor, (input, scales))
         return op(ids, weight, offsets, max_norm, norm_type, per_sample_weights=scales, **options)
-    group, *others = axes = groups_of(ids, weight, scales)
-    _check_bags(ids, weight, offsets, scales, {**options, "sparse": sparse}, axes)
-    _renorm(weight, ids, max_norm, norm_type)
-    if others:
-        return _pool_own_bags(ids, weight, offsets, per_sample_weights=scales, **options)
-    ids = full_tensor(ids)
-    scales = None if scales is None else replicated(scales, group)
-    if scale_grad_by_freq and layout.dim != 1:  # the kernel must see all the ids to count them
-        weight = moved_to(weight, even_layout(weight.shape, 1, group))
-    weight = split_once(weight)
-    if split_of(weight)[0] == 1:
-        return _by_columns(
-            weight, lambda table: op(ids, table, offsets, per_sample_weights=scales, **options)
-        )
+    _check_bags(input, weight, offsets, scales, {**options, "sparse": sparse})
+    _renorm(weight, input, max_norm, norm_type)
+    if scale_grad_by_freq:  # the kernel must see all the ids to count them
+        layout = sharded_layout(weight)
+        by_rows = axes_on(layout, [0]) if layout.cuts else layout.groups
+        weight = moved_to(weight, spread(layout, by_rows, 1))
+    meeting = _Meeting(input, weight, input.ndim - 1, by_bag)
+    ids = meeting.ids
+    if scales is not None:
+        scales = to_local(scales, meeting.batch, sum_gradient_over=meeting.axes)
+    if meeting.batch:
+        ids, scales = rules.map_tensors(lambda x: never_empty(x, 0), (ids, scales))
+    if meeting.rows is None:
+        return meeting.result(op(ids, meeting.table, offsets, per_sample_weights=scales, **options))
     if offsets is None:
         edges = torch.arange(len(ids) + 1, device=ids.device) * ids.shape[1]
     else:
         edges = offsets if include_last_offset else F.pad(offsets, (0, 1), value=len(ids))
-    total = _pool_rows(weight, ids.flatten(), edges.long(), scales, mode, padding_idx)
-    bags = layout_of(input) if input.ndim == 2 else None
-    return _split_like_ids(total, bags, axes_on(bags, [0]))
+    return _pool_rows(meeting, ids.flatten(), edges.long(), scales, mode, padding_idx)
 
 
 def _check_bags(
-    ids: Tensor, weight: Tensor, offsets: Any, scales: Any, options: dict[str, Any], axes: Any
+    ids: Tensor, weight: Tensor, offsets: Any, scales: Any, options: dict[str, Any]
 ) -> None:
-    with collectives.agreeing(axes, "embedding_bag") as facts:
+    with collectives.agreeing(groups_of(ids, weight, scales), "embedding_bag") as facts:
         if offsets is not None and offsets.ndim == 1 and len(offsets):
             facts["the offsets"] = checksum(offsets)
             if offsets[0] != 0 or offsets[-1] > ids.numel() or (offsets.diff() < 0).any():
@@ -244,22 +233,22 @@ def _check_bags(
 
 
 def _pool_rows(
-    weight: Tensor, ids: Tensor, edges: Tensor, scales: Any, mode: str, padding_idx: int | None
+    meeting: _Meeting, ids: Tensor, edges: Tensor, scales: Any, mode: str, padding_idx: int | None
 ) -> Tensor:
     """Each rank pools the rows that it has. Bag i is `ids[edges[i]:edges[i + 1]]`."""
-    table, _, split = unpack(weight)
-    table = never_empty(table, 0)
+    assert meeting.rows
+    table, dtype = never_empty(meeting.table, 0), meeting.table.dtype
     counted = torch.arange(len(ids), device=ids.device) < edges[-1]
     if padding_idx is not None:
         counted &= ids != padding_idx
-    held, rows = split.locate(ids.long())
+    held, rows = meeting.rows.locate(ids.long())
     held &= counted
 
     def before_each_edge(mask: Tensor) -> Tensor:
         return F.pad(mask.cumsum(0), (1, 0))[edges]
 
     if mode == "max":
-        term = _largest(table, rows, held, counted.cumsum(0), before_each_edge, split.group)
+        term = _largest(table, rows, held, counted.cumsum(0), before_each_edge, meeting.owners)
     else:
         rows, scales = rows[held], None if scales is None else scales.flatten()[held]
         if table.dtype is torch.float16:  # a rank's part of a bag may overflow where all of it fits
@@ -275,16 +264,18 @@ def _pool_rows(
             include_last_offset=True,
         )
     counts = before_each_edge(counted).diff().clamp(min=1).unsqueeze(1) if mode == "mean" else None
-    if weight.dtype.itemsize >= 4:
-        return PartialTensor.from_local(term if counts is None else term / counts, split.group)
+    if dtype.itemsize >= 4:
+        return meeting.result(term if counts is None else term / counts)
     # In half precision, the sum is rounded and then divided, as in the dense kernel.
-    total = PartialTensor.from_local(term, split.group)
-    total = total if total.dtype is weight.dtype else total.to(weight.dtype)
+    total = meeting.result(term)
+    total = total if total.dtype is dtype else total.to(dtype)
+    if counts is not None and meeting.batch:
+        counts = with_cuts(counts[: len(meeting.ids)], meeting.batch)
     return total if counts is None else total / counts
 
 
 def _largest(
-    table: Tensor, rows: Tensor, held: Tensor, places: Tensor, before_each_edge: Any, group: Group
+    table: Tensor, rows: Tensor, held: Tensor, places: Tensor, before_each_edge: Any, owners: Any
 ) -> Tensor:
     """This rank's term of `max` pooling: the elements that it wins.
 
@@ -300,10 +291,13 @@ def _largest(
     values = torch.where(values.isnan(), torch.where(opens, math.inf, -math.inf), values)
 
     best = values.new_full(shape, -math.inf).scatter_reduce_(0, bag, values, "amax")
-    best = group.all_gather(best).view(group.size, *shape).amax(0)
+    for group in owners:
+        best = group.all_gather(best).view(group.size, *shape).amax(0)
     tied = torch.where(values == best.gather(0, bag), place, last)
-    mine = bag.new_full(shape, last).scatter_reduce_(0, bag, tied, "amin")
-    wins = (mine == group.all_gather(mine).view(group.size, *shape).amin(0)) & (mine < last)
+    first = mine = bag.new_full(shape, last).scatter_reduce_(0, bag, tied, "amin")
+    for group in owners:
+        first = group.all_gather(first).view(group.size, *shape).amin(0)
+    wins = (mine == first) & (mine < last)
 
     row_at = rows.new_zeros(last + 1).index_put_((places[held],), rows[held])
     return table.gather(0, row_at[mine]).masked_fill(~wins, 0)
