@@ -97,6 +97,13 @@ def test_all_that_torch_lets_a_subclass_override_is_accepted():
     assert vars(ShardedTensor).keys() >= set(targets.NEVER_DISPATCHED)
 
 
+def test_an_op_that_this_torch_has_removed_is_accepted(registry):
+    with pytest.raises(RuntimeError, match="is now removed"):
+        torch.eig(torch.eye(2))
+    registry.register(answering(0, torch.eig))
+    assert registry.table().implementations(torch.eig)
+
+
 def test_a_bare_decorator(registry):
     @sharded_op
     def sin(input): ...

@@ -1,6 +1,7 @@
 """Whether dispatch can ever see a callable, so that an implementation of it could run."""
 
 import contextlib
+import dis
 import inspect
 import sys
 from collections.abc import Iterator
@@ -45,7 +46,7 @@ def why_unreachable(op: Any) -> str | None:
         return (
             "it takes no tensor, so no implementation would ever run" if _is_factory(op) else None
         )
-    if _may_dispatch_itself(op):
+    if _may_dispatch_itself(op) or _was_removed(op):
         return None
     return f"it never calls __torch_function__, so no implementation would ever run. {_REMEDY}"
 
@@ -57,6 +58,13 @@ def _is_tensor_method(op: Any) -> bool:
 def _is_in_torch(op: Any) -> bool:
     # The functions of `torch._C._VariableFunctions` have no module of their own.
     return (op.__module__ or "torch").partition(".")[0] == "torch"
+
+
+def _was_removed(op: Any) -> bool:
+    """Whether torch has left a function that only raises. A plugin may serve older releases too."""
+    if not (inspect.isfunction(op) and _is_in_torch(op)):
+        return False
+    return not any(step.opname.startswith("RETURN") for step in dis.get_instructions(op))
 
 
 def _is_factory(op: Any) -> bool:
