@@ -24,6 +24,7 @@ RUN_BY = {
     "collectives.md": "test_differentiable.py::test_expert_routing_in_the_manual",
     "debugging.md": "authors/test_seeing.py::test_the_page_prints_what_it_shows",
     "interop.md": "interop/test_dcp.py::test_the_examples_in_the_docs",
+    "meshes.md": "test_manual.py::test_the_page_on_meshes",
     "migrating.md": "authors/test_migrating.py::test_the_code_runs",
     "modules.md": "sharding/test_docs.py::test_the_modules_page",
     "ops.md": "plugins/test_docs.py::test_the_examples_run",
@@ -81,6 +82,15 @@ def test_the_ops_in_the_guide():
     assert_equals_dense(guide.int4_linear, x, packed, y[:, :2], 2, gradients=False, limit=12)
     assert_equals_dense(torch.cdist, x, y, limit=12)
     assert_equals_dense(torch.mv, x, torch.randn(4))
+
+
+@pytest.mark.ranks(4)
+def test_the_page_on_meshes():
+    page = run("docs/meshes.md")
+    shardplug.register_plugin(page)
+    x = shardplug.full_tensor(page.x)
+    torch.testing.assert_close(shardplug.full_tensor(page.y), (x @ torch.ones(4, 7)).relu())
+    torch.testing.assert_close(shardplug.full_tensor(page.shares(page.x)), page.shares(x))
 
 
 @pytest.mark.ranks(2)

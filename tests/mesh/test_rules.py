@@ -114,10 +114,7 @@ def normalise_on_one_axis(x):
     """As an author of the released API would write it."""
     layout = layout_of(x)
     local, total = x.local_tensor(), (x * x).sum(1, keepdim=True)
-    if layout.dim == 1:
-        total = shardplug.replicated(total, layout.group)
-    else:
-        total = total.local_tensor()
+    total = shardplug.replicated(total, layout.group) if layout.dim == 1 else total.local_tensor()
     return shardplug.from_layout(local / total, layout)
 
 
