@@ -39,5 +39,7 @@ def moved_once(axis: Group, goal: Any, plan: tuple[resharding.Step, ...], x: Ten
             return last.copy
     slot.clear()
     copy = resharding.run(plan, x)
+    if node := copy.grad_fn:  # for tools that walk the graph: the layout, and the working axes
+        node.shardplug_gathers = weakref.ref(x), *goal[1:3]  # type: ignore[attr-defined]
     slot.append(_Gathered(weakref.ref(x, lambda _: slot.clear()), facts, copy, guards.stamp(copy)))
     return copy
