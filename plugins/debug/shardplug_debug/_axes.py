@@ -19,6 +19,11 @@ def over(ranks: Sequence[int]) -> str:
     return f" over ({','.join(map(str, shown))})"
 
 
+def crosses(one: Ranks, other: Ranks) -> bool:
+    """Whether two groups share only this rank, as two axes of a mesh do."""
+    return len({*one.ranks} & {*other.ranks}) == 1
+
+
 def global_ranks(axes: Sequence[Ranks]) -> dict[Coordinates, int] | None:
     """The rank at each position of a mesh, or None if the axes make no regular one.
 
@@ -43,7 +48,7 @@ def other_axes(axes: Sequence[Ranks]) -> list[Ranks]:
     """The groups in use that make a larger mesh with these axes."""
     found: list[Ranks] = []
     for group in groups_in_use().values() if isinstance(axes[0], Group) else ():
-        crosses = all(len({*group.ranks} & {*axis.ranks}) == 1 for axis in (*axes, *found))
-        if group.size > 1 and crosses and global_ranks([*axes, *found, group]):
+        is_new = group.size > 1 and all(crosses(group, axis) for axis in (*axes, *found))
+        if is_new and global_ranks([*axes, *found, group]):
             found.append(group)
     return found

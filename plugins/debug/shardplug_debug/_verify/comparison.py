@@ -13,13 +13,12 @@ from torch import Tensor
 
 from shardplug import (
     Call,
-    Group,
-    PartialTensor,
     checksum,
     format_bytes,
     layout_of,
     op_name,
     op_table,
+    pending_groups,
     to_local,
 )
 from shardplug.errors import MismatchError, VerificationError
@@ -30,6 +29,7 @@ from shardplug_debug._verify import origins
 from shardplug_debug._verify.dense import DenseCall, Part, local, named_tensors, operand_name
 from shardplug_debug._verify.gradients import Tap
 from shardplug_debug._verify.rounding import Precision, are_close, compare
+from shardplug_debug._verify.team import Team
 
 # Besides `empty_like` and its kin, these leave memory as they find it.
 _UNINITIALISED = {"new", "resize_", "resize_as_"}
@@ -44,10 +44,10 @@ class NotCompared(Exception):
 
 
 class Comparison:
-    """One call. Every rank of its group runs the same methods in the same order."""
+    """One call. Every rank of its team runs the same methods in the same order."""
 
-    def __init__(self, call: Call, place: Place, group: Group, limit: float) -> None:
-        self.op, self.place, self.group, self._limit = op_name(call.func), place, group, limit
+    def __init__(self, call: Call, place: Place, team: Team, limit: float) -> None:
+        self.op, self.place, self.team, self._limit = op_name(call.func), place, team, limit
         self._layouts = layouts_in((call.args, call.kwargs))
         self._outputs: list[str] = []
         self._served_by: list[str] = []
@@ -58,7 +58,7 @@ class Comparison:
         """Check that the ranks make the same call on the same plain values, and gather the rest."""
         operands = _operands(call)
         numbers = {id(x): index for index, x in enumerate(operands)}
-        plain = [x for x in call.plain_inputs() if not (_is_pending(x) or x.is_meta)]
+        plain = [x for x in call.plain_inputs() if not (pending_groups(x) or x.is_meta)]
         values = {f"plain operand {numbers[id(x)]}": local(x) for x in plain}
         reports = self._meet("", values, lambda: known.of(plain), _numbers(call), _size(operands))
         self._same_numbers([report[0] for report in reports])
@@ -67,7 +67,8 @@ class Comparison:
         self._require_room(self._bytes)
         self._dense = DenseCall(call, operands, self._tracked)
         self._inputs = [Part(_gathered(Part.of(x)), layout_of(x)) for x in operands]
-        self.tap = Tap(operands) if any(self._dense.tracked) else None
+        self._same_replicas("", {f"operand {at}": part for at, part in enumerate(self._inputs)})
+        self.tap = Tap(operands, self.team.axes) if any(self._dense.tracked) else None
 
     def forward(
         self, call: Call, result: Any, inner: Sequence[Call], start: Callable[[], bool]
@@ -82,7 +83,7 @@ class Comparison:
         outputs = results | {operand_name(index): x for index, x in enumerate(operands)}
         sums = self.tap.attach(outputs, start) if self.tap else None
         graph = [sums, self.tap.unrecorded if self.tap else {}]
-        reports = self.group.exchange([size, graph, self.tap and self.tap.obstacle])
+        reports = self.team.exchange([size, graph, self.tap and self.tap.obstacle])
         sizes, graphs, obstacles = zip(*reports, strict=True)
         self._require_room(max(sizes))
         if self.tap and graphs.count(graphs[0]) < len(graphs):
@@ -153,6 +154,8 @@ class Comparison:
         names, count = sorted(seeds), len(self._inputs)
         parts = [*self._inputs, *(seeds[name] for name in names)]
         inputs = [Part(part.whole(), part.layout) for part in parts]
+        given = zip(map("the gradient of {}".format, names), inputs[count:], strict=True)
+        self._same_replicas("the backward pass of ", dict(given))
         found = {_gradient_name(index): part for index, part in self.tap.gradients().items()}
 
         def run(values: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -186,10 +189,10 @@ class Comparison:
         except Exception as error:
             flaw = f"it succeeds, and the dense op raises {type(error).__name__}: {error}"
         state = self._dense.random_state() if self._dense.drew else None
-        flaws, excuses, states = zip(*self.group.exchange([flaw, excuse, state]), strict=True)
+        flaws, excuses, states = zip(*self.team.exchange([flaw, excuse, state]), strict=True)
         if states.count(states[0]) < len(states):
             raise NotCompared("it draws random values, and the ranks' generators differ")
-        if ranks := [rank for rank, flaw in zip(self.group.ranks, flaws, strict=True) if flaw]:
+        if ranks := [rank for rank, flaw in zip(self.team.ranks, flaws, strict=True) if flaw]:
             others = f" (and on rank{'s' * (len(ranks) > 2)} {str(ranks[1:])[1:-1]})"
             raise VerificationError(
                 f"{self.op} differs from dense torch in the {direction} pass\n"
@@ -213,45 +216,56 @@ class Comparison:
         plain = {name: x.to_dense() for name, x in plain.items()}
         digests = {name: checksum(x) for name, x in plain.items()}
         step = stage + re.sub(r" at 0x\w+", "", self.op)
-        cuts = [text for text in self._layouts if not text.endswith("]")]
-        reports = self.group.exchange([[step, cuts], str(self.place), digests, facts])
-        for rank, report in zip(self.group.ranks, reports, strict=True):
+        # Each line of a mesh has its own ranks, so those are no part of what is compared.
+        cuts = [re.sub(r" over \(.*?\)", "", x) for x in self._layouts if not x.endswith("]")]
+        reports = self.team.exchange([[step, cuts], str(self.place), digests, facts])
+        for rank, report in zip(self.team.ranks, reports, strict=True):
             if report[0] != reports[0][0]:
                 ours, theirs = (
                     f"{x[0][0]} on {'; '.join(x[0][1])} at {x[1]}" for x in (reports[0], report)
                 )
-                self.group.give_up(
-                    f"the ranks are out of step: rank {self.group.ranks[0]} is in {ours}, but rank "
+                self.team.give_up(
+                    f"the ranks are out of step: rank {self.team.ranks[0]} is in {ours}, but rank "
                     f"{rank} is in {theirs}. Every rank must make the same calls on sharded "
                     "tensors. For work on one rank, use local_tensor()"
                 )
         for name in reports[0][2]:
             texts = [report[2].get(name) for report in reports]
             if all(texts) and len(set(texts)) > 1 and (how := self._unequal(plain[name], texts)):
-                raise self._drifted(stage, f"{name} {how}", origins.explain(self.group, sources()))
+                raise self._drifted(stage, f"{name} {how}", origins.explain(self.team, sources()))
         return [report[3] for report in reports]
+
+    def _same_replicas(self, stage: str, wholes: dict[str, Part]) -> None:
+        """Raise if ranks gathered different values for a tensor that some axis does not cut."""
+        copies = {
+            f"{name}, which is replicated over an axis,": x
+            for name, (x, layout) in wholes.items()
+            if self.team.has_replicas(layout)
+        }
+        if copies:
+            self._meet(stage, copies, tuple)
 
     def _unequal(self, x: Tensor, digests: Sequence[str]) -> str | None:
         """How a plain tensor with different checksums differs, or None if rounding explains it."""
-        forms, first = [text.partition(" with ")[0] for text in digests], self.group.ranks[0]
-        for rank, form in zip(self.group.ranks, forms, strict=True):
+        forms, first = [text.partition(" with ")[0] for text in digests], self.team.ranks[0]
+        for rank, form in zip(self.team.ranks, forms, strict=True):
             if form != forms[0]:
                 return f"is {forms[0]} on rank {first}, and {form} on rank {rank}"
         kind = x.device.type
         casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         precision = Precision.of([x], [torch.get_autocast_dtype(kind)] if casting else [])
-        close = self.group.exchange(are_close(x, self.group.broadcast(x, 0), precision))
+        close = self.team.exchange(are_close(x, self.team.first_copy(x), precision))
         if all(close):
             return None
         return (
-            f"({forms[0]}) differs between ranks {first} and {self.group.ranks[close.index(False)]}"
+            f"({forms[0]}) differs between ranks {first} and {self.team.ranks[close.index(False)]}"
         )
 
     def _same_numbers(self, numbers: Sequence[list[str]]) -> None:
-        for rank, theirs in zip(self.group.ranks, numbers, strict=True):
+        for rank, theirs in zip(self.team.ranks, numbers, strict=True):
             ours = numbers[0]
             if len(ours) != len(theirs) or not all(map(_is_same_number, ours, theirs)):
-                first = self.group.ranks[0]
+                first = self.team.ranks[0]
                 shown = [", ".join(each[:8]) or "none" for each in (ours, theirs)]
                 how = f"its numbers are {shown[0]} on rank {first}, and {shown[1]} on rank {rank}"
                 raise self._drifted("", how, "")
@@ -274,10 +288,6 @@ def _operands(call: Call) -> list[Tensor]:
 
 def _is_in(x: Tensor, tensors: Sequence[Tensor]) -> bool:
     return any(x is other for other in tensors)
-
-
-def _is_pending(x: Tensor) -> bool:
-    return isinstance(x, PartialTensor) and x.is_pending
 
 
 def _size(tensors: Sequence[Tensor]) -> int:
@@ -337,6 +347,7 @@ def _servers(call: Call, inner: Sequence[Call]) -> list[str]:
         if (server := each.served_by) is not None:
             plugin = op_table().plugins.get(server.plugin)
             who = f"the plugin {server.plugin!r} ({server.source})"
+            who += ", with all axes but one gathered" * each.fell_back
             if not lines:
                 lines.append(f"served by {who}")
             elif not (plugin and plugin.bundled):

@@ -10,7 +10,17 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from shardplug import Call, Layout, PartialTensor, checksum, from_layout, full_tensor, layout_of
+from shardplug import (
+    Call,
+    Layout,
+    PartialTensor,
+    checksum,
+    from_layout,
+    full_tensor,
+    layout_of,
+    pending_groups,
+    unshard,
+)
 from shardplug.rules import container_items, map_tensors, tensors_in
 
 as_local: Any = torch._C.DisableTorchFunctionSubclass
@@ -29,9 +39,18 @@ class Part(NamedTuple):
     @classmethod
     def of(cls, x: Tensor) -> "Part":
         """An alias of the tensor. A pending sum is taken in a copy, and itself stays pending."""
-        if isinstance(x, PartialTensor) and x.is_pending:
+        layout, pending = layout_of(x), pending_groups(x)
+        if pending and layout:
+            # In float16, only `x` itself may have the float32 form of a term that overflowed.
+            copy = (
+                x
+                if x.dtype is torch.float16
+                else PartialTensor.from_local(local(x), pending, layout)
+            )
+            return cls(local(unshard(copy, *pending)), layout)
+        if pending:
             return cls(full_tensor(x.detach().clone()))
-        return cls(local(x), layout_of(x))
+        return cls(local(x), layout)
 
     def whole(self) -> Tensor:
         return full_tensor(from_layout(self.local, self.layout)) if self.layout else self.local

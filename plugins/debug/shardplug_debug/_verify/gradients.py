@@ -5,18 +5,31 @@ It adds only hooks, and no node, so that the program's gradients keep every bit.
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardplug import Group, layout_of
+from shardplug import Group, Layout, layout_of, to_local
 from shardplug_debug._verify.dense import Part, as_local, local, unnoticed
 
 _Edge = tuple[Any, int]  # a node, and which of its inputs
 _autograd: Any = torch._C._autograd
 backward_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward pass
 _KEY = "shardplug.verify"
+
+
+class _Route(NamedTuple):
+    """How a gradient that leaves a call's nodes becomes that of an operand.
+
+    Several calls may send theirs to the same nodes, which then sum or move them all at once.
+    """
+
+    operand: int
+    layout: Layout | None
+    """That of the gradient as it leaves."""
+    sums: tuple[Group, ...] = ()
+    """The axes over which it is only a term."""
 
 
 def _edge(x: Tensor) -> _Edge | None:
@@ -37,7 +50,7 @@ def in_tapped_node() -> bool:
 class Tap:
     """Made before a call, and attached after it. Its nodes refer to it, and so it not to them."""
 
-    def __init__(self, operands: Sequence[Tensor]) -> None:
+    def __init__(self, operands: Sequence[Tensor], axes: Sequence[Group]) -> None:
         self.obstacle: str | None = None
         """Why what it hears would not be the call's whole gradient."""
         self.running = False
@@ -48,8 +61,8 @@ class Tap:
         self._inputs = {edge: at for at, x in enumerate(operands) if (edge := _edge(x))}
         self._forms = [(layout_of(x), x.shape, x.dtype, x.device) for x in operands]
         self._first_node = _autograd._get_sequence_nr()
-        #: For each operand and, if they are terms of a sum, their group: the gradients so far.
-        self._grads: dict[tuple[int, Group | None], Tensor | None] = {}
+        self._axes, self._numbers = axes, {id(x): at for at, x in enumerate(operands)}
+        self._grads: dict[_Route, Tensor | None] = {}  # the gradients so far
         self._inner: dict[str, Tensor] = {}  # what an output gets from the call's other outputs
         self._views: list[tuple[Tensor, int]] = []
         self._unwanted: set[int] = set()
@@ -78,7 +91,7 @@ class Tap:
                 for other in taps:
                     other.obstacle = other.obstacle or self.obstacle
                 continue
-            routes = {}
+            routes: dict[int, _Route | str] = {}
             for at, edge in enumerate(node.next_functions):
                 if (route := self._route(edge)) is not None:
                     routes[at] = route
@@ -93,14 +106,28 @@ class Tap:
             own = {at: end for (other, at), end in ends.items() if other is node}
             node.register_prehook(partial(self._before, start, own))
             node.register_hook(partial(self._after, routes))
-        return sorted((at, group.size) for at, group in self._grads if group) if nodes else None
+        shared = [x for x in self._grads if x != (x.operand, self._forms[x.operand][0], ())]
+        return sorted(map(self._turn, shared)) if nodes else None
 
-    def _route(self, edge: _Edge) -> Any:
-        """The key in `_grads` of an edge that leads to an operand."""
-        # Several calls may send their terms to one node, which then sums them over the ranks.
-        group = None if edge in self._inputs else getattr(edge[0], "shardplug_sums_over", None)
-        index = self._inputs.get(edge[0].next_functions[0] if group else edge)
-        return None if index is None else (index, group)
+    def _route(self, edge: _Edge) -> _Route | None:
+        """The route of an edge that leads to an operand, at once or through shared nodes."""
+        sums: tuple[Group, ...] = ()
+        while edge not in self._inputs and (axis := getattr(edge[0], "shardplug_sums_over", None)):
+            sums, edge = (*sums, axis), edge[0].next_functions[0]
+        index = self._inputs.get(edge)
+        if index is None and (use := getattr(edge[0], "shardplug_use", None)):  # a bucket's
+            index, sums = self._numbers.get(id(use.leaf)), (*sums, *use.axes)
+        elif index is None and (gather := getattr(edge[0], "shardplug_gathers", None)):
+            source, layout, working = gather
+            sums += tuple(axis for axis in working if not (layout and axis in layout.groups))
+            index = self._numbers.get(id(source()))
+            return None if index is None else _Route(index, layout, sums)
+        return None if index is None else _Route(index, self._forms[index][0], sums)
+
+    def _turn(self, route: _Route) -> tuple[int, str, list[int]]:
+        """A key that puts the routes in the same order on all ranks."""
+        places = [self._axes.index(x) if x in self._axes else -x.size for x in route.sums]
+        return route.operand, str(route.layout), places
 
     def _before(self, start: Callable[[], bool], own: Mapping[int, Any], grads: Any) -> None:
         if start():
@@ -126,7 +153,7 @@ class Tap:
         if any(view._version != version for view, version in self._views):
             self.obstacle = self.obstacle or "its result is a view that was later written in place"
         # An operand that no edge reaches gets no gradient, which must be compared too.
-        reached = {index for index, _ in self._grads}
+        reached = {route.operand for route in self._grads}
         self._unwanted = {
             at for (node, _), at in self._inputs.items() if at in reached and not _is_due(node)
         }
@@ -140,15 +167,21 @@ class Tap:
 
     def gradients(self) -> dict[int, Part]:
         """The gradient that the call gave each operand. It takes the sums over the ranks."""
-        totals = {}
-        for index in self._inputs.values():
-            layout, shape, dtype, device = self._forms[index]
-            zeros = partial(torch.zeros, layout.local_shape if layout else shape, dtype=dtype)
-            totals[index] = Part(zeros(device=device), layout)
-        for index, group in sorted(self._grads, key=lambda k: (k[0], (k[1] and k[1].ranks) or ())):
-            total, grad = totals[index].local, self._grads[index, group]
-            grad = torch.zeros_like(total) if grad is None else grad.contiguous()
-            total += group.all_reduce(grad) if group else grad
+
+        def zeros(index: int, layout: Layout | None) -> Part:
+            _, shape, dtype, device = self._forms[index]
+            shape = layout.local_shape if layout else shape
+            return Part(torch.zeros(shape, dtype=dtype, device=device), layout)
+
+        totals = {index: zeros(index, self._forms[index][0]) for index in self._inputs.values()}
+        for route in sorted(self._grads, key=self._turn):
+            (total, layout), grad = totals[route.operand], self._grads[route]
+            grad = zeros(route.operand, route.layout).local if grad is None else grad.contiguous()
+            for axis in route.sums:
+                axis.all_reduce(grad)
+            if route.layout is not layout:
+                grad = to_local(Part(grad, route.layout).whole(), layout)
+            total += grad
         return {index: part for index, part in totals.items() if index not in self._unwanted}
 
     def release(self) -> None:

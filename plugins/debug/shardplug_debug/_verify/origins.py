@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import Group, PartialTensor, checksum, op_name
+from shardplug import PartialTensor, checksum, op_name
 from shardplug.rules import tensors_in, written
 from shardplug_debug._places import Place, here
 from shardplug_debug._verify.dense import as_local
+from shardplug_debug._verify.team import Team
 
 _ages = itertools.count()
 
@@ -109,11 +110,11 @@ def forget_ancestors(origins: Iterable[Origin]) -> None:
         origin.parents = ()
 
 
-def explain(group: Group, origins: Sequence[Origin]) -> str:
+def explain(team: Team, origins: Sequence[Origin]) -> str:
     """Say where the first of these values that differs began to. All ranks call it together."""
     found = None
     while True:
-        reports = group.exchange([(str(x.place), _name(x.func), x.digest) for x in origins])
+        reports = team.exchange([(str(x.place), _name(x.func), x.digest) for x in origins])
         # Ranks that took different branches may have different numbers of parents.
         rows = enumerate(zip(*reports, strict=False))
         at = next((at for at, row in rows if len({digest for *_, digest in row}) > 1), None)
@@ -126,13 +127,13 @@ def explain(group: Group, origins: Sequence[Origin]) -> str:
         return ""
     what = "in a tensor that came from outside torch, and was first used"
     what = f"in the result of {_name(found.func)}" if found.func else what
-    texts = group.exchange(f"{what}\n{found.place.quoted()}")
+    texts = team.exchange(f"{what}\n{found.place.quoted()}")
     if len(set(texts)) == 1:
         return f"The values first differ {texts[0]}\n"
     other = next(rank for rank, text in enumerate(texts) if text != texts[0])
     return (
-        f"The values first differ where the ranks ran different lines: on rank {group.ranks[0]} "
-        f"{texts[0]}\nand on rank {group.ranks[other]} {texts[other]}\n"
+        f"The values first differ where the ranks ran different lines: on rank {team.ranks[0]} "
+        f"{texts[0]}\nand on rank {team.ranks[other]} {texts[other]}\n"
     )
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardplug import Box, Layout
+from shardplug import Box, Layout, Ranks
 from shardplug_debug._verify.dense import Part
 
 # What some elements may be off by, from their dense values, their values in a run on other inputs,
@@ -162,10 +162,10 @@ def _probes(
 
         return [shrink(x) if _can_change(x) else x for x, _ in inputs]
 
-    def scaled(x: Tensor, layout: Layout | None, rank: int) -> Tensor:
-        if layout and _can_change(x):
+    def scaled(x: Tensor, layout: Layout | None, axis: Ranks, rank: int) -> Tensor:
+        if layout and (part := layout.along(axis)) and _can_change(x):
             x = x.clone()
-            for box in layout.boxes_by_rank[rank]:
+            for box in part.boxes_by_rank[rank]:
                 box.of(x).copy_(_wide(box.of(x)) * (1 - precision.tolerance))
         return x
 
@@ -179,9 +179,9 @@ def _probes(
         doubles = [_double(x) if _is_inexact(x) else x for x, _ in inputs]
         yield doubles, lambda dense, moved, _: 4 * _gap(moved, dense)
     # The ranks' terms of a sum may be far larger than the sum, and each is rounded.
-    ranks = max((layout.group.size for _, layout in inputs if layout), default=0)
-    for rank in range(min(ranks, _SHARDS)):
-        yield [scaled(x, layout, rank) for x, layout in inputs], sensitivity
+    for axis in dict.fromkeys(axis for _, layout in inputs if layout for axis in layout.groups):
+        for rank in range(min(axis.size, _SHARDS)):
+            yield [scaled(x, layout, axis, rank) for x, layout in inputs], sensitivity
     for _ in range(_NUDGES // 2):
         yield shrunk(precision.tolerance), sensitivity
     # A saturated op, such as a softmax near 0 and 1, still rounds as it does at its usual size.

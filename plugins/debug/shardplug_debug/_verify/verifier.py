@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardplug import (
     Call,
+    Group,
     Observer,
     PartialTensor,
     ShardedTensor,
@@ -28,6 +29,7 @@ from shardplug_debug._verify.dense import has_saved_tensor_hooks, unnoticed, wit
 from shardplug_debug._verify.gradients import backward_id, in_tapped_node
 from shardplug_debug._verify.origins import Origin, Origins, explain, is_collective
 from shardplug_debug._verify.report import Report
+from shardplug_debug._verify.team import Team, leads
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -69,7 +71,8 @@ class _Verifier(Observer):
         self.report, self._limit = Report(), limit
         self._origins, self._thread = Origins(limit), _Thread()
         self._home = os.getpid(), threading.get_ident()
-        self._is_on = self._leads_a_group = False
+        self._is_on = False
+        self._groups: set[Group] = set()  # of the calls so far
         self._losses: list[Origin] = []  # of the running backward pass
         #: For each running backward pass, the call whose nodes it is in or has just left.
         self._current: dict[int, tuple[Comparison, bool]] = {}
@@ -84,9 +87,9 @@ class _Verifier(Observer):
         super().__exit__(*error)
 
     def speaks(self) -> bool:
-        """Whether this process prints the report: rank 0 does, and the first of any other group."""
+        """Whether this process prints the report: rank 0 does, and the first of any other mesh."""
         rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
-        return os.getpid() == self._home[0] and (rank == 0 or self._leads_a_group)
+        return os.getpid() == self._home[0] and (rank == 0 or leads(self._groups))
 
     def any_call(self, func: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
         if func in _BACKWARD:
@@ -109,7 +112,8 @@ class _Verifier(Observer):
             if not groups:
                 raise
             with self.unheard():
-                explained = MismatchError(f"{error}\n{explain(groups[0], self._losses)}".strip())
+                why = explain(Team(groups[:1]), self._losses)
+            explained = MismatchError(f"{error}\n{why}".strip())
             self.report.error = self.report.error or explained
             raise explained from None
 
@@ -122,21 +126,25 @@ class _Verifier(Observer):
             return proceed()
         inner = self._thread.inner = []
         try:
-            return self._compared(call, proceed, inner, layout.group)
+            return self._compared(call, proceed, inner, layout.groups)
         finally:
             self._thread.inner = None
 
     def _compared(
-        self, call: Call, proceed: Callable[[], Any], inner: list[Call], group: Any
+        self, call: Call, proceed: Callable[[], Any], inner: list[Call], axes: Sequence[Group]
     ) -> Any:
-        self._leads_a_group |= group.rank == 0
+        """Make a call, and compare it. `axes` are those of its first sharded operand."""
         with self.unheard():
-            comparison = Comparison(call, here(), group, self._limit)
+            team = Team.of(list(tensors_in((call.args, call.kwargs))))
+            comparison = Comparison(call, here(), team or Team(axes), self._limit)
+        self._groups.update(comparison.team.axes)
         if in_compiled_module():
             self.report.compiled.add(str(comparison.place))
         ready = False
         with self._checking(comparison):
             self._require_comparable(call)
+            if team is None:
+                raise NotCompared("its operands belong to process groups that make no mesh")
             comparison.before(call, self._origins)
             ready = True
         result = proceed()
@@ -160,8 +168,6 @@ class _Verifier(Observer):
             ordinary = isinstance(x, known) or type(x) in (Tensor, torch.nn.Parameter)
             if not ordinary or x.is_nested or x.is_quantized:
                 raise NotCompared("an operand is nested, quantized or of another subclass")
-        if len({layout.group for layout in map(layout_of, tensors) if layout}) > 1:
-            raise NotCompared("its operands belong to several process groups")
 
     @contextmanager
     def _checking(self, comparison: Comparison, stage: str = "") -> Iterator[None]:
