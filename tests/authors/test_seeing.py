@@ -8,9 +8,18 @@ from xml.etree import ElementTree
 import pytest
 import torch
 import torch.nn.functional as F
+from tests.mesh.meshes import axes, cut
 
 import shardplug
-from shardplug import ChunkShardingSpec, EnumerableShardingSpec, ShardMetadata, picture
+from shardplug import (
+    ChunkShardingSpec,
+    EnumerableShardingSpec,
+    Layout,
+    Ranks,
+    ShardMetadata,
+    Split,
+    picture,
+)
 from shardplug.errors import FallbackWarning
 
 ROWS, COLUMNS = ChunkShardingSpec(0, [0, 1]), ChunkShardingSpec(1, [0, 1])
@@ -122,15 +131,64 @@ def test_pictures():
         picture([1])
 
 
-@pytest.mark.ranks(2)
-def test_the_page_prints_what_it_shows():
+@pytest.mark.ranks(2, 4)
+def test_the_page_prints_what_it_shows(world_size):
     page = (Path(__file__).parents[2] / "docs" / "debugging.md").read_text()
     pairs = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", page, re.DOTALL)
-    assert len(pairs) == 3
-    names = {}
-    for code, shown in pairs:
+    assert len(pairs) == 4
+    on_a_mesh = pairs.pop(2)
+    names = {"torch": torch, "F": F, "shardplug": shardplug, "ChunkShardingSpec": ChunkShardingSpec}
+    for code, shown in pairs if world_size == 2 else [on_a_mesh]:
         printed = []
         names["print"] = printed.append
         exec(compile(code, "model.py", "exec"), names)
-        assert "".join(f"{value}\n" for value in printed) == shown
-    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], names)  # it asserts for itself
+        if world_size == 2 or not shardplug.group_of().rank:
+            assert "".join(f"{value}\n" for value in printed) == shown
+    if world_size == 2:  # the last example asserts for itself
+        exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], names)
+
+
+@pytest.mark.ranks(4)
+def test_a_trace_and_a_count_name_axes_and_take_no_sum():
+    outer, inner = axes()
+    x, weight = cut(torch.ones(6, 6), (0, 1)), cut(torch.ones(5, 6), (None, 1))
+    shardplug.register_plugin(shardplug.sharded_op(torch.tan)(lambda input: input.sin()), "old")
+    with shardplug.count_collectives() as count, shardplug.trace() as trace:
+        y = F.linear(x, weight)
+        assert "in terms of a sum over" in str(picture(y))
+        assert shardplug.pending_groups(y) == (inner,) and not count.calls
+        y.exp()
+        with pytest.warns(FallbackWarning):
+            x.tan()
+    linear, exp, tan = trace.steps
+    across, along = (f"over ({axis.ranks[0]},{axis.ranks[1]})" for axis in (outer, inner))
+    assert linear.inputs[1] == f"[5, 6] dim 1 {along}"
+    assert linear.outputs == [f"[6, 5] dim 0 {across}, partial {along}"]
+    assert ([kind for kind, _ in exp.collectives], exp.axes) == (["all_reduce"], [inner.ranks])
+    assert (exp.plugin, tan.plugin) == ("ops", "old (on one axis)")
+    assert re.search(rf"all_reduce \d+ B {re.escape(along)}", str(trace))
+    assert count.axes[inner.ranks]["all_reduce"] == 1
+    assert sum(sum(kinds.values()) for kinds in count.axes.values()) == count.calls == 2
+
+
+@pytest.mark.ranks(4)
+def test_pictures_on_a_mesh():
+    def drawn(dims, kind="uneven"):
+        lines = str(picture(cut(torch.ones(6, 3), dims, kind))).splitlines()
+        return [lines[0], *lines[3::2], lines[-1]]
+
+    assert drawn((0, 1))[1:3] == ["0:2 | rank 0 | rank 1 |", "2:6 | rank 2 | rank 3 |"]
+    assert drawn((0, 1))[-1] == "elements: rank 0 has 2, rank 1 has 4, rank 2 has 4, rank 3 has 8"
+    assert [line[-3] for line in drawn((0, 0), "strided")[1:7]] == list("012323")
+    assert drawn((0, 0))[-1] == "elements: rank 0 has 6, rank 1 has 0, rank 2 has 0, rank 3 has 12"
+    title, *rows = drawn((0, None))
+    assert title.endswith("replicated over ({},{})".format(*axes()[1].ranks))
+    assert rows[:2] == ["0:2 | ranks 0, 1 |", "2:6 | ranks 2, 3 |"]
+
+
+def test_a_picture_of_a_large_mesh_that_does_not_run():
+    data, tensor = Ranks(range(0, 1024, 16)), Ranks(range(16))
+    cuts = [(0, Split.even(64, data)), (1, Split.even(32, tensor))]
+    assert "| rank 1008 | rank 1009 |" in str(picture(Layout.from_cuts([64, 32], cuts)))
+    cuts = [(dim, Split.even(4, Ranks([0, 1]))) for dim in (0, 1)]
+    assert "numbered by their place" in str(picture(Layout.from_cuts([4, 4], cuts)))
