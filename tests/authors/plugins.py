@@ -108,3 +108,56 @@ def shardplug_samples():
 def shardplug_sample_specs(shape, ranks):
     yield Odd(ranks)
 """
+
+#: Each is right on one axis. The first four say that they know meshes, and are wrong on one.
+ON_A_MESH = """
+def shifted(x):
+    return x + torch.arange(len(x))
+
+sums_one_axis, keeps_a_gradient, one_cut_a_dim, reads_the_dim, right, released, rule = ops = [
+    custom(name, dense)
+    for name, dense in dict(
+        sums_one_axis=torch.sum, keeps_a_gradient=lambda x: x * x[0], one_cut_a_dim=shifted,
+        reads_the_dim=torch.neg, right=shifted, released=shifted, rule=torch.neg,
+    ).items()
+]
+
+def implements(op, **options):
+    def decorate(function):
+        def serve(x):
+            takes = x.dtype in (torch.float32, torch.float64) and x.ndim == 1
+            return function(x.local_tensor(), layout_of(x), x) if takes else NotImplemented
+        return sharded_op(op, **options)(serve)
+    return decorate
+
+@implements(sums_one_axis, mesh=True)
+def a(local, layout, x):
+    return PartialTensor.from_local(local.sum(), layout.groups[0])
+
+@implements(keeps_a_gradient, mesh=True)
+def b(local, layout, x):
+    first = replicated(x, layout.groups[0])[0]
+    return from_layout(local * first, layout)
+
+@implements(one_cut_a_dim, mesh=True)
+def c(local, layout, x):
+    return from_layout(local + layout.cuts[0][1].positions(x.device)[: len(local)], layout)
+
+@implements(reads_the_dim, mesh=True)
+def d(local, layout, x):
+    return from_layout(-local, Layout(x.shape, layout.dim, layout.split))
+
+@implements(right, mesh=True)
+def e(local, layout, x):
+    return from_layout(local + layout.positions(0, x.device), layout)
+
+@implements(released)
+def f(local, layout, x):
+    return from_layout(local + layout.split.positions(x.device), layout)
+
+g = rules.elementwise(rule)
+
+@hookimpl
+def shardplug_samples():
+    return [partial(op, torch.randn(7)) for op in ops]
+"""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tests.authors.plugins import MIXED, PRELUDE, WRONG
+from tests.authors.plugins import MIXED, ON_A_MESH, PRELUDE, WRONG
 from tests.plugins.fakes import Site
 
 from shardplug import ChunkShardingSpec, Layout, Ranks
@@ -34,20 +34,23 @@ print(json.dumps(results))
 """
 QUICK = "--ranks 2 --depth 2 --json"
 FAULTY = "faulty --ranks 2 --depth 1 --json"
+MESH = "meshes --ranks 4 --depth 1 --json"
 COMMANDS = [
     *(f"{name} {QUICK}" for name in [*WRONG, "mixed"]),
     FAULTY,
+    MESH,
+    "meshes released --ranks 4 --depth 1",
     *("mixed lonely", "mixed lonely --strict", "mixed nothing", "mixd", "checkpoint"),
     *("broken --json", "strays", "rejected --json"),
 ]
-PLUGINS = {*WRONG, "mixed", "faulty", "broken", "strays", "rejected"}
+PLUGINS = {*WRONG, "mixed", "meshes", "faulty", "broken", "strays", "rejected"}
 SIN = "op = rules.elementwise(torch.sin)\n@hookimpl\ndef shardplug_samples():\n    yield "
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     site = Site(tmp_path_factory.mktemp("site"))
-    sources = {**WRONG, "mixed": MIXED, "broken": "1 / 0"}
+    sources = {**WRONG, "mixed": MIXED, "meshes": ON_A_MESH, "broken": "1 / 0"}
     sources |= {"strays": SIN + "partial(torch.cos, 1)", "rejected": SIN + "partial(torch.sin, 1)"}
     for name, source in sources.items():
         site.install(name, PRELUDE + source)
@@ -169,6 +172,38 @@ def test_refusals_and_rounding_are_no_faults(faulty):
     ]
 
 
+@pytest.fixture(scope="module")
+def on_a_mesh(ran):
+    return {row["op"].rpartition(".")[2]: row for row in json.loads(ran[MESH][1])["ops"]}
+
+
+@pytest.mark.parametrize(
+    ("op", "flaw"),
+    [
+        ("sums_one_axis", "result differs"),
+        ("keeps_a_gradient", "the gradient of inputs[0] differs"),
+        ("one_cut_a_dim", "result differs"),
+        ("reads_the_dim", "MeshError"),
+    ],
+)
+def test_a_fault_on_a_mesh_is_found_and_can_be_pasted(on_a_mesh, site, monkeypatch, op, flaw):
+    row = on_a_mesh[op]
+    assert row["status"] == "failed"
+    assert row["error"].startswith("on a 2 x 2 mesh: ") and flaw in row["error"]
+    assert_it_fails_when_pasted(row["code"], flaw, "meshes", site, monkeypatch, ranks=4)
+
+
+def test_right_ops_pass_on_a_mesh_and_one_that_gathers_is_named(on_a_mesh, ran):
+    for op in ("right", "rule", "released"):
+        row = on_a_mesh[op]
+        assert row["status"] == "passed" and row["mesh_cases"] > 0, row
+        assert row["gathered_cases"] == row["mesh_cases"] * (op == "released")
+        assert bool(row["notes"]) == (op == "released")
+    status, out, _ = ran["meshes released --ranks 4 --depth 1"]
+    assert status == 0
+    assert "on a mesh, it gathers all axes but one" in out and "and a 2 x 2 mesh" in out
+
+
 def paste(code):
     names = {}
     exec(code, names)
@@ -182,10 +217,10 @@ def flaw_when_pasted(code):
     return str(caught.value)
 
 
-def assert_it_fails_when_pasted(code, flaw, plugin, site, monkeypatch):
+def assert_it_fails_when_pasted(code, flaw, plugin, site, monkeypatch, ranks=2):
     monkeypatch.syspath_prepend(site.path)
     others = ",".join(PLUGINS - {plugin})
-    pool = RankPool(2, env={"SHARDPLUG_DISABLE": others})
+    pool = RankPool(ranks, env={"SHARDPLUG_DISABLE": others})
     with pool, pytest.raises(RankError, match=re.escape(flaw)):
         pool.run(paste, code)
 

@@ -62,7 +62,7 @@ def add_commands(commands: Any) -> None:
         nargs="+",
         default=[1, 2, 3, 4],
         metavar="N",
-        help="default: 1 2 3 4",
+        help="default: 1 2 3 4. With 4, ops are also tried on a 2 x 2 mesh",
     )
     parser.add_argument(
         "--timeout",
@@ -203,6 +203,7 @@ def _print_text(options: argparse.Namespace, outcomes: list[_Outcome]) -> None:
             print(result.code, end="\n\n")
     tally = ", ".join(f"{number} {status}" for status, number in _totals(outcomes).items())
     summary = f"{tally}, on {', '.join(map(str, options.ranks))} ranks"
+    summary += " and a 2 x 2 mesh" * any(result.mesh_cases for _, result in outcomes)
     nothing = "it has no ops to check, and no sharders or transport"
     print(f"{options.plugin}: {summary if outcomes else nothing}")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -11,11 +12,16 @@ from shardplug_testing._sweep import (
     count_sharded,
     distinct,
     keyed_specs,
+    mesh_specs,
     one_sharded,
+    parts_of,
     sample_cases,
+    spans_axes,
 )
 
 SpecHook = Callable[..., Iterable[ShardingSpec] | None]
+
+MESH = (2, 2)
 
 _AWKWARD, _USUAL = ("unequal", "empty", "several"), ("even", "reversed", "subset")
 
@@ -40,15 +46,36 @@ def general(shapes: Sequence[tuple[int, ...]], size: int, depth: int, turn: int 
     return list(distinct(sorted(cases, key=_complexity), shapes, group))
 
 
+def on_mesh(shapes: Sequence[tuple[int, ...]], depth: int, turn: int = 0) -> list[Case]:
+    """Cases in which both axes of `MESH` cut each dim of each operand, and some that cut several.
+
+    A dim is cut twice, and together with the next one, each in `depth` ways that take turns.
+    """
+    group = Ranks(range(math.prod(MESH)))
+    cases = []
+    for at, shape in enumerate(shapes):
+        dims = range(-len(shape), 0)
+        pairs = [pair for dim in dims for pair in ((dim, dim), (dim, dims[dim + 1]))]
+        for number, pair in enumerate(pairs, start=at + turn):
+            specs = [spec for key, spec in mesh_specs(shape, MESH).items() if key[1] == pair]
+            chosen = (specs[(number + step) % len(specs)] for step in range(depth))
+            cases += [one_sharded(spec, at, len(shapes)) for spec in chosen]
+    cases += filter(spans_axes, sample_cases(shapes, group, 5 * depth, turn, MESH))
+    return list(distinct(sorted(cases, key=count_sharded), shapes, group))
+
+
 def busy(found: list[Case], shapes: Sequence[tuple[int, ...]], size: int) -> list[Case]:
     """The cases in which every rank holds some of each sharded tensor, or all if there are none."""
     group = Ranks(range(size))
 
     def is_busy(case: Case) -> bool:
-        layouts = (
-            Layout.of(spec, shape, group) for spec, shape in zip(case, shapes, strict=True) if spec
-        )
-        return not any(0 in layout.shape_on(rank) for layout in layouts for rank in range(size))
+        for cut, shape in zip(case, shapes, strict=True):
+            parts = list(filter(None, parts_of(cut, shape, group))) if cut else []
+            if len({part.dim for part in parts}) < len(parts):
+                return False  # two axes on one dim often leave a rank with nothing
+            if any(0 in part.shape_on(rank) for part in parts for rank in range(part.group.size)):
+                return False
+        return True
 
     return list(filter(is_busy, found)) or found
 

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import io
 import itertools
+import math
+import random
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +21,7 @@ from shardplug_testing._check.samples import Sample
 from shardplug_testing._check.teams import source_of
 from shardplug_testing._pool import RankPool
 from shardplug_testing._report import RankError
-from shardplug_testing._sweep import Case, has_grid
+from shardplug_testing._sweep import Case, has_grid, spans_axes
 
 _CALLS = 3  # how often a repeated case runs, so that it also tests what dispatch has cached
 _SHRINK_DEPTH = 6  # the depth at which every kind of cut is tried
@@ -43,6 +45,10 @@ class CheckResult:
     error: str | None = None
     code: str | None = None
     """The failing case, as a file for pytest."""
+    mesh_cases: int = 0
+    """How many of the `cases` were on a 2 x 2 mesh."""
+    gathered_cases: int = 0
+    """How many of those it got with one axis gathered, because it does not know meshes."""
 
 
 @dataclass
@@ -56,6 +62,10 @@ class _Failure:
     """How many calls of the case it took to fail."""
 
     @property
+    def on_mesh(self) -> bool:
+        return spans_axes(self.case)
+
+    @property
     def symptom(self) -> tuple[object, ...]:
         """What a smaller case must share with this one, to count as showing the same fault."""
         text = self.message if self.kind == "differs" else ""
@@ -63,8 +73,8 @@ class _Failure:
 
     @property
     def report(self) -> str:
-        variant = self.sample.variant
-        return f"with {variant}: {self.message}" if variant else self.message
+        variant, mesh = self.sample.variant, "on a 2 x 2 mesh: " * self.on_mesh
+        return f"with {variant}: {mesh}{self.message}" if variant else mesh + self.message
 
 
 class Checker:
@@ -199,7 +209,11 @@ class Checker:
                         break
         # An op that served no sample may be one that takes only another dtype.
         originals = (served or tried[:1])[: max(self._depth, min(len(own), 2 * self._depth))]
-        if failure := self._explore_variants(op, originals, result, sizes):
+        varied = [variant for sample in originals for variant in self._variants(op, sample)]
+        varied.sort(key=lambda sample: bool(sample.rejection))  # a wrong value matters most
+        if failure := self._explore_variants(op, varied, result, sizes):
+            return failure
+        if failure := self._explore_mesh(op, served or tried[:1], varied, result, sizes):
             return failure
         result.gradients &= not unlike_dense
         # One rank holds the whole tensor, so being right there alone proves nothing.
@@ -221,14 +235,12 @@ class Checker:
         return None
 
     def _explore_variants(
-        self, op: Implementation, originals: list[Sample], result: CheckResult, sizes: set[int]
+        self, op: Implementation, varied: list[Sample], result: CheckResult, sizes: set[int]
     ) -> _Failure | None:
         """Try each variant on one number of ranks, and add to `sizes` those where it was served."""
         choices = [size for size in self._pools if size > 1] or [1]
         refused, uneven = dict[str, None](), dict[str, None]()
-        found = [variant for sample in originals for variant in self._variants(op, sample)]
-        found.sort(key=lambda sample: bool(sample.rejection))  # a wrong value matters most
-        for turn, sample in enumerate(found):
+        for turn, sample in enumerate(varied):
             size = choices[0 if sample.rejection else turn % len(choices)]
             depth = 2 if sample.rejection else 1  # as some of its cases are dropped
             layouts = self._cases(op, sample, size, depth, turn // len(choices))
@@ -249,6 +261,41 @@ class Checker:
             result.notes.append(f"only some ranks raised for {', '.join(uneven)}")
         return None
 
+    def _explore_mesh(
+        self,
+        op: Implementation,
+        served: list[Sample],
+        varied: list[Sample],
+        result: CheckResult,
+        sizes: set[int],
+    ) -> _Failure | None:
+        """Try the samples on a mesh, if there are four ranks and the op takes any class of spec."""
+        if (size := math.prod(cases.MESH)) not in self._pools or op.spec:
+            return None
+        refused = 0
+        # One that knows only one axis sees nothing in a variant that it has not seen already.
+        valid = [sample for sample in varied if op.mesh and not sample.rejection]
+        for turn, sample in enumerate([*served, *valid]):
+            depth = 1 if sample.variant else self._depth
+            layouts = self._cases(op, sample, size, depth, turn, mesh=True)
+            if sample.variant:
+                layouts = random.Random(turn).sample(layouts, min(len(layouts), 2 * self._depth))
+            verdict = self._run(op, sample, layouts, size)
+            if isinstance(verdict, _Failure):
+                return verdict
+            refused += verdict.refused * (not sample.variant)
+            result.cases += verdict.passed
+            result.mesh_cases += verdict.passed
+            result.gathered_cases += verdict.gathered
+        if result.mesh_cases:
+            sizes.add(size)
+        if result.gathered_cases:
+            share = f"{result.gathered_cases} of {result.mesh_cases} cases"
+            result.notes.append(f"on a mesh, it gathers all axes but one in {share}")
+        if refused:
+            result.notes.append(f"on a mesh, it refused {refused} cases with NotImplementedError")
+        return None
+
     def _variants(
         self, op: Implementation, sample: Sample, kinds: Sequence[str] = tuple(variants.KINDS)
     ) -> list[Sample]:
@@ -261,11 +308,19 @@ class Checker:
             return [found for kind in apart for found in self._variants(op, sample, [kind])]
 
     def _cases(
-        self, op: Implementation, sample: Sample, size: int, depth: int, turn: int
+        self,
+        op: Implementation,
+        sample: Sample,
+        size: int,
+        depth: int,
+        turn: int,
+        mesh: bool = False,
     ) -> list[Case]:
         """The cases to run on `size` ranks. Each `turn` chooses other kinds of cut."""
         shapes = [tuple(x.shape) for x in sample.tensors]
-        if op.spec is None:
+        if mesh:
+            found = cases.on_mesh(shapes, depth, turn)
+        elif op.spec is None:
             found = cases.general(shapes, size, depth, turn)
         else:
             try:
@@ -319,12 +374,13 @@ class Checker:
         """Move to fewer ranks or a smaller sample for as long as that fails in the same way."""
         tries = _SHRINK_TRIES[failure.kind]
         while tries:
-            fewer = ((failure.sample, size) for size in self._pools if size < failure.size)
+            less = [] if failure.on_mesh else [size for size in self._pools if size < failure.size]
+            fewer = ((failure.sample, size) for size in less)
             smaller = ((sample, failure.size) for sample in self._smaller(op, failure.sample))
             for sample, size in itertools.islice(itertools.chain(fewer, smaller), tries):
                 tries -= 1
                 try:
-                    layouts = self._cases(op, sample, size, _SHRINK_DEPTH, 0)
+                    layouts = self._cases(op, sample, size, _SHRINK_DEPTH, 0, failure.on_mesh)
                 except PluginError:
                     continue
                 found = self._run(op, sample, layouts, size)

@@ -14,8 +14,11 @@ from torch import Tensor
 
 from shardplug import ChunkShardingSpec, EnumerableShardingSpec, Implementation, op_name
 from shardplug_testing._check.samples import Sample
+from shardplug_testing._mesh import MeshSpec
 from shardplug_testing._pickling import dumps
-from shardplug_testing._sweep import Case
+from shardplug_testing._sweep import Case, spans_axes
+
+_AXES = ("row", "column")
 
 
 def write(op: Implementation, sample: Sample, size: int, case: Case, calls: int) -> str:
@@ -34,9 +37,14 @@ def write(op: Implementation, sample: Sample, size: int, case: Case, calls: int)
     if not sample.rejection:
         options += ", gradients=False" * (not sample.is_tracked) + ", aliases=True"
     inputs, call = ", ".join(names), f"{function}({', '.join(arguments)})"
+    cuts = (
+        _layout(cut, name, x.shape, imports) if isinstance(cut, MeshSpec) else _spec(cut, imports)
+        for cut, name, x in zip(case, names, sample.tensors, strict=True)
+    )
     body = [
         *(f"{name} = {_tensor(x)}" for name, x in zip(names, sample.tensors, strict=True)),
-        f"specs = [{', '.join(_spec(spec, imports) for spec in case)}]",
+        *[f"{', '.join(_AXES)} = collectives.grid(group_of(), 2, 2)"] * spans_axes(case),
+        f"specs = [{', '.join(cuts)}]",
         f"{assertion}(lambda {inputs}: {call}, {inputs}, {options})",
     ]
     if special := sorted(set(re.findall(r"\b(inf|nan)\b", "".join(body)))):
@@ -96,6 +104,17 @@ def _repeated_block(x: Tensor) -> Tensor:
                 x = x.narrow(dim, 0, period)
                 break
     return x
+
+
+def _layout(cut: MeshSpec, name: str, shape: Sequence[int], imports: set[str]) -> str:
+    """Source code for the layout of the variable `name` on the mesh."""
+    imports.add("from shardplug import Layout, Split, collectives, group_of")
+    parts = {axis: part for axis, part in zip(_AXES, cut.parts(shape), strict=True) if part}
+    if not shape:
+        ((axis, part),) = parts.items()
+        return f"Layout.owned([], {part.boxes[0].rank}, {axis})"
+    cuts = (f"({dim}, Split({x.runs()}, {axis}))" for axis in parts for dim, x in parts[axis].cuts)
+    return f"Layout.from_cuts({name}.shape, [{', '.join(cuts)}])"
 
 
 def _spec(spec: Any, imports: set[str]) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import shardplug
 from shardplug import Implementation
-from shardplug.errors import CollectiveError
+from shardplug.errors import CollectiveError, MeshError
 from shardplug.rules import map_tensors, tensors_in
 from shardplug_testing._asserts import (
     HALVES,
@@ -157,7 +157,10 @@ class _Trial(shardplug.Observer):
             at, flaw = start + len(earlier), ""
             start = at + 1
             if not isinstance(error, Difference):
-                if served and not isinstance(error, NotImplementedError):
+                # A MeshError is no refusal: it shows code for one axis that was given several.
+                if served and (
+                    not isinstance(error, NotImplementedError) or isinstance(error, MeshError)
+                ):
                     raise error
                 verdict.refused += served
             elif not served:
