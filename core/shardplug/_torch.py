@@ -97,6 +97,11 @@ def owns_memory(tensor: Tensor) -> bool:
     return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2
 
 
+def replaying_views() -> Any:
+    """A context whose views get their gradient by their own op, even once the base is written."""
+    return torch.autograd._force_original_view_tracking(True)
+
+
 def in_transform() -> bool:
     """Whether forward-mode autograd or a `torch.func` transform is at work."""
     return forward_ad._current_level >= 0 or _in_torch_func()

@@ -151,6 +151,16 @@ def test_an_input_that_is_written_between_two_uses():
 
 
 @pytest.mark.ranks(2)
+def test_second_derivatives_pass_through_an_empty_view_whose_base_was_written():
+    x = shard_tensor(torch.ones(2, 3), ChunkShardingSpec(0, [1])).requires_grad_()
+    shift, base = torch.ones(3, requires_grad=True), x * 1
+    view = base.t()
+    base.add_(shift)
+    (first,) = torch.autograd.grad(view.pow(3).sum(), x, create_graph=True)
+    assert torch.autograd.grad(first.sum(), shift)[0].tolist() == [24] * 3
+
+
+@pytest.mark.ranks(2)
 def test_work_in_another_group_does_not_part_the_ranks_graphs():
     x, w = torch.ones(4, requires_grad=True), shardplug.ones(ROWS, 2, 4)
     alone = torch.distributed.new_group([0])

@@ -12,7 +12,7 @@ from shardplug._tensor.calls import Args, Kwargs, copied, tensors_in
 from shardplug._tensor.guards import GuardedTensor, guard_views
 from shardplug._tensor.runners import Arguments, Rule, Runner
 from shardplug._tensor.sharded import PendingTensor, tag
-from shardplug._torch import as_local
+from shardplug._torch import as_local, replaying_views
 from shardplug.rules import _faults
 
 
@@ -29,6 +29,8 @@ class View(Runner):
     ) -> None:
         self._op, self._fixed_args, self._layouts = func, args, layout
         layouts = [layout] if isinstance(layout, Layout) else layout
+        if not all(each.local_shape.numel() for each in layouts):
+            self._op = functools.partial(_empty_view, func)
         self.is_local = all(len(each.groups) == 1 for each in layouts)
         self._result_layout = layout if isinstance(layout, Layout) else None
 
@@ -43,6 +45,16 @@ class View(Runner):
             return tuple(map(tag, result, self._layouts))
         result._layout = self._layouts  # the op was in place, or had nothing to do
         return result
+
+
+def _empty_view(func: Callable[..., Any], *args: Any) -> Any:
+    """Make a view with no elements, whose gradient stays in the graph as the other ranks' does.
+
+    Once the base is written, torch would use `as_strided`, whose gradient is then a constant. So a
+    second derivative would skip the collectives behind it, on this rank alone.
+    """
+    with replaying_views():
+        return func(*args)
 
 
 def view(op: Callable[..., Any], plan: Callable[..., Any], **options: Any) -> Callable[..., Any]:
