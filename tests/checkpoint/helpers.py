@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import shardplug
+from shardplug import Layout, Split, collectives
 
 
 def chunks(dim=0, ranks=None):
@@ -41,6 +42,48 @@ def replicas():
     rank = dist.get_rank()
     pairs = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
     return pairs[rank // 2], [rank // 2 * 2, rank // 2 * 2 + 1]
+
+
+def two_axes():
+    """On 4 ranks: the groups of this rank's row and column."""
+    return collectives.grid(shardplug.group_of(), 2, 2)
+
+
+def mesh_layouts(shape):
+    """On 4 ranks: layouts of a matrix with two axes, with either one, and over the whole job."""
+    (row, column), (rows, columns) = two_axes(), shape
+
+    def even(dim, group):
+        return dim, Split.even(shape[dim], group)
+
+    def dealt(dim, group):
+        return dim, Split([(1, at % 2) for at in range(shape[dim])], group)
+
+    outer = Layout(shape, *even(0, column))
+    cuts = {
+        "blocks": [even(0, row), even(1, column)],
+        "crossed": [even(1, row), even(0, column)],
+        "nested": [even(0, column), (0, outer.even_split(0, row))],
+        "diagonal": [even(0, row), even(0, column)],  # two ranks hold nothing
+        "dealt": [dealt(0, row), dealt(1, column)],
+        "one holds all": [(0, Split([(rows, 1)], row)), (1, Split([(columns, 0)], column))],
+        "rows": [even(0, row)],
+        "columns": [dealt(1, column)],
+        "job": [even(0, shardplug.group_of())],
+    }
+    return {name: Layout.from_cuts(shape, each) for name, each in cuts.items()}
+
+
+def blank(layout, dtype=None):
+    return shardplug.from_layout(torch.zeros(layout.local_shape, dtype=dtype), layout)
+
+
+def cut_and_pending(x):
+    """On 4 ranks: `x`, cut over one axis, as a sum that is still to be taken over the other."""
+    row, column = two_axes()
+    layout = Layout(x.shape, 0, Split.even(len(x), row))
+    term = shardplug.to_local(x, layout) * (2 if column.rank else -1)
+    return shardplug.PartialTensor.from_local(term, column, layout)
 
 
 def shard_files(folder):

@@ -22,7 +22,7 @@ def optimizer_state(stored: Stored, parameter: Tensor) -> Tensor:
         return like(parameter, stored.dtype)
     layout = shardplug.layout_of(parameter)
     device = parameter.device if stored.shape else "cpu"  # step counts are kept on the host
-    return spread(stored, layout.group if layout else None, device)
+    return spread(stored, layout.groups[0] if layout else None, device)
 
 
 def spread(
@@ -45,7 +45,7 @@ def spread(
 def _real_device(layout: shardplug.Layout | None) -> torch.device:
     """The device that this rank's placement names, or else the default, or else the host."""
     devices: list[torch.device | None] = []
-    if layout:
+    if layout and layout.spec is not None:
         me, places = layout.group.ranks[layout.group.rank], [s.placement for s in layout.shards]
         devices += [place.device() for place in places if place.rank() == me]
         devices += [torch.device(d.type) for place in places if (d := place.device())]

@@ -215,6 +215,11 @@ def _check_fillable(x: Tensor, saved: Any, name: str) -> None:
     _boxes.check_storable(x, name)
     if isinstance(x, shardplug.PartialTensor):
         raise TypeError(f"cannot load into {name!r}, a PartialTensor: pass its full_tensor()")
+    if pending := shardplug.pending_groups(x):
+        raise TypeError(
+            f"cannot load into {name!r}, whose sum over ranks {list(pending[0].ranks)} is still "
+            "pending: pass unshard(x, *pending_groups(x))"
+        )
     if not isinstance(saved, Stored) or saved.shape != x.shape:
         raise _mismatch(name, f"a tensor of shape {list(x.shape)}", saved)
     if saved.dtype != x.dtype and not {saved.dtype, x.dtype} <= _CONVERTIBLE:

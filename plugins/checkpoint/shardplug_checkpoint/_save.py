@@ -93,7 +93,9 @@ def _survey(tree: Any) -> tuple[dict[Path, Tensor], dict[str, str]]:
 
 
 def _summed(x: Tensor) -> Tensor:
-    return shardplug.full_tensor(x) if isinstance(x, shardplug.PartialTensor) else x
+    if isinstance(x, shardplug.PartialTensor):
+        return shardplug.full_tensor(x)
+    return shardplug.unshard(x, *pending) if (pending := shardplug.pending_groups(x)) else x
 
 
 def _find_parts(
