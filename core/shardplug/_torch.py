@@ -179,6 +179,11 @@ def parameter_slots(root: torch.nn.Module) -> list[Tensor | None]:
     return parameters
 
 
+def is_under_fsdp(root: torch.nn.Module) -> bool:
+    """Whether either version of torch's FSDP manages some part of a module."""
+    return any("_is_fsdp_managed_module" in vars(module) for module in root.modules())
+
+
 # The argument that each of these Python functions forgets to pass to `__torch_function__`.
 DROPPED: dict[Any, str] = {
     torch.nn.functional.l1_loss: "weight",

@@ -222,10 +222,13 @@ def bucket_gradients(module: torch.nn.Module) -> None:
 
     It changes how the sums travel, and not which are taken. Every rank makes the same call.
     """
-    for x in _torch.parameter_slots(module):
-        if x is not None and buckets.MARK not in vars(x):
-            # DistributedDataParallel reads `.grad` in C++, and would miss a sum that is put off.
-            vars(x)[buckets.MARK] = not ddp.is_held(x)
+    slots = _torch.parameter_slots(module)
+    new = [x for x in slots if x is not None and buckets.MARK not in vars(x)]
+    # FSDP collects a layer's gradients right after its backward, before buckets have delivered.
+    may_wait = new and not _torch.is_under_fsdp(module)
+    for x in new:
+        # DistributedDataParallel reads `.grad` in C++, and would miss a sum that is put off.
+        vars(x)[buckets.MARK] = may_wait and not ddp.is_held(x)
 
 
 def subgroup(group: Group, parts: Iterable[Iterable[int]]) -> Group:

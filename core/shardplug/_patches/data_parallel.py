@@ -16,22 +16,32 @@ from torch import Tensor, nn
 
 from shardplug import _torch
 from shardplug._modules import named_tensors
+from shardplug._patches.ddp import parallelized_over
 from shardplug._patches.wrapping import wrap
+from shardplug._tensor import buckets
 from shardplug._tensor.partial import reduced
 from shardplug._tensor.sharded import layout_of
 
-_USE_DDP = "For data parallelism, use DistributedDataParallel over one rank from each replica"
+_PARALLELIZE = "For this job, use shardplug.parallelize(model, data=..., fully_shard=True)"
 
 
 def _refuse(what: str, tensors: Iterable[Tensor], remedy: str, ranks: Any = None) -> None:
     """Raise if one of the tensors is split between several ranks, or several of `ranks`."""
     for layout in filter(None, map(layout_of, tensors)):
-        owners = layout.group.ranks
-        if len(set(owners).intersection(ranks or owners)) > 1:
+        lines = [list(group.ranks) for group in layout.groups if group.size > 1]
+        # With several axes, a rank knows only some of the ranks that hold the other shards.
+        if len(lines) > 1 or any(len(set(x).intersection(ranks or x)) > 1 for x in lines):
+            owners = " and ".join(map(str, lines))
             raise RuntimeError(
-                f"{what} cannot take a tensor that is already split over ranks {list(owners)}. "
-                f"{remedy}"
+                f"{what} cannot take a tensor that is already split over ranks {owners}. {remedy}"
             )
+
+
+def _refuse_for_fsdp(what: str, modules: Iterable[nn.Module], taken: set[Any], option: str) -> None:
+    _refuse(what, taken, f"List it in {option}. {_PARALLELIZE}")
+    # Only the root has the axes, and the parameters of a deep copy have no mark yet.
+    if any(map(parallelized_over, modules)) or any(vars(x).get(buckets.MARK) for x in taken):
+        raise RuntimeError(f"{what} cannot take a model that is parallelized. {_PARALLELIZE}")
 
 
 def _check_first(owner: Any, name: str, check: Callable[..., None]) -> None:
@@ -53,7 +63,7 @@ def _guard_fsdp(fsdp: Any) -> None:
         taken = {x for each in modules for x in each.parameters(recurse=False)}
         taken -= set(ignored_params or ())
         try:
-            _refuse("fully_shard", taken, f"List it in ignored_params. {_USE_DDP}")
+            _refuse_for_fsdp("fully_shard", modules, taken, "ignored_params")
         except RuntimeError:
             # torch has already marked the modules as done, and would refuse a second try.
             for root in roots:
@@ -67,7 +77,7 @@ def _guard_fsdp(fsdp: Any) -> None:
     def noting(note_ignored: Any, state: Any, module: nn.Module, *args: Any, **kw: Any) -> Any:
         result = note_ignored(state, module, *args, **kw)
         taken = set(module.parameters()) - state._ignored_params
-        _refuse("FullyShardedDataParallel", taken, f"List it in ignored_states. {_USE_DDP}")
+        _refuse_for_fsdp("FullyShardedDataParallel", module.modules(), taken, "ignored_states")
         return result
 
     second_version = sys.modules[f"{fsdp.__name__}._fully_shard._fsdp_init"]
@@ -80,7 +90,7 @@ def _guard_zero(module: Any) -> None:
         what, remedy = "ZeroRedundancyOptimizer", "Give it to another optimizer, or"
         params = [x for group in self.param_groups for x in group["params"] if x.requires_grad]
         ranks = dist.get_process_group_ranks(self.process_group)
-        fix = f"{remedy} give this one a group with one rank from each replica"
+        fix = f"{remedy} give this one a group with one rank from each replica. {_PARALLELIZE}"
         _refuse(f"{what} over ranks {ranks}", params, fix, ranks)
         for option in ("parameters_as_bucket_view", "_overlap_with_ddp"):
             if getattr(self, option, False):  # both work on flat buckets of whole parameters

@@ -4,10 +4,12 @@ import gc
 from typing import Any
 from weakref import WeakSet
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from shardplug._collectives.group import Group
 from shardplug._modules import named_tensors, rank_local_modules
 from shardplug._patches.wrapping import wrap
 from shardplug._runtime import group_of
@@ -37,16 +39,25 @@ def is_held(tensor: Tensor) -> bool:
     )
 
 
+def parallelized_over(module: nn.Module) -> list[Group]:
+    """The axes of several ranks that `parallelize` noted on this module, if it was given to it."""
+    return [axis for axis in vars(module).get("_shardplug_axes", ()) if axis.size > 1]
+
+
 def _guard(wrapper: DistributedDataParallel, module: nn.Module) -> None:
     """Have the wrapper skip rank-local shards, and refuse any others that its ranks split.
 
     This runs as the wrapper stores its module. By then it knows its group, and has sent nothing.
     """
     _wrappers.add(wrapper)
-    for x in module.parameters():  # it would miss a sum that `no_sync` puts off
-        if buckets.MARK in vars(x):
-            vars(x)[buckets.MARK] = False
     ranks = set(dist.get_process_group_ranks(wrapper.process_group))
+    for axis in (axis for each in module.modules() for axis in parallelized_over(each)):
+        if len(ranks.intersection(axis.ranks)) > 1:
+            raise RuntimeError(
+                f"DistributedDataParallel over ranks {sorted(ranks)} cannot wrap a model that "
+                f"shardplug.parallelize has spread over ranks {list(axis.ranks)}, since those must "
+                "all get the same batch. Leave the wrapper out, and pass data= to parallelize"
+            )
     rank_local = rank_local_modules(module)
     for prefix, each in rank_local.items():
         if (averages := getattr(each, "averages_gradients", None)) and averages(ranks):
@@ -61,17 +72,18 @@ def _guard(wrapper: DistributedDataParallel, module: nn.Module) -> None:
         return
     with group_of(wrapper.process_group).agreeing("DistributedDataParallel") as facts:
         for path, layout in sharded.items():
-            owners = set(layout.group.ranks)
-            if owners == ranks and path.rpartition(".")[0] in rank_local:
+            axes = [set(group.ranks) for group in layout.groups]
+            if ranks in axes and path.rpartition(".")[0] in rank_local:
                 _skip(wrapper, path)
-            elif len(owners & ranks) > 1:
+            elif owners := next((axis for axis in axes if len(axis & ranks) > 1), None):
                 raise RuntimeError(
                     f"DistributedDataParallel over ranks {sorted(ranks)} would overwrite the "
-                    f"shards of {path!r}, which is split over ranks {sorted(owners)}. Give it a "
-                    "group with one rank from each replica, or wrap only modules without shards"
+                    f"shards of {path!r}, which is split over ranks {sorted(owners)}. Use "
+                    "shardplug.parallelize(model, data=...) in its place, or give it a group with "
+                    "one rank from each replica"
                 )
             else:
-                held = layout.boxes_by_rank[layout.group.rank]
+                held = layout.pieces(torch.empty(layout.local_shape, device="meta"))
                 facts[f"the part of {path!r} that they hold"] = [box[:2] for box in held]
 
 
@@ -84,6 +96,10 @@ def _set_attribute(wrapper: DistributedDataParallel, name: str, value: Any) -> N
     # Torch has a registration hook for all modules, but it would break compiled graphs.
     if name == "module" and isinstance(value, nn.Module):
         _guard(wrapper, value)
+        for x in value.parameters():
+            if vars(x).get(buckets.MARK):  # the wrapper would miss a sum that is put off
+                buckets.settle(x)
+                vars(x)[buckets.MARK] = False
     super(DistributedDataParallel, wrapper).__setattr__(name, value)
 
 
