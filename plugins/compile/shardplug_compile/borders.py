@@ -50,8 +50,9 @@ def reduced(values: Any) -> Any:
 
 
 def groups_of(values: Any) -> list[Any]:
-    """The groups of the sharded tensors among the values, each once."""
-    return list(dict.fromkeys(layout.group for x in values if (layout := layout_of(x))))
+    """The groups of the sharded tensors among the values, each once. They need not be a mesh."""
+    layouts = filter(None, map(layout_of, values))
+    return list(dict.fromkeys(group for layout in layouts for group in layout.groups))
 
 
 def is_guarded(x: object) -> bool:

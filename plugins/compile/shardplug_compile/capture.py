@@ -106,9 +106,10 @@ class _Invocation:
 
     def agree(self, traced: bool) -> None:
         """Code that branches on the rank may trace on some ranks only, and then all stay eager."""
-        groups = groups_of(self.placeholders.originals.values())
-        answers = [answer for group in groups for answer in group.exchange(traced)]
-        if traced and not all(answers):
+        everywhere = traced
+        for group in groups_of(self.placeholders.originals.values()):
+            everywhere = all(group.exchange(everywhere))  # each axis passes on what it has heard
+        if traced and not everywhere:
             raise _TracedAlone("another rank could not trace this module as one graph")
 
 
