@@ -254,3 +254,11 @@ def test_a_backward_pass_under_a_mode(mode, function):
             return torch.autograd.grad(function(x, w).sin().sum(), (x, w))
 
     assert_equals_dense(gradients, *torch.randn(2, 4, 4).double(), limit=8)
+
+
+@pytest.mark.ranks(3)
+def test_a_checkpoint_inside_another_gets_sharded_inputs():
+    def inner(x):
+        return checkpoint(lambda y: y * y.sum(), x.sin(), use_reentrant=False)
+
+    assert_equals_dense(lambda x: checkpoint(inner, x, use_reentrant=False), torch.randn(5))

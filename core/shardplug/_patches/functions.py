@@ -167,13 +167,22 @@ def _save_for_backward(save: Any, node: Any, *tensors: Any) -> None:
 
 def _saved(node: Any) -> tuple[Any, ...]:
     """`ctx.saved_tensors`, with their layouts. Autograd drops the class of a saved output."""
-    saved = _saved_tensors.__get__(node)
-    if layouts := getattr(node, "shardplug_saved", None):
+    return _with_layouts(_saved_tensors.__get__(node), node)
+
+
+def _checkpoint_inputs(get: Any, frame: Any) -> list[Any]:
+    """A checkpoint's inputs. They lose their class to saved-tensor hooks, as an outer one has."""
+    with torch.enable_grad():  # or they would no longer require gradients
+        return list(_with_layouts(get(frame), frame))
+
+
+def _with_layouts(saved: Any, keeper: Any) -> tuple[Any, ...]:
+    if layouts := getattr(keeper, "shardplug_saved", None):
         pairs = zip(saved, layouts, strict=True)
         return tuple(
             x if isinstance(x, ShardedTensor) else from_engine(x, layout) for x, layout in pairs
         )
-    return saved
+    return tuple(saved)
 
 
 def _enter_transform(enter: Any, tensor: Any, *args: Any) -> Any:
@@ -196,6 +205,9 @@ def install() -> None:
             wrap(_Node, name, _run_backward)
     wrap(import_module("torch._functorch.vmap"), "_add_batch_dim", _enter_transform)
     wrap(import_module("torch._functorch.eager_transforms"), "_wrap_for_grad", _enter_transform)
+    if hasattr(checkpoint._CheckpointFrame, "save_inputs"):  # an older torch uses a Function
+        wrap(checkpoint._CheckpointFrame, "save_inputs", _save_for_backward)
+        wrap(checkpoint._CheckpointFrame, "get_inputs", _checkpoint_inputs)
     # Checkpointing compares a shape that it read inside an op, which is local, with a later one.
     checks = checkpoint._allowed_determinism_checks_to_fns
     checks["default"] = locally(checks["default"])

@@ -133,6 +133,14 @@ def _checkpointing(x: Tensor) -> bool:
     return wrapped and _uses("utils/checkpoint.py", f"{table}[")(x)
 
 
+def _checkpoint_inputs(x: Tensor) -> bool:
+    frame = vars(checkpoint)["_CheckpointFrame"]
+    if not hasattr(frame, "save_inputs"):
+        return _uses("utils/checkpoint.py", "_NoopSaveInputs.apply(")(x)
+    wrapped = _is_ours(frame.save_inputs) and _is_ours(frame.get_inputs)
+    return wrapped and _uses("utils/checkpoint.py", "frame.save_inputs(", "frame.get_inputs(")(x)
+
+
 def _aliases(x: Tensor) -> bool:
     makers: Any = _plain().new, torch.autograd.Variable
     return all(type(make(x)) is ShardedTensor for make in makers)
@@ -164,6 +172,7 @@ PROBES: dict[str, Probe] = {
     "torch.vmap": lambda x: _raises(NotImplementedError, torch.vmap(lambda x: x), x),
     "torch.func.grad": lambda x: _raises(NotImplementedError, torch.func.grad(lambda x: x), x),
     "activation checkpointing": _checkpointing,
+    "nested activation checkpointing": _checkpoint_inputs,
     **{f"assignment to Tensor.{name}": _assignment(name) for name in _ASSIGNED},
     "Tensor.new and Variable": _aliases,
     "Tensor.new_tensor": _gathers(lambda x: _plain().new_tensor(x)),
