@@ -1,6 +1,11 @@
 """The kinds of parallelism, as sharders that work alone or together on a mesh."""
 
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
 from shardplug import Sharder, hookimpl
+from shardplug_parallel import samples
 from shardplug_parallel.axes import Axes
 from shardplug_parallel.compose import axes_of, parallelize
 from shardplug_parallel.context import Context
@@ -27,3 +32,8 @@ def shardplug_sharders() -> list[type[Sharder]]:
         Experts,
         Sequence,
     ]
+
+
+@hookimpl
+def shardplug_sample_modules() -> Iterator[tuple[Sharder, partial[Any]]]:
+    return samples.modules()
