@@ -262,3 +262,13 @@ def test_a_checkpoint_inside_another_gets_sharded_inputs():
         return checkpoint(lambda y: y * y.sum(), x.sin(), use_reentrant=False)
 
     assert_equals_dense(lambda x: checkpoint(inner, x, use_reentrant=False), torch.randn(5))
+
+
+@pytest.mark.ranks(2)
+def test_a_reentrant_checkpoint_under_saved_tensor_hooks_passes_gradients_on():
+    dense = torch.arange(10.0).view(5, 2).sin().requires_grad_()
+    for x in (dense, sharded := shard_tensor(dense, ROWS)):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda y: y):
+            out = checkpoint(lambda y: y.softmax(0), x.exp(), use_reentrant=True)
+        out.square().sum().backward()
+    torch.testing.assert_close(shardplug.full_tensor(sharded.grad), dense.grad)

@@ -172,16 +172,16 @@ def _saved(node: Any) -> tuple[Any, ...]:
 
 def _checkpoint_inputs(get: Any, frame: Any) -> list[Any]:
     """A checkpoint's inputs. They lose their class to saved-tensor hooks, as an outer one has."""
-    with torch.enable_grad():  # or they would no longer require gradients
-        return list(_with_layouts(get(frame), frame))
+    return list(_with_layouts(get(frame), frame))
 
 
 def _with_layouts(saved: Any, keeper: Any) -> tuple[Any, ...]:
     if layouts := getattr(keeper, "shardplug_saved", None):
         pairs = zip(saved, layouts, strict=True)
-        return tuple(
-            x if isinstance(x, ShardedTensor) else from_engine(x, layout) for x, layout in pairs
-        )
+        with torch.enable_grad():  # or they would no longer require gradients
+            return tuple(
+                x if isinstance(x, ShardedTensor) else from_engine(x, layout) for x, layout in pairs
+            )
     return tuple(saved)
 
 
