@@ -27,6 +27,7 @@ from shardplug._layout.split import Split
 from shardplug._patches import ddp
 from shardplug._tensor import buckets, routes
 from shardplug._tensor.buckets import no_sync
+from shardplug._tensor.gradient_sums import take_terms
 from shardplug._tensor.placing import check_rank, special_kind
 from shardplug._tensor.sharded import owning_groups
 from shardplug.errors import MismatchError
@@ -53,6 +54,7 @@ __all__ = [
     "start_send_receive",
     "start_shift",
     "subgroup",
+    "take_terms",
 ]
 
 _P = ParamSpec("_P")

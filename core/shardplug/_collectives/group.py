@@ -150,15 +150,17 @@ class Group(Ranks):
         """Start `all_reduce` on a copy of the tensor, which need not be contiguous."""
         return self._start(self.all_reduce, tensor)
 
-    def start_reduce_scatter(self, tensor: Tensor, sizes: Sequence[int]) -> Pending[Tensor]:
-        """Start `reduce_scatter`."""
-        return self._start(self.reduce_scatter, tensor, sizes)
+    def start_reduce_scatter(
+        self, tensor: Tensor, sizes: Sequence[int], *, copy: bool = True
+    ) -> Pending[Tensor]:
+        """Start `reduce_scatter`. Without `copy`, the tensor must not be written until the wait."""
+        return self._start(self.reduce_scatter, tensor, sizes, in_place=not copy)
 
     def start_all_gather(
-        self, tensor: Tensor, sizes: Sequence[int] | None = None
+        self, tensor: Tensor, sizes: Sequence[int] | None = None, *, copy: bool = True
     ) -> Pending[Tensor]:
-        """Start `all_gather`."""
-        return self._start(self.all_gather, tensor, sizes)
+        """Start `all_gather`. Without `copy`, the tensor must not be written until the wait."""
+        return self._start(self.all_gather, tensor, sizes, in_place=not copy)
 
     def start_all_to_all(
         self, tensor: Tensor, sizes: Sequence[int], out_sizes: Sequence[int]

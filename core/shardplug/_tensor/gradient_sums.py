@@ -6,7 +6,7 @@ first, because all three ops get the same alias of that input.
 
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from shardplug._tensor import buckets, moves
 # An alias keeps its leaf alive, so it must expire. Age is counted in uses, which is the same on all
 # ranks. A cache bounded by size would depend on when each rank collects garbage.
 _MAX_AGE = 64
+_TAKER = "_shardplug_takes_terms"
 
 
 class _Shared(NamedTuple):
@@ -33,6 +34,15 @@ _by_group: "weakref.WeakKeyDictionary[Group, tuple[dict[int, _Shared], Iterator[
 _by_group = weakref.WeakKeyDictionary()
 
 
+def take_terms(x: Tensor, make_alias: Callable[[Tensor, Group], Tensor]) -> None:
+    """Take over the sums of the gradient of `x`, as to fold them into a reduce-scatter.
+
+    For each use in work that differs over a group, `make_alias(x, group)` is called with dispatch
+    off. The gradient of the alias that it returns is this rank's term, which it must get summed.
+    """
+    vars(x)[_TAKER] = make_alias
+
+
 def shared_sum_gradient(x: Tensor, group: Group) -> Tensor:
     """`moves.sum_gradient`, with one autograd node for all recent uses of `x`."""
     moves.refuse_transforms()
@@ -40,6 +50,8 @@ def shared_sum_gradient(x: Tensor, group: Group) -> Tensor:
         return x
     if _torch.is_traced(x):  # each rank compiles alone, so its compiler must not count as a use
         return moves.sum_gradient(x, group)
+    if make_alias := vars(x).get(_TAKER):
+        return make_alias(x, group)
     recent, clock = _by_group.get(group) or _by_group.setdefault(group, ({}, itertools.count()))
     key, now = id(x), next(clock)
     for old, shared in list(recent.items()):

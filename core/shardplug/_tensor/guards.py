@@ -39,6 +39,12 @@ def stamp(tensor: Tensor) -> tuple[object, ...]:
         return _torch.version(tensor), storage, getattr(storage, "shardplug_writes", 0)
 
 
+def write_stamp(tensor: Tensor) -> object:
+    """A value that differs from a later one if a sharded tensor is written, even by `.data`."""
+    count_writes()
+    return stamp(tensor)
+
+
 class _Guard:
     """Links a copy to the base of which it should have been a view."""
 

@@ -13,7 +13,7 @@ from shardplug._tensor.calls import (
     tensors_in,
     written,
 )
-from shardplug._tensor.guards import guarded_copy
+from shardplug._tensor.guards import guarded_copy, write_stamp
 from shardplug._tensor.one_axis import announce_fallback, on_one_axis
 from shardplug._tensor.random import random_like
 from shardplug._tensor.runners import Runner
@@ -45,5 +45,6 @@ __all__ = [
     "replace_tensors",
     "tensors_in",
     "view",
+    "write_stamp",
     "written",
 ]
