@@ -25,6 +25,7 @@ RUNS = {
     "decode": (ON_RANKS, "decode.py"),
     "training": (ON_RANKS, "training.py"),
     "data_parallel": (ON_RANKS, "data_parallel.py"),
+    "fully_sharded": (ON_RANKS, "fully_sharded.py"),
     "shortcuts": (ON_RANKS, "shortcuts.py"),
     "checks": (ON_RANKS, "checks.py"),
     "embedding": (ON_RANKS, "embedding.py"),

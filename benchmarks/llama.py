@@ -10,6 +10,7 @@ import transformers
 from harness import OURS
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -18,6 +19,7 @@ import shardplug
 BY_OUTPUT = ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up")
 BY_INPUT = ("self_attn.o", "mlp.down")
 ON_GLOO = f"{OURS} on gloo"
+FSDP2 = "FSDP2 on gloo"
 
 
 def build(layers: int, vocabulary: int) -> nn.Module:
@@ -94,6 +96,14 @@ def with_dtensor(model: Any) -> Any:
     plan |= {f"model.layers.*.{name}_proj": RowwiseParallel() for name in BY_INPUT}
     plan["lm_head"] = ColwiseParallel(output_layouts=Replicate())
     return parallelize_module(model, init_device_mesh("cpu", (dist.get_world_size(),)), plan)
+
+
+def with_fsdp2(model: Any) -> Any:
+    """Each layer and then the root, as FSDP2's manual says."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
 
 
 class _Pair(torch.autograd.Function):

@@ -11,6 +11,7 @@ from shardplug_parallel.compose import axes_of, parallelize
 from shardplug_parallel.context import Context
 from shardplug_parallel.data import Data
 from shardplug_parallel.experts import Experts
+from shardplug_parallel.fully_sharded import FullySharded
 from shardplug_parallel.sequence import Sequence
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Context",
     "Data",
     "Experts",
+    "FullySharded",
     "Sequence",
     "axes_of",
     "parallelize",
@@ -29,6 +31,7 @@ def shardplug_sharders() -> list[type[Sharder]]:
     return [
         Context,
         Data,
+        FullySharded,
         Experts,
         Sequence,
     ]

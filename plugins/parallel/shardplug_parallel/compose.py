@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -16,6 +17,7 @@ from shardplug_parallel.axes import Axes, from_mesh, from_sizes
 from shardplug_parallel.context import Context
 from shardplug_parallel.data import Data, sum_in_buckets
 from shardplug_parallel.experts import Experts
+from shardplug_parallel.fully_sharded import FullySharded
 from shardplug_parallel.inputs import name_inputs
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -35,6 +37,7 @@ def parallelize(
     expert_parallel: bool = False,
     mesh: DeviceMesh | None = None,
     inputs: _Inputs | None = None,
+    gather_dtype: torch.dtype | None = None,
 ) -> _Module:
     """Spread a module's work over the job's ranks, in place, and return it.
 
@@ -44,10 +47,13 @@ def parallelize(
     these names can take the place of the sizes.
 
     `inputs` names the arguments that are cut otherwise, as in `{"src": {"data": 1}, "mask": None}`.
+    With `fully_shard`, the parameters can be gathered and used in a narrower `gather_dtype`.
     All ranks take the first one's weights, buffers and generator state.
     """
     if mesh is not None and (data, context, tensor) != (1, 1, None):
         raise ValueError("give parallelize either a mesh or the sizes, not both")
+    if gather_dtype is not None and not fully_shard:
+        raise ValueError("gather_dtype needs fully_shard=True, since nothing else is gathered")
     axes = from_sizes(data, context, tensor) if mesh is None else from_mesh(mesh)
     groups = axes.in_use or [axes.data]
     flags = {
@@ -61,7 +67,6 @@ def parallelize(
         # The spot checks must follow a call from before its inputs are cut.
         if checks := groups[0].spot_checks:
             checks.watch(module)
-        _broadcast_shards(module, groups)
         # The ranks' values are equal by now, so no sharder needs a source rank.
         if expert_parallel:
             dealing = axes.tensor if axes.tensor.size > 1 else axes.data
@@ -73,7 +78,9 @@ def parallelize(
             sequence.Sequence(axes.tensor.process_group, None).shard(module)
         if axes.context.size > 1:
             Context(axes.context.process_group, None).shard(module)
-        if axes.data.size > 1:
+        if fully_shard and (axes.data.size > 1 or gather_dtype is not None):
+            FullySharded(axes.data.process_group, None, gather_dtype).shard(module)
+        elif axes.data.size > 1:
             Data(axes.data.process_group, None).shard(module)
         sum_in_buckets(module)
         for name in _CUTTING:
@@ -85,8 +92,10 @@ def parallelize(
     if _only_some_have_values(module, groups):
         for group in groups:
             shardplug.shard_module(module, ShardingPlan({}), 0, group)
-    _Together(groups, apply).shard(module)
-    # Only the outermost call of `shard_module` gives a root its hooks, and that one had a wrapper.
+    with shardplug.keep_on_meta():
+        _Together(groups, apply).shard(module)
+    # This allocates the final parts of meta tensors. It also gives the root its hooks, which only
+    # the outermost call of `shard_module` does, and that one had a wrapper.
     return shardplug.shard_module(module, ShardingPlan({}), None, groups[0])
 
 
@@ -130,15 +139,6 @@ def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 def _groups_of(x: Tensor) -> Sequence[Group]:
     return layout.groups if (layout := layout_of(x)) else ()
-
-
-def _broadcast_shards(module: nn.Module, groups: Sequence[Group]) -> None:
-    """Make tensors that were sharded before equal over the other axes, as the plain ones are."""
-    for _, x in _tensors(module):
-        if isinstance(x, shardplug.ShardedTensor) and not x.is_meta:
-            local = x.local_tensor().detach()
-            for group in (group for group in groups if group not in _groups_of(x)):
-                local.copy_(group.broadcast(local, 0))
 
 
 def _refuse_rank_local(module: nn.Module, axes: Axes) -> None:
