@@ -107,6 +107,17 @@ def test_a_lookup_keeps_the_cut_of_its_indices():
     assert_like_dense(lambda x: x[cut_ids if x is table else ids], [dense], [table], order=2)
 
 
+@pytest.mark.parametrize("dims", [(0, 1), (1, 1), (0, 2)])
+@pytest.mark.parametrize("limit", [-9, 0, 9])
+def test_rows_that_a_mask_selects_stay_with_their_owners(dims, limit):
+    dense = randn(3, 6, 2)
+    x, mask = cut(dense, dims), dense[..., 0] > limit
+    with assert_collectives(0):
+        rows = x[mask]
+    assert layout_of(rows).groups == layout_of(x).groups and not shardplug.pending_groups(rows)
+    assert_like_dense(lambda x: x[mask], [dense], [x], order=2)
+
+
 @pytest.mark.parametrize("dims", [(0, 1), (1, 1), (1, 0)])
 def test_a_bad_index_in_one_shard_raises_on_every_rank_and_changes_nothing(dims):
     x, index = cut(torch.ones(3, 3), dims), torch.zeros(3, 3, dtype=torch.int64)

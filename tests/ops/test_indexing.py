@@ -74,8 +74,9 @@ def test_bad_indices_raise_on_every_rank_and_change_nothing():
             x[index]
         with pytest.raises(IndexError):
             x[index] = 0
-    with pytest.raises(MismatchError, match="from_local"):
-        x[torch.tensor([rank])]
+    for index in (torch.tensor([rank]), torch.arange(4) == rank):
+        with pytest.raises(MismatchError, match="from_local"):
+            x[index]
     assert x.tolist() == [1, 1, 1, 1]
 
 

@@ -5,12 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardplug import (
-    Layout,
-    from_layout,
-    layout_of,
-    to_local,
-)
+from shardplug import Group, Layout, PartialTensor, from_layout, layout_of, to_local
 
 
 def viewed(x: Tensor) -> Tensor:
@@ -21,6 +16,19 @@ def viewed(x: Tensor) -> Tensor:
 def unviewed(x: Tensor) -> Tensor:
     """Make a view of a new tensor an ordinary tensor, for an op whose dense result is no view."""
     return from_layout(to_local(x, layout), layout) if (layout := layout_of(x)) else x.clone()
+
+
+def from_owners(
+    values: Tensor, held: Tensor, owners: Sequence[Group], layout: Layout | None
+) -> Tensor:
+    """A tensor of which each element comes from the one rank of `owners` where `held` is true.
+
+    `layout` is how other axes cut it.
+    """
+    if values.dtype is torch.bool:
+        return from_owners(values.to(torch.uint8), held, owners, layout).bool()
+    # Adding -0.0 changes nothing, not even the sign of a zero.
+    return PartialTensor.from_local(values.masked_fill(~held, -0.0), tuple(owners), layout)
 
 
 def cat_local(parts: Sequence[Tensor], dim: int) -> Tensor:

@@ -23,8 +23,7 @@ from shardplug import (
 )
 from shardplug_ops._checks import check_index
 from shardplug_ops._family import Family, Op
-from shardplug_ops._local import never_empty
-from shardplug_ops._owners import from_owners
+from shardplug_ops._local import from_owners, never_empty
 from shardplug_ops._shapes import (
     Cut,
     axes_on,
@@ -60,7 +59,19 @@ def _getitem(input: Tensor, index: Any) -> Any:
     if (parts := _parse(input, index)) is None:
         return NotImplemented
     view, indices = parts
+    if len(indices) == 1:
+        ((dim, mask),) = indices.items()
+        if mask.dtype is torch.bool and axes_on(layout_of(view), range(dim, dim + mask.ndim)):
+            return _read_masked(view, dim, mask)
     return _read(view, _unmasked(view, indices)) if indices else view
+
+
+def _read_masked(x: Tensor, dim: int, mask: Tensor) -> Tensor:
+    """A mask keeps the order of what it selects, so each row can stay with its owner."""
+    _check_mask(x, dim, mask)
+    counts = full_tensor(mask).flatten().to(x.device, torch.int64)
+    check_index(counts, dim, 2, groups_of(x, mask), IndexError)  # it must not differ by rank
+    return x.flatten(dim, dim + mask.ndim - 1).repeat_interleave(counts, dim)
 
 
 @family.serves("Tensor.__setitem__")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shardplug import Group, ShardedTensor, Split, from_layout, full_tensor, rules, to_local
@@ -153,11 +154,13 @@ def _repeat_interleave(
     if counts.numel() not in (1, size) or counts.ndim > 1 or bool((counts < 0).any()):
         raise RuntimeError(f"repeats must be one count or {size}, and none negative")
     counts = counts.expand(size)
-    if output_size is not None and output_size != int(counts.sum()):
+    before = F.pad(counts.cumsum(0), [1, 0])  # how many come before each position
+    if output_size is not None and output_size != int(before[-1]):
         raise RuntimeError(f"output_size is {output_size}, which is not the sum of the repeats")
 
     def repeated(split: Split) -> Split:
-        return Split([(int(counts[a:b].sum()), owner) for a, b, owner in split], split.group)
+        sizes = before[list(split.cuts)].diff().tolist()
+        return Split(zip(sizes, split.owners, strict=True), split.group)
 
     local = op(local, counts[layout.positions(dim, local.device)], dim)
     return finish(with_cuts(local, layout, changed_on(layout.cuts, [dim], repeated)))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardplug import Layout, Split, op_name, reshard
-from shardplug.rules import View, guarded_copy
+from shardplug.rules import View, cached, guarded_copy
 from shardplug_ops._family import Family, Op
 from shardplug_ops._local import unviewed, viewed
 from shardplug_ops._shapes import (
@@ -62,7 +62,8 @@ def _reshaped_copy(x: Tensor, shape: torch.Size) -> Tensor:
     return _by_one_dim(x, shape)
 
 
-def _foldable(layout: Layout, shape: Sequence[int]) -> Layout | None:
+@cached
+def _foldable(layout: Layout, shape: tuple[int, ...]) -> Layout | None:
     """A layout that can take the new shape, in which only the axes that are in the way differ.
 
     They are in the way where they cut inside what becomes one row.
@@ -103,7 +104,8 @@ def _by_one_dim(x: Tensor, shape: torch.Size, strides: Sequence[int] | None = No
     return reshard(x, sharded_layout(x).with_strides(strides))
 
 
-def _refolded(layout: Layout, shape: Sequence[int]) -> Layout | None:
+@cached
+def _refolded(layout: Layout, shape: tuple[int, ...]) -> Layout | None:
     """The layout of the same elements under another shape, if each axis still cuts one dim."""
     if tuple(shape) == layout.shape:
         return layout.bare.with_roles(layout.roles)

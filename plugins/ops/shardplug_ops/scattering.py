@@ -1,19 +1,29 @@
 """Reads and writes at an index along one dim. Where that dim is split, its owners do the work."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardplug import from_layout, full_tensor, groups_of, layout_of, replicated, rules, to_local
+from shardplug import (
+    Layout,
+    Split,
+    from_layout,
+    full_tensor,
+    groups_of,
+    layout_of,
+    replicated,
+    rules,
+    to_local,
+)
 from shardplug.rules import Dims
 from shardplug_ops._checks import check_index, check_range
 from shardplug_ops._family import Family, Op, delivered, is_in_place
 from shardplug_ops._labels import apart_from, each_element
-from shardplug_ops._local import never_empty, with_extra_slice
-from shardplug_ops._owners import beside, from_owners
+from shardplug_ops._local import from_owners, never_empty, with_extra_slice
 from shardplug_ops._shapes import axes_on, local_and_layout, own_part, wrap_dim
 
 family = Family(mesh=True)
@@ -33,6 +43,17 @@ def _cropped(x: Tensor, index: Tensor, keep: int | None = None) -> Tensor:
         if dim != keep and size < x.shape[dim]:
             x = x.narrow(dim, 0, size)
     return x
+
+
+def _beside(layout: Layout, dim: int, shape: Sequence[int]) -> Layout | None:
+    """The layout of an operand that is whole along `dim`, and is cut as `layout` on the others.
+
+    Those may be shorter in `shape`, which then lines up with their start.
+    """
+    cuts = [
+        (d, Split(split.runs(0, shape[d]), split.group)) for d, split in layout.cuts if d != dim
+    ]
+    return Layout.from_cuts(shape, cuts)
 
 
 def _dims(input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Dims:
@@ -60,7 +81,7 @@ def pick(input: Tensor, dim: int, index: Tensor) -> Tensor:
     if not (owners := axes_on(layout_of(input), [dim])):
         return _locally(torch.gather)(input, dim, index)
     local, layout = local_and_layout(input)
-    target = beside(layout, dim, index.shape)
+    target = _beside(layout, dim, index.shape)
     held, position = own_part(layout, dim).locate(to_local(index, target))
     return from_owners(never_empty(local, dim).gather(dim, position), held, owners, target)
 
@@ -108,7 +129,7 @@ def _scatter(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **kwarg
     if not (owners := axes_on(layout_of(input), [dim])):
         return _locally(op)(input, dim, index, *args, **kwargs)
     local, layout = local_and_layout(input)
-    size, target = local.shape[dim], beside(layout, dim, index.shape)
+    size, target = local.shape[dim], _beside(layout, dim, index.shape)
     held, position = own_part(layout, dim).locate(to_local(index, target))
 
     def mine(src: Tensor) -> Tensor:
@@ -149,7 +170,7 @@ def _index_write(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **k
                 f"{op.__name__}(): there are {index.numel()} indices, so the source must have the "
                 f"shape {shape}, not {list(source.shape)}"
             )
-        source = to_local(source, beside(layout, dim, shape), sum_gradient_over=owners)
+        source = to_local(source, _beside(layout, dim, shape), sum_gradient_over=owners)
         return source.index_select(dim, chosen)
 
     args, kwargs = rules.map_tensors(mine, (args, kwargs))
