@@ -139,12 +139,12 @@ def _embedding(
 
     if meeting.rows is None:
         return meeting.result(look_up(ids))
-    held, rows = meeting.rows.locate(ids)
+    held, rows = meeting.rows.locate(ids.flatten())
     options["padding_idx"] = _own_row(meeting.rows, padding_idx)
     found = look_up(rows[held])
     # Adding -0.0 changes nothing, not even the sign of a zero.
-    term = found.new_full((*ids.shape, table.shape[1]), -0.0).index_put((held,), found)
-    return meeting.result(term)
+    term = found.new_full((ids.numel(), table.shape[1]), -0.0).index_put((held,), found)
+    return meeting.result(term.view(*ids.shape, table.shape[1]))
 
 
 def _own_row(split: Split, row: int | None) -> int | None:
