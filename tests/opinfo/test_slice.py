@@ -9,6 +9,7 @@ from tests.opinfo import results, sweep
 import shardplug
 
 PARTS, PART_SIZE = 6, 20
+MESH_SIZE = 24
 
 
 @pytest.fixture(scope="module")
@@ -17,12 +18,29 @@ def pools():
         yield two, three
 
 
+@pytest.fixture(scope="module")
+def four():
+    with sweep.new_pool(4) as pool:
+        yield pool
+
+
 @pytest.mark.parametrize("part", range(PARTS))
 def test_slice_equals_dense(pools, part):
     pool = pools[part % 2]
     names = random.Random(0).sample(sweep.entry_names(pool), PARTS * PART_SIZE)[part::PARTS]
-    found = [sweep.run_entry([pool], name, samples=2, seed=0) for name in names]
-    assert sum(bool(result.cases) for result in found) > PART_SIZE / 2
+    _assert_right([sweep.run_entry([pool], name, samples=2, seed=0) for name in names])
+
+
+def test_slice_equals_dense_on_a_mesh(four):
+    names = random.Random(1).sample(sweep.entry_names(four), MESH_SIZE)
+    found = [sweep.run_entry([four], name, 2, 0, sweep.MESH) for name in names]
+    _assert_right(found)
+    tried, _, sharded = results.shares(found)
+    assert sharded > tried / 2
+
+
+def _assert_right(found):
+    assert sum(bool(result.cases) for result in found) > len(found) / 2
     failed = [result.explain() for result in found if any(map(_has_failed, result.cases))]
     assert not failed, "\n".join(failed)
 
@@ -33,14 +51,16 @@ def _has_failed(case):
     return case.wrong or (case.error and not refused)
 
 
-def _sweep_sin_as(function):
+def _sweep_sin_as(function, mesh=None, knows_meshes=False):
     from tests.opinfo import cases
 
+    mark = shardplug.sharded_op(torch.sin, mesh=knows_meshes)
+
     class Plugin:
-        sin = staticmethod(shardplug.sharded_op(torch.sin)(lambda input: function(input)))
+        sin = staticmethod(mark(lambda input: function(input)))
 
     shardplug.register_plugin(Plugin(), "bad-sin")
-    return cases.run_entry("sin", 1, 0)
+    return cases.run_entry("sin", 1, 0, mesh)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +82,37 @@ def test_the_sweep_tells_implementations_apart(pools, function, kind):
     counts = kind in ("none", "some")
     assert results.shares([result]) == (1, kind not in ("raises", "wrong"), counts)
     assert f"| `sin` | {kind} |" in results.page([result], "2", [2], 1)
+
+
+def _wrong_on_the_last_rank(x):
+    """It gives a plain result, which every rank holds a replica of."""
+    return shardplug.full_tensor(x).sin() + (shardplug.group_of().rank == 3)
+
+
+@pytest.mark.parametrize(
+    ("function", "knows_meshes", "kind"),
+    [
+        (lambda x: x.tan() * x.cos(), True, "none"),
+        (lambda x: x.tan() * x.cos(), False, "fallback"),
+        (lambda x: shardplug.full_tensor(x).sin(), True, "gathered"),
+        (_wrong_on_the_last_rank, True, "wrong"),
+    ],
+)
+def test_the_sweep_tells_implementations_apart_on_a_mesh(four, function, knows_meshes, kind):
+    result = four.run(_sweep_sin_as, function, sweep.MESH, knows_meshes)[0]
+    assert result.kind == kind, result.explain()
+
+
+def test_each_sweep_rewrites_only_its_part_of_the_page():
+    def found(name):
+        return [results.Result(name, [results.Case("here", fallback=name)])]
+
+    page = results.with_mesh_section(results.page(found("a"), "2", [2], 1), found("b"), "2")
+    assert "`a`" in page and "`b`" in page
+    page = results.page(found("c"), "2", [2], 1, page)
+    assert "`a`" not in page and "`b`" in page
+    page = results.with_mesh_section(page, found("d"), "2")
+    assert "`b`" not in page and "`c`" in page and page.count("## On a 2 x 2 mesh") == 1
 
 
 def _sweep_a_softmax_that_remembers_its_dim():
