@@ -36,7 +36,7 @@ test-torch:
 check: $(READY)
 	$(BIN)/shardplug check ops $(ARGS)
 	for plugin in sharders shm recsys transformers; do $(BIN)/shardplug check $$plugin --strict || exit; done
-	$(BIN)/shardplug check parallel context data experts --strict
+	$(BIN)/shardplug check parallel context data experts fully-sharded --strict
 	$(BIN)/pip install -qU --no-deps --no-build-isolation --target $(VENV)/example plugins/example
 	PYTHONPATH=$(VENV)/example $(BIN)/shardplug check example --strict
 	$(BIN)/pip install -qU --no-deps --no-build-isolation --target $(VENV)/ring plugins/ring

@@ -11,6 +11,7 @@ from shardplug import Sharder
 from shardplug_parallel.context import Context
 from shardplug_parallel.data import Data
 from shardplug_parallel.experts import Experts
+from shardplug_parallel.fully_sharded import FullySharded
 
 
 class _Mixture(nn.Module):
@@ -29,7 +30,7 @@ class _Mixture(nn.Module):
 def modules() -> Iterator[tuple[Sharder, partial[Any]]]:
     """Sharders with a call each. `Sequence` has none, as it needs weights that are split."""
     for length in (12, 5, 1):  # the ranks divide it, do not, or outnumber it
-        for sharder in (Data, Context):
+        for sharder in (Data, Context, FullySharded):
             for call in _calls(length):
                 yield sharder(), call
         yield Experts(), partial(_Mixture(4, length), torch.randn(3, 4))
