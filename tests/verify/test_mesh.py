@@ -102,13 +102,16 @@ def test_one_rank_of_a_mesh_reports():
     assert shardplug.group_of().exchange(leads(axes())) == [True, False, False, False]
 
 
-@pytest.mark.parametrize("sizes", [{"data": 4}, {"data": 2, "tensor": 2}])
-def test_a_training_step_under_parallelize(sizes):
+@pytest.mark.parametrize(
+    "options",
+    [{"data": 4}, {"data": 2, "tensor": 2}, {"data": 2, "context": 2, "fully_shard": True}],
+)
+def test_a_training_step_under_parallelize(options):
     model = nn.Sequential(nn.Linear(8, 33), nn.GELU(), nn.Linear(33, 8), nn.LayerNorm(8))
-    shardplug.parallelize(model, **sizes)
+    shardplug.parallelize(model, **options)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with verify() as report:
         for _ in range(2):
-            model(torch.randn(3, 8)).square().mean().backward()
+            model(torch.randn(3, 2, 8)).square().mean().backward()
             optimizer.step()
     assert report.forward >= report.backward >= 8 and not report.skipped

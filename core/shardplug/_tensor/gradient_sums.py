@@ -51,7 +51,7 @@ def shared_sum_gradient(x: Tensor, group: Group) -> Tensor:
     if _torch.is_traced(x):  # each rank compiles alone, so its compiler must not count as a use
         return moves.sum_gradient(x, group)
     if make_alias := vars(x).get(_TAKER):
-        return make_alias(x, group)
+        return _noting_sum(make_alias(x, group), group)
     recent, clock = _by_group.get(group) or _by_group.setdefault(group, ({}, itertools.count()))
     key, now = id(x), next(clock)
     for old, shared in list(recent.items()):
@@ -72,9 +72,15 @@ def shared_sum_gradient(x: Tensor, group: Group) -> Tensor:
     elif (bucketed := buckets.bucketed_alias(x, group)) is not None:
         alias = bucketed
     else:
-        alias = moves.Move.apply(x, Tensor.detach, backward)
-        alias.grad_fn.shardplug_sums_over = group  # for tools that walk the graph
+        alias = _noting_sum(moves.Move.apply(x, Tensor.detach, backward), group)
     recent[key] = _Shared(weakref.ref(x, drop), x.grad_fn, alias, now)
+    return alias
+
+
+def _noting_sum(alias: Tensor, group: Group) -> Tensor:
+    """Tell the tools that walk the graph that the alias's gradient is a term of a sum."""
+    if hasattr(node := alias.grad_fn, "__dict__"):  # torch's own nodes take no attributes
+        vars(node)["shardplug_sums_over"] = group
     return alias
 
 
