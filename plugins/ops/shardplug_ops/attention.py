@@ -48,7 +48,7 @@ def _describe(
     return rules.Dims(inputs, [*batch, rows], like=query, pad=True)
 
 
-_attend = rules.lift(F.scaled_dot_product_attention, _describe)
+_attend = rules.lift(F.scaled_dot_product_attention, _describe, mesh=True)
 
 
 def _rearranged(
