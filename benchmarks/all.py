@@ -26,6 +26,7 @@ RUNS = {
     "training": (ON_RANKS, "training.py"),
     "data_parallel": (ON_RANKS, "data_parallel.py"),
     "fully_sharded": (ON_RANKS, "fully_sharded.py"),
+    "context": (ON_RANKS, "context.py"),
     "shortcuts": (ON_RANKS, "shortcuts.py"),
     "checks": (ON_RANKS, "checks.py"),
     "embedding": (ON_RANKS, "embedding.py"),
