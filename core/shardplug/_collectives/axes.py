@@ -35,6 +35,8 @@ def _require_crossing(action: str, first: Group, second: Group) -> None:
             f"{problem}; take full_tensor() of one operand first. Groups can be combined only if "
             "they are the axes of a mesh, which share just one rank"
         )
+    if first._native.name == "fake":  # torch's stand-in for a large job has no other ranks to ask
+        return
     # Ranks that disagree on which group is first must not wait for each other in different ones.
     pair = sorted((first, second), key=lambda group: (group.size, _gap(group)))
     with _torch.without_modes():

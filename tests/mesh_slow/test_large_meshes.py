@@ -1,0 +1,49 @@
+"""One rank's work on layouts and decisions follows the sizes of its axes, and not of the job."""
+
+import functools
+import gc
+import math
+import sys
+
+from benchmarks import fake_mesh
+
+
+@functools.cache
+def lines_run(*sizes, world_size=None):
+    """How many lines of Python a block's first step takes, on a fake process group."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += event == "line"
+        return trace
+
+    with fake_mesh.job(world_size or math.prod(sizes), sizes) as axes:
+        fake_mesh.first_step(*axes)  # it loads the plugins, and compares the axes
+        gc.collect()
+        before = sys.gettrace()
+        gc.disable()  # which layouts are still interned must not depend on the collector
+        sys.settrace(trace)
+        try:
+            layout = fake_mesh.first_step(*axes)
+        finally:
+            sys.settrace(before)
+            gc.enable()
+        assert layout.groups == tuple(axes[:2])
+    return count
+
+
+def test_ranks_outside_the_mesh_cost_nothing():
+    assert lines_run(8, 8, 16, world_size=16384) == lines_run(8, 8, 16)
+
+
+def test_128_times_the_ranks_take_less_than_twice_the_work():
+    assert lines_run(2, 2, 2) < lines_run(8, 8, 16) < 2 * lines_run(2, 2, 2)
+
+
+def test_the_cost_of_an_axis_does_not_depend_on_the_others():
+    large, small = (
+        lines_run(8, 8, 16) - lines_run(8, 2, 16),
+        lines_run(2, 8, 2) - lines_run(2, 2, 2),
+    )
+    assert large - small < 768  # one line for each of the ranks that the large mesh gains
