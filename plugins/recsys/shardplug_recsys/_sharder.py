@@ -116,6 +116,12 @@ class EmbeddingBagSharder(shardplug.Sharder):
                 optimizer=[self.optimizer, self.lr, self.eps], features=[*features.items()]
             )
             for name, table in tables.items():
+                if others := set(shardplug.groups_of(table.weight)) - {group}:
+                    raise ValueError(
+                        f"the table {name!r} is already split over ranks "
+                        f"{list(others.pop().ranks)}, and a collection can have only one axis. "
+                        "Shard it before anything else splits its tables"
+                    )
                 facts[f"the placement of {name!r}"] = plan.placement[name]
                 facts[f"the table {name!r}"] = repr(table)
         # Set first, so that shard_module leaves each rank's generator alone.
