@@ -171,3 +171,23 @@ def test_training_resumes_on_another_mesh_on_one_axis_and_dense(kind, tmp_path):
         for x, moments in run.optim.state.items():
             assert all(layout_of(y) is layout_of(x) for y in moments.values() if y.shape == x.shape)
         torch.testing.assert_close(run.train(range(2, 4)), expected)
+
+
+def test_a_parallelized_model_resumes_under_other_kinds_of_parallelism(tmp_path):
+    def build(seed, options):
+        run = Run(optim.AdamW, (), seed)
+        if options is not None:
+            shardplug.parallelize(run.model, **options)
+            run.optim = run.parts["optim"] = optim.AdamW(run.model.parameters(), 0.05)
+        return run
+
+    expected = build(0, None).train(range(5))
+    for step, options in enumerate(
+        [{"data": 2, "fully_shard": True}, {}, {"data": 4, "fully_shard": True}, {"data": 2}, None]
+    ):
+        run = build(step, options)
+        if step:
+            shardplug.load(run.parts, tmp_path)
+        found = run.train([step])
+        shardplug.save(run.parts, tmp_path)
+    torch.testing.assert_close(found, expected)
