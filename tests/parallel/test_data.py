@@ -1,6 +1,7 @@
 """A single-process loop gives the dense values under `parallelize(data=...)`."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -15,6 +16,12 @@ from torch.utils.checkpoint import checkpoint
 import shardplug
 import shardplug_parallel
 from shardplug import count_collectives
+
+
+@pytest.fixture(params=[False, True], ids=["at once", "started"])
+def overlapping(request, monkeypatch):
+    """Which of the two a transport does by itself depends on the machine's cores."""
+    monkeypatch.setattr(shardplug.group_of().transport, "overlaps", request.param)
 
 
 def mlp(width=6):
@@ -112,6 +119,7 @@ class Branches(nn.Module):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("width", [6, 400], ids=["in buckets", "in place"])
 @pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.usefixtures("overlapping")
 def test_unused_frozen_and_reused_parameters(width, reentrant):
     def train(model):
         for route in [(0, 0, 0), (1, 0)]:
@@ -132,6 +140,7 @@ def test_small_gradients_share_an_all_reduce_and_a_tied_one_is_sent_once():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.usefixtures("overlapping")
 def test_a_sum_starts_while_backward_goes_on():
     model, _ = pair(mlp(400))
     sent = []
@@ -170,14 +179,24 @@ def test_autograd_grad_double_backward_hooks_and_a_kept_graph():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.usefixtures("overlapping")
 def test_backward_works_again_after_an_error_in_it():
-    model, dense = pair(mlp())
+    model, dense = pair(mlp(400))
     hook = model[1].register_full_backward_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         backward(model)
     hook.remove()
     model.zero_grad()
     assert_runs_alike(backward, model, dense)
+
+
+@pytest.mark.ranks(2)
+def test_nothing_keeps_a_gradient_alive():
+    model, _ = pair(mlp(400))
+    loss = backward(model)
+    grad = weakref.ref(model[2].weight.grad.untyped_storage())
+    model.zero_grad()
+    assert grad() is None and loss.grad_fn is not None
 
 
 @pytest.mark.ranks(2)
@@ -212,6 +231,7 @@ def test_a_copy_and_later_parameters_are_bucketed_too():
 
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("width", [6, 400], ids=["in buckets", "in place"])
+@pytest.mark.usefixtures("overlapping")
 def test_accumulation_sends_the_gradients_once(width):
     model, dense = pair(Branches(width))
     batches = [(torch.randn(3, 4), route) for route in [(0, 1), (0,), (0, 2)]]

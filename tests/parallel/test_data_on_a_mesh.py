@@ -61,14 +61,21 @@ def test_the_gradients_of_shards_are_bucketed_and_can_be_put_off():
             each(batch).square().sum().backward()
         with collectives.no_sync():
             each(batches[0]).square().sum().backward()
-            return each[0].weight.grad.clone()
+            first = each[0].weight.grad.clone()
+            each(batches[1]).square().sum().backward()
+            del each[0].weight.grad
+            each(batches[2]).square().sum().backward()
+            each[0].bias.grad = None
+        return first
 
     assert_runs_alike(more, model, dense)
 
 
 @pytest.mark.parametrize("count", [3, 60], ids=["few", "more than are in flight"])
-def test_a_sum_over_two_axes(count):
+def test_a_sum_over_two_axes(count, monkeypatch):
     row, column = collectives.grid(shardplug.group_of(), 2, 2)
+    for group in (row, column):
+        monkeypatch.setattr(group.transport, "overlaps", True)
     sizes = [5, 2**17, 7] * count
     parameters = nn.ParameterList(torch.zeros(size) for size in sizes[:count])
     collectives.bucket_gradients(parameters)

@@ -178,7 +178,7 @@ def changes(x, state):
     state["hidden"] = state["hidden"] + x
     state["past"].append(x * 2)
     state["batch"].tokens = x + 1
-    state["cache"].mul_(2)
+    state["cache"].data.mul_(2)
     del state["once"]
 
 
@@ -187,7 +187,7 @@ def changes(x, state):
 def test_changes_to_the_inputs_reach_the_caller(mode):
     def program(model):
         with mode():
-            x, hidden, past, cache = torch.randn(4, 2, 3).clone().unbind()
+            x, hidden, past, cache = (torch.randn(2, 3) for _ in range(4))
             state = {"hidden": hidden, "past": [past], "cache": cache, "once": past}
             state["batch"] = batch = Batch(hidden, {})
             model(x, state)
@@ -195,6 +195,23 @@ def test_changes_to_the_inputs_reach_the_caller(mode):
             return [x, state["hidden"], *state["past"], cache, batch.tokens]
 
     assert_runs_alike(program, *pair(Calls(changes)))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_write_to_an_input_that_needs_a_gradient(tracked):
+    def scale(x, _):
+        with torch.set_grad_enabled(tracked):
+            x.mul_(3)
+        return x.square()
+
+    def program(model):
+        leaf = torch.randn(3, 2, requires_grad=True)
+        x = leaf.clone() if tracked else leaf
+        (model(x).sum() + x.sum()).backward()
+        return [x, leaf.grad]
+
+    assert_runs_alike(program, *pair(Calls(scale)))
 
 
 @pytest.mark.ranks(2)

@@ -193,6 +193,7 @@ _SPECIAL: dict[Any, Handler] = {
     _T.__cuda_array_interface__.__get__: _no_attribute,
     _T.grad.__get__: autograd.get_grad,
     _T.grad.__set__: autograd.set_grad,
+    _T.grad.__delete__: lambda x: autograd.set_grad(x, None),
     _T.register_hook: autograd.register_hook,
     _T.backward: autograd.tensor_backward,
     torch.autograd.backward: autograd.backward,

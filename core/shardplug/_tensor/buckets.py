@@ -224,6 +224,7 @@ class _HoldingParameter(nn.Parameter):
 
     def _read(self) -> Tensor | None:
         settle(self)
+        _release(self)  # it may be a copy, which has the class and no term
         return _stored_grad.__get__(self)
 
     def _write(self, grad: Tensor | None = None) -> None:
@@ -270,6 +271,6 @@ def settle(x: Tensor) -> None:
                 if (grad := _stored_grad.__get__(leaf)) is not None:
                     grad.add_(term.value)
                 elif leaf.is_contiguous():
-                    _stored_grad.__set__(leaf, term.value)
+                    _stored_grad.__set__(leaf, term.value.detach())
                 else:  # fused optimizers need it in the parameter's order
                     _stored_grad.__set__(leaf, torch.empty_like(leaf).copy_(term.value))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import shardplug
 from shardplug import Group, Layout, Split, layout_of
-from shardplug.rules import container_items, replace_tensors
+from shardplug.rules import container_items, replace_tensors, write_stamp
 
 _ATTRIBUTE = "_shardplug_inputs"
 _Distributed = shardplug.ShardedTensor | shardplug.PartialTensor
@@ -123,14 +123,14 @@ class _Copies:
     def __init__(self) -> None:
         self.handling = sys.exception()  # by which to tell whether the call itself has raised
         self.originals: dict[int, Any] = {}
-        self.states: list[tuple[Any, Any]] = []  # each copy, with its version or its items
+        self.states: list[tuple[Any, Any]] = []  # each copy, with what tells if it has changed
 
     def add(self, original: Any, copy: Any) -> None:
         if copy is original or id(copy) in self.originals:
             return
         self.originals[id(copy)] = original
         if isinstance(copy, Tensor):
-            self.states.append((copy, copy._version))
+            self.states.append((copy, (write_stamp(copy), copy.grad_fn)))
             return
         self.states.append((copy, items := _items(copy)))
         for key, old in _items(original).items():
@@ -141,8 +141,9 @@ class _Copies:
         for copy, state in self.states:
             original = self.originals[id(copy)]
             if isinstance(copy, Tensor):
-                if copy._version != state:
-                    original.copy_(copy if layout_of(original) else shardplug.full_tensor(copy))
+                if write_stamp(copy) != state[0]:
+                    with torch.set_grad_enabled(copy.grad_fn is not state[1]):
+                        original.copy_(copy if layout_of(original) else shardplug.full_tensor(copy))
                 continue
             items = _items(copy)
             if list(items) == list(state) and all(items[key] is state[key] for key in items):
@@ -177,13 +178,10 @@ def _before_forward(root: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
     made: dict[tuple[int, Layout], Tensor] = {}  # a tensor that is passed twice is cut once
     cuts: dict[_Key, dict[int, Tensor]] = {}
-    tracking = torch.is_grad_enabled()
-    # A tensor that is made in inference mode has no version by which to notice a write.
-    with torch.inference_mode(False), torch.set_grad_enabled(tracking):
-        for key, x, layout in layouts:
-            if (id(x), layout) not in made:
-                made[id(x), layout] = shardplug.reshard(x, layout)
-            cuts.setdefault(key, {})[id(x)] = made[id(x), layout]
+    for key, x, layout in layouts:
+        if (id(x), layout) not in made:
+            made[id(x), layout] = shardplug.reshard(x, layout)
+        cuts.setdefault(key, {})[id(x)] = made[id(x), layout]
     for key, cut in cuts.items():
         own = arguments[key]
         arguments[key] = replace_tensors(own, lambda x, cut=cut: cut.get(id(x), x))  # type: ignore[misc]
