@@ -1,6 +1,6 @@
 """What reductions over a split dim share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from shardplug import Layout, Split, from_layout, full_tensor, layout_of, rules, to_local
 from shardplug_ops._labels import is_split_on
 from shardplug_ops._local import never_empty, trimmed
-from shardplug_ops._shapes import sharded_layout, split_once
+from shardplug_ops._shapes import Cut, axes_on, sharded_layout, split_once
 
 _Reduce = Callable[[Tensor], Tensor]
 
@@ -57,23 +57,35 @@ def filled(x: Tensor) -> Tensor:
     return local
 
 
-def lines(x: Tensor, dims: list[int]) -> Iterator[tuple[int, Split]]:
+def lines(x: Tensor, dims: list[int]) -> list[Cut]:
     """For each axis that cuts one of `dims`: that dim, and what each rank of the axis holds of it.
 
     A rank is taken to hold all that the earlier axes have brought together.
     """
-    layout: Any = sharded_layout(x)
-    for dim, split in layout.cuts:
-        if dim in dims:
-            yield layout.line(split.group).cuts[0]
-            layout = layout.without(split.group)
+    return _lines(sharded_layout(x), *dims)
+
+
+@rules.cached
+def _lines(layout: Any, *dims: int) -> list[Cut]:
+    found = []
+    for group in axes_on(layout, dims):
+        found += layout.line(group).cuts
+        layout = layout.without(group)
+    return found
 
 
 def joined(part: Tensor, dim: int, split: Split, most: int = 1) -> Tensor:
     """Gather the first slices of each rank's part: as many as `split` gives it, up to `most`."""
+    layout = _candidates(part.shape, dim, split, most)
+    if part.shape != layout.local_shape:
+        part = part.narrow(dim, 0, layout.local_shape[dim])
+    return full_tensor(from_layout(part, layout))
+
+
+@rules.cached
+def _candidates(shape: torch.Size, dim: int, split: Split, most: int) -> Layout:
     parts = Split([(min(size, most), rank) for rank, size in enumerate(split.sizes)], split.group)
-    layout = Layout([*part.shape[:dim], parts.length, *part.shape[dim + 1 :]], dim, parts)
-    return full_tensor(from_layout(part.narrow(dim, 0, parts.local_size), layout))
+    return Layout([*shape[:dim], parts.length, *shape[dim + 1 :]], dim, parts)
 
 
 def with_other_cuts(part: Tensor, x: Tensor, dims: list[int]) -> Tensor:

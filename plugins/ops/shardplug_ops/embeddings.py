@@ -27,12 +27,14 @@ from shardplug_ops._checks import check_range
 from shardplug_ops._family import Family, Op
 from shardplug_ops._local import never_empty, trimmed
 from shardplug_ops._shapes import (
+    Cut,
     axes_on,
     cuts_of,
     moved_to,
     own_part,
     sharded_layout,
     split_once,
+    splits_on,
     spread,
     with_cuts,
 )
@@ -49,7 +51,7 @@ def _check_look_up(
             f"{name} needs a 2-D table and int32 or int64 ids, not the shape "
             f"{list(weight.shape)} and {ids.dtype}"
         )
-    rows = len(weight)
+    rows = weight.shape[0]
     if padding_idx is not None and not -rows <= padding_idx < rows:
         raise AssertionError(f"padding_idx {padding_idx} must be within the {rows} rows")
     message = f"{name}: index {{}} is out of range for the size {rows}"
@@ -57,9 +59,10 @@ def _check_look_up(
     return None if padding_idx is None else padding_idx % rows
 
 
-@torch.no_grad()
 def _renorm(weight: Tensor, ids: Tensor, max_norm: float | None, norm_type: float) -> None:
-    if max_norm is not None:
+    if max_norm is None:
+        return
+    with torch.no_grad():
         used = full_tensor(ids).unique()
         rows = weight[used]
         norms = torch.linalg.vector_norm(rows, norm_type, 1, keepdim=True)
@@ -82,33 +85,40 @@ class _Meeting:
 
     def __init__(self, input: Tensor, weight: Tensor, kept: int, may: bool) -> None:
         self.wanted = [cut for cut in cuts_of(input) if cut[0] < kept]
-        cuts, given = self.wanted * may, sharded_layout(weight := split_once(weight))
-        stored = [split.group for _, split in cuts if given.roles.get(split.group) == "storage"]
-        layout = given.without(*stored)
-        self.axes = layout.groups if layout else ()
-        self.batch = Layout.from_cuts(input.shape, (c for c in cuts if c[1].group not in self.axes))
-        self.ids = to_local(input, self.batch)
+        layout: Layout | None = sharded_layout(weight := split_once(weight))
+        self.batch = None
+        if layout and self.wanted and may:
+            axes = (split.group for _, split in self.wanted)
+            layout = layout.without(*(g for g in axes if layout.roles.get(g) == "storage"))
+            cuts = (cut for cut in self.wanted if not (layout and cut[1].group in layout.groups))
+            self.batch = Layout.from_cuts(input.shape, cuts)
+        self.ids = to_local(input, self.batch) if self.batch else full_tensor(input)
         table = to_local(weight, layout, sum_gradient_over=self.batch.groups if self.batch else ())
-        self.table = never_empty(table, 1)
+        self.table, self.axes = never_empty(table, 1), layout.groups if layout else ()
         #: The axes that cut the table's rows, and the rows that they leave this rank.
         self.owners = axes_on(layout, [0])
         self.rows = own_part(layout, 0) if layout and self.owners else None
-        self.columns = [split for dim, split in (layout.cuts if layout else ()) if dim == 1]
+        self.columns = splits_on(layout, 1) if layout else []
 
     def result(self, out: Tensor) -> Tensor:
         """The result, from this rank's term of it. That may have been padded where it is empty."""
         cuts = [*(self.batch.cuts if self.batch else ())]
         cuts += [(out.ndim - 1, split) for split in self.columns]
-        lengths = {dim: split.length for dim, split in cuts}
-        layout = Layout.from_cuts([lengths.get(dim, n) for dim, n in enumerate(out.shape)], cuts)
+        layout = _result_layout(out.shape, *cuts)
         out = trimmed(out, layout)
         if not self.owners:
             return from_layout(out, layout) if layout else out
         total = PartialTensor.from_local(out, self.owners, layout)
         # Give each rank the rows of its own ids, rather than all rows.
         added = [cut for cut in self.wanted if cut[1].group in self.owners]
-        target = added and Layout.from_cuts(total.shape, cuts + added)
+        target = added and _result_layout(out.shape, *cuts, *added)
         return moved_to(total, target) if target else total
+
+
+@rules.cached
+def _result_layout(local_shape: torch.Size, *cuts: Cut) -> Layout | None:
+    lengths = {dim: split.length for dim, split in cuts}
+    return Layout.from_cuts([lengths.get(dim, n) for dim, n in enumerate(local_shape)], cuts)
 
 
 @family.serves("F.embedding")

@@ -85,7 +85,7 @@ def _argmax(op: Op, input: Tensor, dim: int | None = None, keepdim: bool = False
         return NotImplemented
     extreme = torch.max if op is torch.argmax else torch.min
     if dim is not None:
-        return extreme(x, dim, keepdim).indices
+        return _max(extreme, x, dim, keepdim).indices
     # Over all dims: this rank's winner, with its flat index in the whole tensor.
     local = filled(x)
     value, flat = extreme(local.flatten(), 0)

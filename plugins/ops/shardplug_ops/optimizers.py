@@ -79,7 +79,9 @@ def _by_element(op: Op, *args: Any, **kwargs: Any) -> Any:
 def _part(x: Tensor, layout: Layout | None) -> Tensor:
     if layout is None:
         return full_tensor(x)
-    return to_local(x, layout) if x.ndim else replicated(x, layout.groups)
+    if x.ndim:
+        return to_local(x, layout)
+    return replicated(x, layout.groups) if x.requires_grad else full_tensor(x)
 
 
 @family.serves("_foreach_norm")
