@@ -12,7 +12,7 @@ from torch import Tensor
 from shardplug import Group, ShardedTensor, checksum, collectives, groups_of, op_name, sharded_op
 from shardplug_ops._family import Op
 
-Axes = Group | Sequence[Group]
+Axes = Sequence[Group]
 _INDICES = "the indices (a plain tensor must be the same on every rank; for others, use from_local)"
 
 
@@ -27,7 +27,7 @@ def check_range(
     local = x.local_tensor() if isinstance(x, ShardedTensor) else x
     if local.is_meta:
         return
-    with collectives.agreeing([axes] if isinstance(axes, Group) else axes, what) as facts:
+    with collectives.agreeing(axes, what) as facts:
         for extreme in local.detach().aminmax() if local.numel() else ():
             if not low <= (value := extreme.item()) <= high:
                 raise error(message.format(value))

@@ -34,7 +34,8 @@ class Family:
 
     Names are separated by spaces: "abs F.gelu linalg.det". A bare name is `torch.X`, or else the
     method, and covers the op's other spellings. "abs[_]" is both `abs` and `abs_`. Names that
-    this release of torch lacks are skipped. `mesh` is the default for `serves`.
+    this release of torch lacks are skipped. With `mesh`, the functions that it `serves` take
+    tensors that several axes cut.
     """
 
     def __init__(self, mesh: bool = False) -> None:
@@ -56,21 +57,15 @@ class Family:
 
         return register
 
-    def serves(
-        self, names: str, otherwise: Op | None = None, mesh: bool | Op | None = None
-    ) -> Callable[[_F], _F]:
+    def serves(self, names: str, otherwise: Op | None = None) -> Callable[[_F], _F]:
         """Make the function the ops' implementation. It takes the op, then the op's arguments.
 
-        `otherwise` is a rule for the calls that the function declines. With `mesh=True`, the
-        function also takes calls that have several axes. `mesh` may instead be a `describe` for
-        those calls, which takes what the function takes. It returns Dims, whose `coupled` labels
-        come back to the function on one axis, or None to gather all axes but one.
+        `otherwise` is a rule for the calls that the function declines.
         """
-        mesh = self.mesh if mesh is None else mesh
 
         def register(function: _F) -> _F:
             self.implementations += [
-                _implementation(op, function, otherwise and otherwise(op), mesh)
+                _implementation(op, function, otherwise and otherwise(op), self.mesh)
                 for op in _find(names)
             ]
             return function
@@ -108,22 +103,17 @@ def _look_up(name: str) -> Any:
     return function if inspect.isroutine(function) else getattr(torch.Tensor, name, None)
 
 
-def _implementation(op: Op, function: Op, otherwise: Op | None, mesh: bool | Op) -> Op:
-    attempt, on_mesh = _declining(functools.partial(function, op), NotImplemented), None
-    if callable(mesh):
-        describe = _declining(functools.partial(mesh, op), None)
-        on_mesh = rules.labelled(op, describe, otherwise=rules.on_one_axis(op), mesh=True)
+def _implementation(op: Op, function: Op, otherwise: Op | None, mesh: bool) -> Op:
+    attempt = _declining(functools.partial(function, op), NotImplemented)
 
     def call(types: Any, args: Any, kwargs: Any, process_group: Any) -> Any:
-        if on_mesh and isinstance(process_group, tuple):
-            return on_mesh(types, args, kwargs, process_group)
         result = attempt(*args, **kwargs)
         if result is NotImplemented and otherwise:
             return otherwise(types, args, kwargs, process_group)
         return result
 
     call.__qualname__, call.__module__ = function.__qualname__, function.__module__
-    return sharded_op(op, priority=PRIORITY, mesh=bool(mesh))(call)
+    return sharded_op(op, priority=PRIORITY, mesh=mesh)(call)
 
 
 def _declining(function: Op, refusal: Any) -> Op:

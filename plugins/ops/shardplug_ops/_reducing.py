@@ -104,9 +104,14 @@ def result_dtype(op: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -
     return op(torch.ones((1,) * x.ndim, dtype=x.dtype, device=x.device), *args, **kwargs).dtype
 
 
+def cast(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """`x.to(dtype)`, without the cost of dispatch where it would change nothing."""
+    return x if dtype in (None, x.dtype) else x.to(dtype)
+
+
 def widened(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Cast `x` to `dtype`. Halves then become float32, in which dense kernels accumulate."""
-    x = x if dtype in (None, x.dtype) else x.to(dtype)
+    x = cast(x, dtype)
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
@@ -116,4 +121,4 @@ def finished(x: Tensor, dims: list[int], keepdim: bool, dtype: torch.dtype | Non
     x = x if x.ndim else full_tensor(x)  # so that one rank alone can print it
     if not (keepdim and x.ndim):
         x = x.clone()  # autograd allows a view less than it does the dense result
-    return x if dtype in (None, x.dtype) else x.to(dtype)
+    return cast(x, dtype)

@@ -26,6 +26,7 @@ from shardplug import (
 from shardplug_ops._checks import check_range
 from shardplug_ops._family import Family, Op
 from shardplug_ops._local import never_empty, trimmed
+from shardplug_ops._reducing import cast
 from shardplug_ops._shapes import (
     Cut,
     axes_on,
@@ -277,8 +278,7 @@ def _pool_rows(
     if dtype.itemsize >= 4:
         return meeting.result(term if counts is None else term / counts)
     # In half precision, the sum is rounded and then divided, as in the dense kernel.
-    total = meeting.result(term)
-    total = total if total.dtype is dtype else total.to(dtype)
+    total = cast(meeting.result(term), dtype)
     if counts is not None and meeting.batch:
         counts = with_cuts(counts[: len(meeting.ids)], meeting.batch)
     return total if counts is None else total / counts

@@ -13,6 +13,7 @@ from shardplug_ops._checks import Axes, check_range
 from shardplug_ops._family import Family, Op
 from shardplug_ops._labels import each_element
 from shardplug_ops._local import viewed
+from shardplug_ops._reducing import cast
 from shardplug_ops.scattering import pick
 
 family = Family(mesh=True)
@@ -115,8 +116,9 @@ def _class_targets(
         )
     if target.dtype not in (torch.int64, torch.uint8):
         raise RuntimeError(f"expected class targets to be Long or Byte, but found {target.dtype}")
-    ignored = target.long() == ignore_index
-    target = target.long().masked_fill(ignored, 0)
+    target = cast(target, torch.int64)
+    ignored = target == ignore_index
+    target = target.masked_fill(ignored, 0)
     last = input.shape[input.ndim > 1] - 1
     check_range("the loss", target, 0, last, axes, IndexError, "Target {} is out of bounds.")
     return target, ignored
@@ -153,7 +155,7 @@ def _classify(
     if not soft:
         axes = groups_of(input, target, weight)
         target, ignored = _class_targets(input, target, ignore_index, axes)
-    scores = input.to(torch.promote_types(model.dtype, torch.float32))
+    scores = cast(input, torch.promote_types(model.dtype, torch.float32))
     scores = scores.log_softmax(dim) if from_logits else scores
 
     def over_classes(terms: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from shardplug_ops._checks import fallible
 from shardplug_ops._family import Family, Op
 from shardplug_ops._reducing import (
     by_rank,
+    cast,
     crosses_ranks,
     finished,
     reduced_locally,
@@ -49,8 +50,7 @@ def _sum(
     if dtype is torch.bool:
         return input.any(dims, keepdim)
     wide = widened(input, dtype)
-    total = _SUMS[op](wide, dims, keepdim, dtype=wide.dtype)
-    return total if total.dtype is dtype else total.to(dtype)
+    return cast(_SUMS[op](wide, dims, keepdim, dtype=wide.dtype), dtype)
 
 
 @_across("mean nanmean")
@@ -66,7 +66,7 @@ def _mean(
         mean = x.nansum(dims, keepdim) / (~x.isnan()).sum(dims, keepdim)
     else:
         mean = x.sum(dims, keepdim) / math.prod(x.shape[d] for d in dims)
-    return mean if mean.dtype is dtype else mean.to(dtype)
+    return cast(mean, dtype)
 
 
 @family.serves("count_nonzero")
@@ -270,4 +270,4 @@ def _softmax(op: Op, input: Tensor, dim: int, dtype: Any = None) -> Any:
     x = x - x.detach().amax(dim, keepdim=True)
     powers = x.exp()
     total = powers.sum(dim, keepdim=True)
-    return (x - total.log() if "log" in op.__name__ else powers / total).to(dtype)
+    return cast(x - total.log() if "log" in op.__name__ else powers / total, dtype)
