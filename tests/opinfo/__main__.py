@@ -71,7 +71,7 @@ def main():
         return run < tried
     release = version("torch").partition("+")[0]
     if mesh:
-        text = results.with_mesh_section(PAGE.read_text(), found, release)
+        text = results.with_mesh_section(PAGE.read_text(), found, release, options.samples)
     else:
         text = results.page(found, release, options.ranks, options.samples, PAGE.read_text())
     PAGE.write_text(text)

@@ -143,7 +143,7 @@ def page(results, version, ranks, samples, old=""):
     return _with_section(_text(paragraphs), kept[0] if kept else "")
 
 
-def with_mesh_section(old, results, version):
+def with_mesh_section(old, results, version, samples):
     """The text of docs/coverage.md, with the results of the sweep on a mesh in place of the old."""
     tried = [result for result in results if result.cases]
     cases = [case for result in tried for case in result.cases]
@@ -154,9 +154,9 @@ def with_mesh_section(old, results, version):
     ]
     paragraphs = [
         _MESH_HEADING,
-        f"`make opinfo ARGS=--mesh` runs the same entries of torch {version} on four CPU ranks: "
-        f"{len(cases):,} cases in all, of which {sum(case.rounded for case in cases)} pass by the "
-        "rule for rounding below.",
+        f"`make opinfo ARGS=--mesh` runs the same entries of torch {version} on four CPU ranks, "
+        f"with up to {samples} samples each: {len(cases):,} cases in all, of which "
+        f"{sum(case.rounded for case in cases)} pass by the rule for rounding below.",
         f"**{summary(results)}**",
         _table(["Class", "Entries", "Which"], rows),
         "Both axes cut the first input: each dim in turn together with another, and then one dim "

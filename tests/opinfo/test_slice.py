@@ -107,11 +107,11 @@ def test_each_sweep_rewrites_only_its_part_of_the_page():
     def found(name):
         return [results.Result(name, [results.Case("here", fallback=name)])]
 
-    page = results.with_mesh_section(results.page(found("a"), "2", [2], 1), found("b"), "2")
+    page = results.with_mesh_section(results.page(found("a"), "2", [2], 1), found("b"), "2", 1)
     assert "`a`" in page and "`b`" in page
     page = results.page(found("c"), "2", [2], 1, page)
     assert "`a`" not in page and "`b`" in page
-    page = results.with_mesh_section(page, found("d"), "2")
+    page = results.with_mesh_section(page, found("d"), "2", 1)
     assert "`b`" not in page and "`c`" in page and page.count("## On a 2 x 2 mesh") == 1
 
 
