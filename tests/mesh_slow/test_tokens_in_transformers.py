@@ -1,5 +1,7 @@
 """Sequence, context and expert parallelism on transformers' own models."""
 
+from collections import Counter
+
 import pytest
 import torch
 from tests.parallel.token_helpers import assert_trains_alike, spread
@@ -105,3 +107,15 @@ def test_a_step_sends_less_than_one_expert(data):
     model, batch = spread(dense, expert_parallel=True, data=data), zoo.batch_for(dense)
     count = assert_trains_alike(model, dense, lambda each: each(**batch).loss)
     assert count.bytes < dense.model.layers[0].mlp.experts.down_proj[0].nbytes
+
+
+@pytest.mark.ranks(4)
+def test_each_block_of_a_llama_takes_one_gather_and_one_reduce_scatter_each_way():
+    kinds = []
+    for layers in (1, 2):
+        model = spread(zoo.build("llama", num_hidden_layers=layers), sequence_parallel=True)
+        with shardplug.count_collectives() as count:
+            model(**unpadded(2, 9), use_cache=False).loss.backward()
+        kinds.append(Counter(count.kinds))
+    # The gradients of the further layer's norms join a bucket.
+    assert kinds[1] - kinds[0] == {"all_gather": 4, "reduce_scatter": 4}
