@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from tests.mesh.test_layouts import part_of
 
 from shardplug import Layout, Ranks, Split, rules
 from shardplug_ops import reshapes, slicing, views
@@ -44,12 +45,6 @@ def some_view(rng, x):
 
 def slice_plan(op, layout, index):
     return slicing.slice_plan(layout, index)
-
-
-def part_of(x, layout):
-    for dim in range(x.ndim):
-        x = x.index_select(dim, layout.positions(dim, "cpu"))
-    return x
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -90,6 +90,7 @@ def axes_on(layout: Layout | None, dims: Collection[int]) -> list[Group]:
     return [split.group for dim, split in (layout.cuts if layout else ()) if dim in dims]
 
 
+@rules.cached
 def own_part(layout: Layout, dim: int) -> Split:
     """One Split that gives this rank what all the cuts of a dim do, to find local positions by."""
     if len(splits := splits_on(layout, dim)) == 1:
@@ -151,10 +152,17 @@ def with_cuts(
     local: Tensor,
     layout: Layout,
     cuts: Sequence[Cut] | None = None,
-    strides: Sequence[int] | None = None,
+    strides: tuple[int, ...] | None = None,
 ) -> Tensor:
     """The tensor of which `local` is this rank's part under these cuts, by default the layout's."""
-    shape, cuts = [*local.shape], cuts or layout.cuts
+    return from_layout(local, _around(local.shape, layout, tuple(cuts or layout.cuts), strides))
+
+
+@rules.cached
+def _around(
+    local_shape: Sequence[int], layout: Layout, cuts: Sequence[Cut], strides: Any
+) -> Layout:
+    shape = [*local_shape]
     for dim, split in cuts:
         shape[dim] = split.length
-    return from_layout(local, recut(layout, shape, cuts, strides))
+    return recut(layout, shape, cuts, strides)

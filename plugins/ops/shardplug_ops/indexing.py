@@ -198,7 +198,8 @@ def _check_mask(x: Tensor, dim: int, mask: Tensor) -> None:
 
 def _check(x: Tensor, indices: Indices, negative: bool = True) -> None:
     try:
-        torch.broadcast_shapes(*(index.shape for index in indices.values()))
+        if len(shapes := {index.shape for index in indices.values()}) > 1:
+            torch.broadcast_shapes(*shapes)
     except RuntimeError as error:
         raise IndexError(f"indexing tensors could not be broadcast together: {error}") from None
     axes = groups_of(x, indices)
@@ -263,6 +264,7 @@ def _result_shape(shape: Sequence[int], dims: tuple[int, ...], batch: Sequence[i
     return result
 
 
+@rules.cached
 def _result_layout(
     layout: Layout, dims: tuple[int, ...], batch: Sequence[int], batch_cuts: Sequence[Cut] = ()
 ) -> Layout | None:

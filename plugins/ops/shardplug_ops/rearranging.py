@@ -11,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardplug import ShardedTensor, Split, rules
+from shardplug import Layout, ShardedTensor, Split, rules
 from shardplug.rules import Dims
 from shardplug_ops._family import Family, Op, delivered
 from shardplug_ops._labels import apart_from
 from shardplug_ops._local import unviewed
 from shardplug_ops._shapes import (
+    Cut,
     changed_on,
     local_and_layout,
     own_part,
@@ -110,11 +111,20 @@ def _pad_with_constant(op: Op, input: Tensor, pad: Any, value: Any = 0) -> Any:
     if not pad:
         return input.clone()
     local, layout = local_and_layout(input)
-    pad += [0] * (2 * input.ndim - len(pad))
-    cuts = []
+    cuts, kept, widths = _padding(layout, tuple(pad))
+    return with_cuts(torch.constant_pad_nd(local[kept], widths, value), layout, cuts)
+
+
+@rules.cached
+def _padding(
+    layout: Layout, pad: tuple[int, ...]
+) -> tuple[list[Cut], tuple[slice, ...], list[int]]:
+    """The result's cuts, what this rank keeps of its part, and the widths to pad that by."""
+    ndim = len(layout.shape)
+    cuts, kept, widths = [], [slice(None)] * ndim, [*pad, *[0] * (2 * ndim - len(pad))]
     for dim in dict.fromkeys(dim for dim, _ in layout.cuts):
-        at, size = 2 * (input.ndim - 1 - dim), input.shape[dim]
-        before, after = pad[at : at + 2]
+        at, size = 2 * (ndim - 1 - dim), layout.shape[dim]
+        before, after = widths[at : at + 2]
         start, stop = max(-before, 0), size - max(-after, 0)
         if start > stop:
             raise RuntimeError(f"cannot crop {-before} and {-after} from a dim of size {size}")
@@ -125,10 +135,9 @@ def _pad_with_constant(op: Op, input: Tensor, pad: Any, value: Any = 0) -> Any:
             ends = (max(before, 0), runs[0][1]), (max(after, 0), runs[-1][1])
             mine = [n * (owner == group.rank) for n, (_, owner) in zip(mine, ends, strict=True)]
             cuts.append((dim, Split([ends[0], *runs, ends[1]], group)))
-        pad[at : at + 2] = mine
-        first, last = map(own_part(layout, dim).local_position, (start, stop))
-        local = local.narrow(dim, first, last - first)
-    return with_cuts(torch.constant_pad_nd(local, pad, value), layout, cuts)
+        widths[at : at + 2] = mine
+        kept[dim] = slice(*map(own_part(layout, dim).local_position, (start, stop)))
+    return cuts, tuple(kept), widths
 
 
 @family.serves("tril[_] triu[_]")

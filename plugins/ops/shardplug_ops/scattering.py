@@ -1,7 +1,6 @@
 """Reads and writes at an index along one dim. Where that dim is split, its owners do the work."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,7 +44,8 @@ def _cropped(x: Tensor, index: Tensor, keep: int | None = None) -> Tensor:
     return x
 
 
-def _beside(layout: Layout, dim: int, shape: Sequence[int]) -> Layout | None:
+@rules.cached
+def _beside(layout: Layout, dim: int, shape: tuple[int, ...]) -> Layout | None:
     """The layout of an operand that is whole along `dim`, and is cut as `layout` on the others.
 
     Those may be shorter in `shape`, which then lines up with their start.
@@ -170,7 +170,7 @@ def _index_write(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **k
                 f"{op.__name__}(): there are {index.numel()} indices, so the source must have the "
                 f"shape {shape}, not {list(source.shape)}"
             )
-        source = to_local(source, _beside(layout, dim, shape), sum_gradient_over=owners)
+        source = to_local(source, _beside(layout, dim, source.shape), sum_gradient_over=owners)
         return source.index_select(dim, chosen)
 
     args, kwargs = rules.map_tensors(mine, (args, kwargs))
