@@ -13,6 +13,7 @@ from typing import Any
 
 import harness
 import llama
+import torch
 import training
 import transformers
 from harness import OURS, megabytes, restart_peak
@@ -26,6 +27,7 @@ WORKS = {
     "float32": ("loading SmolLM2 in float32", [OURS, DENSE]),
     "bfloat16": ("loading SmolLM2 in bfloat16", [OURS, DENSE]),
     "training": ("training", [OURS, DTENSOR, DENSE]),
+    "fully_sharded": ("fully sharded training", [OURS, llama.ON_GLOO, llama.FSDP2]),
 }
 
 
@@ -40,21 +42,37 @@ def load(contender: str, dtype: str) -> Any:
 
 def train(contender: str) -> Any:
     split = {OURS: llama.with_shardplug, DTENSOR: llama.with_dtensor, DENSE: lambda model: model}
-    model = split[contender](llama.build(layers=8, vocabulary=1024))
+    return steps(split[contender](llama.build(layers=8, vocabulary=1024)))
+
+
+def train_fully_sharded(contender: str) -> Any:
+    group, model = shardplug.group_of(), llama.build(layers=8, vocabulary=1024)
+    ids = torch.randint(1024, (2 * group.size, 64), generator=torch.Generator().manual_seed(0))
+    if contender == llama.FSDP2:
+        return steps(llama.with_fsdp2(model), ids.chunk(group.size)[group.rank])
+    return steps(shardplug.parallelize(model, data=group.size, fully_shard=True), ids)
+
+
+def steps(model: Any, ids: torch.Tensor | None = None) -> Any:
     restart_peak()  # each rank has built the whole model, which a large job would not
-    step = training.trainer(model)
+    step = training.trainer(model, ids)
     for _ in range(3):
         step()
     return model
 
 
+TRAININGS = {"training": train, "fully_sharded": train_fully_sharded}
+
+
 def measure(work: str, contender: str) -> None:
     """On every rank of a new job. Prints the peak, and the weights that the fullest rank holds."""
     transformers.logging.disable_progress_bar()
+    if contender == llama.ON_GLOO:
+        shardplug.unregister_plugin("shm")
     group = shardplug.group_of()
     llama.build(layers=0, vocabulary=4)  # imports the model's code
     baseline = restart_peak()
-    model = train(contender) if work == "training" else load(contender, work)
+    model = TRAININGS[work](contender) if work in TRAININGS else load(contender, work)
     peak = megabytes("VmHWM") - baseline
     held = sum(getattr(x, "local_tensor", x.detach)().nbytes for x in model.parameters()) / 1e6
     figures = max(group.exchange([peak, held]))
@@ -71,14 +89,16 @@ def sample(work: str, contender: str) -> list[float]:
 def main() -> None:
     parser = harness.options(__doc__, rounds=3)
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--only", choices=WORKS, help="measure just this work")
     args = parser.parse_args()
     if args.measure:
         return measure(*args.measure)
     results = []
-    for work, (title, contenders) in WORKS.items():
+    for work in [args.only] if args.only else WORKS:
+        title, contenders = WORKS[work]
         rounds = [list(map(partial(sample, work), contenders)) for _ in range(args.rounds)]
         samples = {name: [each[at][0] for each in rounds] for at, name in enumerate(contenders)}
-        if work != "training":
+        if work not in TRAININGS:
             samples[SHARE] = [each[0][1] for each in rounds]
         results.append(harness.Result(f"Peak memory of a rank, {title}", "MB", samples))
     harness.report(results, args.json)

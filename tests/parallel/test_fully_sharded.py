@@ -3,6 +3,7 @@
 import copy
 import weakref
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -65,8 +66,11 @@ def net(hidden=7, block=Block.body, run=Net.body):
     return model
 
 
-def stored(dense, **options):
-    return pair(dense, data=shardplug.group_of().size, fully_shard=True, **options)
+def stored(dense, overlaps=True, **options):
+    """By default it gathers ahead, even on a machine with no spare cores."""
+    group = shardplug.group_of()
+    with mock.patch.object(group.transport, "overlaps", overlaps):
+        return pair(dense, data=group.size, fully_shard=True, **options)
 
 
 def loss_of(model, batch=4, **options):
@@ -92,8 +96,9 @@ def collectives_in(work):
 
 
 @pytest.mark.parametrize(("batch", "hidden"), [(4, 7), (1, 7), (2, 2**15 + 1)])
-def test_training_matches_dense(batch, hidden):
-    model, dense = stored(net(hidden).double())
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_training_matches_dense(batch, hidden, overlaps):
+    model, dense = stored(net(hidden).double(), overlaps)
     assert_runs_alike(partial(train, batch=batch), model, dense)
     assert all(layout_of(x).roles == {shardplug.group_of(): "storage"} for x in model.parameters())
     assert model.blocks[0].up.weight.grad.local_tensor().numel() <= 2 * hidden
@@ -106,6 +111,25 @@ def test_a_layer_takes_two_gathers_and_one_reduce_scatter():
     assert collectives_in(lambda: model(ids).sum().backward()) == (5 + 4, 5)
     with torch.no_grad():
         assert collectives_in(lambda: model(ids)) == (5, 0)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_collectives_run_a_layer_ahead_if_they_can_overlap(overlaps):
+    forward, backward, finished = [], [], []
+
+    def block(self, x):
+        forward.append(count.kinds["all_gather"])
+        hidden = self.up(x)
+        hidden.register_hook(lambda _: backward.append(count.kinds["all_gather"] - 5))
+        hidden.register_hook(lambda _: finished.append(model.head.weight.grad is not None))
+        return self.down(hidden)
+
+    model, _ = stored(net(block=block), overlaps)
+    with shardplug.count_collectives() as count:
+        loss_of(model).backward()
+    assert forward == ([3, 4, 5] if overlaps else [2, 3, 4])
+    assert backward == ([3, 4, 4] if overlaps else [2, 3, 4])
+    assert finished == [not overlaps, True, True]
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -152,6 +176,7 @@ def test_tied_frozen_unused_and_scalar_parameters():
         block.unused, block.scalar = nn.Parameter(torch.ones(4)), nn.Parameter(torch.tensor(0.5))
     model, _ = stored(dense)
     assert model.head.weight is model.embed.weight
+    model.blocks[0].unused.register_hook(torch.neg)
     assert_runs_alike(train, model, dense)
 
 

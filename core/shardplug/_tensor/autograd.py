@@ -82,7 +82,9 @@ def register_hook(x: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
     # A leaf's hooks outlive a change of its layout. Any other hook stays with its node's shape.
     attributes = vars(x) if x.is_leaf else {"_layout": layout_of(x)}
 
-    def fitting(grad: Tensor) -> Any:
+    def fitting(grad: Tensor | None) -> Any:
+        if grad is None:  # as an unused parameter of a fully sharded layer gets
+            return None
         layout = attributes.get("_layout")
         return from_hook(hook(to_hook(grad, layout)), layout)
 

@@ -113,6 +113,7 @@ def _replace(action: str, x: ShardedTensor, value: Tensor, assign: Callable[...,
     elif given and given.bare is not old.bare and _is_referred_to(x):
         given = None
     layout = given or _stretched(old, value.shape).with_strides(value.stride()).fresh
+    layout = layout.with_roles(layout.roles | old.roles) if old.roles else layout
     local = to_local(value, layout)
     moves_grad = layout.bare is not old.bare and x.is_leaf and x.grad is not None
     grad = None

@@ -98,7 +98,8 @@ def _gather_by_layer(root: nn.Module, group: Group, dtype: torch.dtype | None) -
         head: Layer([each._parameters for each in modules], type(head) is not nn.Embedding)
         for head, modules in members.items()
     }
-    schedule = Schedule(group, dtype, list(layers.values()))
+    overlaps = any(group.exchange(group.transport.overlaps))
+    schedule = Schedule(group, dtype, list(layers.values()), overlaps)
     for module in root.modules():
         if module is root or any(each in layers for each in module.modules()):
             calls.watch(module, schedule, layers.get(module))

@@ -102,7 +102,7 @@ class _Call:
         self._values, self._gradients = self.gather.values(), Gradients(self.gather)
         self.aliases, waits = self._gradients.connect()
         self.places = {id(x): at for at, x in enumerate(self.gather.parameters)}
-        if waits is not None:
+        if waits is not None and self.gather.overlaps:
             self.schedule.delay(waits)
         self._first_node = torch.autograd._get_sequence_nr()
         # Other hooks, such as a checkpoint's, decide for themselves what is kept. And what the
@@ -146,7 +146,8 @@ class _Call:
         self._versions = [(version(alias), version(x)) for alias, x in pairs]
         if self.drops and (nodes := self._nodes_of(output)):
             around = [call.gather for call in self.outer if call.drops]
-            resume = partial(_resume, schedule, [gather, *around, schedule.returned])
+            ahead = schedule.returned if gather.overlaps else None
+            resume = partial(_resume, schedule, [gather, *around, ahead])
             for node in nodes:
                 node.register_prehook(resume)
             schedule.returned = gather

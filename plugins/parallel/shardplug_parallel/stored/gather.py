@@ -19,12 +19,17 @@ as_local = torch._C.DisableTorchFunctionSubclass  # in which a sharded tensor is
 class Gather:
     """Parameters whose cuts by `group` are for storage, and their values without those cuts."""
 
-    def __init__(self, parameters: Sequence[Any], group: Group, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, parameters: Sequence[Any], group: Group, dtype: torch.dtype | None, overlaps: bool
+    ) -> None:
         self.parameters, self.group, self.dtype = parameters, group, dtype
+        self.overlaps = overlaps or not all(map(group.transport.accepts, parameters))
+        """Whether collectives run beside the work. If not, an early start only takes memory."""
         self.layouts: list[Any] = [layout_of(x) for x in parameters]
         self.lines: list[Layout] = [layout.line(group) for layout in self.layouts]
         self.stamps = list(map(stamp, parameters))
         self._pending: Pending[list[Tensor]] | None = None
+        self._values: list[Tensor] | None = None
 
     def start(self) -> None:
         """Start the gather, unless that has been done. Every rank does so at the same point."""
@@ -36,18 +41,20 @@ class Gather:
                 )
             with unseen(), torch.no_grad():
                 shards = [cast(x.data, self.dtype) for x in self.parameters]
-                self._pending = start_gathers(shards, self.lines)
+                self._pending = start_gathers(shards, self.lines, self.overlaps)
 
     def values(self) -> list[Tensor]:
         """The gathered local tensors."""
-        self.start()
-        assert self._pending is not None
-        with unseen(), torch.no_grad():
-            return self._pending.wait()
+        if self._values is None:
+            self.start()
+            assert self._pending is not None
+            with unseen(), torch.no_grad():
+                self._values = self._pending.wait()
+        return self._values
 
     def drop(self) -> None:
         """Let go of the values."""
-        self._pending = None
+        self._pending = self._values = None
 
     def serves(self, parameters: Sequence[Tensor]) -> bool:
         """Whether it was made for just these parameters, and none has changed since."""

@@ -75,7 +75,7 @@ class Gradients:
             places = sorted(found)
             tensors, cuts = [found[at] for at in places], [lines[at] for at in places]
             if group in axes:
-                pending = start_sums(tensors, cuts)
+                pending = start_sums(tensors, cuts, self.gather.overlaps)
             else:
                 pending = Pending(list(map(shardplug.to_local, tensors, cuts)).copy)
             started.append((places, [axis for axis in axes if axis is not group], pending))

@@ -17,18 +17,19 @@ from shardplug.rules import cached
 
 # A tensor of this size travels alone, since packing it would cost more than another collective.
 _CPU_BYTES, _ACCELERATOR_BYTES = 2**19, 2**24
+_Results = Pending[list[Tensor]]
 
 
-def start_gathers(shards: Sequence[Tensor], lines: Sequence[Layout]) -> Pending[list[Tensor]]:
+def start_gathers(shards: list[Tensor], lines: list[Layout], overlap: bool) -> _Results:
     """Start to gather each shard into memory of its own. They must not be written meanwhile."""
     parcels = _parcels(shards, lines)
-    return _in_order([(at, parcel.start_gather([shards[i] for i in at])) for at, parcel in parcels])
+    return _in_order([(at, x.start_gather([shards[i] for i in at], overlap)) for at, x in parcels])
 
 
-def start_sums(terms: Sequence[Tensor], lines: Sequence[Layout]) -> Pending[list[Tensor]]:
+def start_sums(terms: list[Tensor], lines: list[Layout], overlap: bool) -> _Results:
     """Start to find this rank's shard of each sum. The terms must not be written meanwhile."""
     parcels = _parcels(terms, lines)
-    return _in_order([(at, parcel.start_sum([terms[i] for i in at])) for at, parcel in parcels])
+    return _in_order([(at, x.start_sum([terms[i] for i in at], overlap)) for at, x in parcels])
 
 
 def _parcels(tensors: Sequence[Tensor], lines: Sequence[Layout]) -> list[tuple[list[int], Any]]:
@@ -40,7 +41,7 @@ def _parcels(tensors: Sequence[Tensor], lines: Sequence[Layout]) -> list[tuple[l
     return [(at, _parcel(*(lines[i] for i in at))) for at in places.values()]
 
 
-def _in_order(started: list[tuple[list[int], Pending[list[Tensor]]]]) -> Pending[list[Tensor]]:
+def _in_order(started: list[tuple[list[int], _Results]]) -> _Results:
     def finish() -> list[Tensor]:
         found = {i: x for at, each in started for i, x in zip(at, each.wait(), strict=True)}
         return [found[i] for i in range(len(found))]
@@ -61,9 +62,9 @@ class _Parcel:
         #: Whether the buffer is just the one whole tensor, so that nothing need be copied.
         self.is_direct = len(lines) == 1 and in_order
 
-    def start_gather(self, shards: list[Tensor]) -> Pending[list[Tensor]]:
+    def start_gather(self, shards: list[Tensor], overlap: bool) -> _Results:
         mine = shards[0] if len(shards) == 1 else torch.cat([x.flatten() for x in shards])
-        pending = self._start("all_gather", mine)
+        pending = self._start("all_gather", mine, overlap)
 
         def finish() -> list[Tensor]:
             flat = pending.wait()
@@ -76,17 +77,17 @@ class _Parcel:
 
         return Pending(finish)
 
-    def start_sum(self, terms: list[Tensor]) -> Pending[list[Tensor]]:
+    def start_sum(self, terms: list[Tensor], overlap: bool) -> _Results:
         flat = terms[0]
         if not self.is_direct:
             flat = flat.new_empty(sum(self.sizes))
             for part, slot in self._pairs(terms, flat):
                 slot.copy_(part)
-        pending = self._start("reduce_scatter", flat)
+        pending = self._start("reduce_scatter", flat, overlap)
         return Pending(lambda: unflatten(pending.wait(), self.shapes[self.group.rank]))
 
-    def _start(self, kind: str, x: Tensor) -> Pending[Tensor]:
-        if self.group.transport.overlaps or not self.group.transport.accepts(x):
+    def _start(self, kind: str, x: Tensor, overlap: bool) -> Pending[Tensor]:
+        if overlap:
             return getattr(self.group, f"start_{kind}")(x, self.sizes, copy=False)
         out = getattr(self.group, kind)(x, self.sizes)
         return Pending(lambda: out)

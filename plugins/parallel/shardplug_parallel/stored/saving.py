@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from shardplug_parallel.stored.gather import as_local, version
+from shardplug_parallel.stored.gather import as_local
 
 
 class Source(NamedTuple):
@@ -27,19 +27,19 @@ sources: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
 
 
 def pack(x: Tensor) -> tuple[Any, ...]:
-    with as_local():
+    with as_local():  # autograd saves no inference tensors, so each has a version
         if type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ and x.layout is torch.strided:
             source = sources.get(x.untyped_storage())
             if source and x.dtype is source.dtype and not (x.is_conj() or x.is_neg()):
-                return source, version(x), x.shape, x.stride(), x.storage_offset()
-        return x.detach(), version(x)  # an op's own output would otherwise be part of a cycle
+                return source, x._version, x.shape, x.stride(), x.storage_offset()
+        return x.detach(), x._version  # an op's own output would otherwise be part of a cycle
 
 
 def unpack(packed: tuple[Any, ...]) -> Tensor:
     saved, expected, *view = packed
     if view and (whole := saved.fetch(expected)) is not None:
         return whole.as_strided(*view)
-    if not view and version(saved) == expected:
+    if not view and saved._version == expected:
         return saved
     # Torch makes this check only for tensors that no hook has packed.
     raise RuntimeError(

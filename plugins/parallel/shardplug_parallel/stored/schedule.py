@@ -32,8 +32,10 @@ class Schedule:
     A *run* is one outermost call of a module, or the recomputations of one backward pass.
     """
 
-    def __init__(self, group: Group, dtype: torch.dtype | None, layers: Sequence[Layer]) -> None:
-        self.group, self.dtype = group, dtype
+    def __init__(
+        self, group: Group, dtype: torch.dtype | None, layers: Sequence[Layer], overlaps: bool
+    ) -> None:
+        self.group, self.dtype, self.overlaps = group, dtype, overlaps
         self._orders = {False: list(layers), True: list(layers[::-1])}  # by whether in backward
         self._run: list[Layer] = []
         self._pass = -1  # the id of the run's backward pass
@@ -44,7 +46,7 @@ class Schedule:
         self._place: int | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Schedule":
-        return Schedule(self.group, self.dtype, deepcopy(self._orders[False], memo))
+        return Schedule(self.group, self.dtype, deepcopy(self._orders[False], memo), self.overlaps)
 
     def stored_in(self, layer: Layer) -> list[Tensor]:
         """A layer's parameters that the group stores, each once."""
@@ -65,16 +67,16 @@ class Schedule:
         parameters = [x for x in self.stored_in(layer) if not is_gathered(x)]
         own, self._ahead = self._ahead, None
         if own is None or not own.serves(parameters):
-            own = Gather(parameters, self.group, self.dtype)
+            own = Gather(parameters, self.group, self.dtype, self.overlaps)
             own.start()
         following = self._after(layer)
         self._run.append(layer)
-        upcoming = self.stored_in(following) if following else []
+        upcoming = self.stored_in(following) if following and own.overlaps else []
         # A running layer may write to a parameter that it shares with the next.
         if not any(map(is_gathered, upcoming)) and {*map(id, upcoming)}.isdisjoint(
             map(id, parameters)
         ):
-            self._ahead = Gather(upcoming, self.group, self.dtype)
+            self._ahead = Gather(upcoming, self.group, self.dtype, self.overlaps)
             self._ahead.start()
         return own
 
