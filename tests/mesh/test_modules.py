@@ -55,7 +55,6 @@ def test_shard_parameter_adds_a_cut_to_tied_weights_and_can_move_one():
     assert_same_state(model, dense)
 
 
-@pytest.mark.filterwarnings("ignore::shardplug.errors.FallbackWarning")
 @pytest.mark.parametrize("late", [False, True])
 def test_a_meta_model_gets_the_values_of_its_dense_initialisation(late):
     with torch.device("meta"):
@@ -77,6 +76,8 @@ def test_only_the_first_rank_needs_values():
         model = built_on(0, mlp)
     with shardplug.keep_on_meta():
         on_both(model)
+    for axis in axes():
+        over(axis, model, {})
     assert_same_state(model, built_on(0, mlp))
 
 

@@ -80,7 +80,7 @@ def shard_module(
             special.broadcast(editor, list(replicated.values()))
         for path, sharder in resolved.sharders.items():
             _run_sharder(editor, path, sharder)
-        if outermost:
+        if outermost and not meta.kept.get():
             blanks += _materialise(editor)
         meta.initialise(editor.roots, blanks)
         for path, spec in resolved.outputs.items():
@@ -209,12 +209,11 @@ def _materialise(editor: Editor) -> list[Tensor]:
     tensors = paths.distinct_tensors(editor.root)
     all_meta, some_meta = meta.find(tensors, editor.group, editor.src_rank)
     device = meta.device_for(filter(None, map(layout_of, tensors.values())), tensors.values())
-    blanks = set() if meta.kept.get() else all_meta
     for path, x in tensors.items():
-        if x.is_meta and (path in blanks or path in some_meta):
+        if x.is_meta:
             tensors[path] = editor.replace(x, meta.blank_like(x, layout_of(x), device))
     if editor.src_rank is not None:
         sent = [x for path, x in tensors.items() if path in some_meta]
         parts = [y for x in sent for y in special.memory(x)] + axes.replicas(sent, editor.group)
         broadcast_(parts, editor.group, editor.src_rank)
-    return [x for path, x in tensors.items() if path in blanks]
+    return [x for path, x in tensors.items() if path in all_meta]

@@ -20,6 +20,7 @@ def keep_on_meta() -> Iterator[None]:
 
     So they can be cut over several axes in turn. The next `shard_module` outside the context
     allocates and initialises each rank's final part, unless you have put values in their place.
+    If `src_rank` has values, it still sends each rank its part of a tensor that a call cuts.
     """
     token = kept.set(True)
     try:

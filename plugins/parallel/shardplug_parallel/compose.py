@@ -63,25 +63,27 @@ def parallelize(
     }
     _check(module, axes, groups, flags, inputs)
 
+    # `_Together` makes the ranks' values equal, so a sharder needs a source only if some lack them.
+    source = 0 if _only_some_have_values(module, groups) else None
+
     def apply() -> None:
         # The spot checks must follow a call from before its inputs are cut.
         if checks := groups[0].spot_checks:
             checks.watch(module)
-        # The ranks' values are equal by now, so no sharder needs a source rank.
         if expert_parallel:
             dealing = axes.tensor if axes.tensor.size > 1 else axes.data
-            Experts(dealing.process_group, None).shard(module)
+            Experts(dealing.process_group, source).shard(module)
         if axes.tensor.size > 1:
-            _split_weights(module, axes.tensor)
+            _split_weights(module, axes.tensor, source)
             _refuse_rank_local(module, axes)  # a sharder may have made one
         if sequence_parallel:
-            sequence.Sequence(axes.tensor.process_group, None).shard(module)
+            sequence.Sequence(axes.tensor.process_group, source).shard(module)
         if axes.context.size > 1:
-            Context(axes.context.process_group, None).shard(module)
+            Context(axes.context.process_group, source).shard(module)
         if fully_shard and (axes.data.size > 1 or gather_dtype is not None):
-            FullySharded(axes.data.process_group, None, gather_dtype).shard(module)
+            FullySharded(axes.data.process_group, source, gather_dtype).shard(module)
         elif axes.data.size > 1:
-            Data(axes.data.process_group, None).shard(module)
+            Data(axes.data.process_group, source).shard(module)
         sum_in_buckets(module)
         for name in _CUTTING:
             if inputs and getattr(axes, name).size > 1:
@@ -89,14 +91,13 @@ def parallelize(
                 name_inputs(module, getattr(axes, name), dims)
         vars(module)[_ATTRIBUTE] = axes
 
-    if _only_some_have_values(module, groups):
-        for group in groups:
-            shardplug.shard_module(module, ShardingPlan({}), 0, group)
     with shardplug.keep_on_meta():
         _Together(groups, apply).shard(module)
     # This allocates the final parts of meta tensors. It also gives the root its hooks, which only
     # the outermost call of `shard_module` does, and that one had a wrapper.
-    return shardplug.shard_module(module, ShardingPlan({}), None, groups[0])
+    for group in groups[:1] if source is None else groups:
+        shardplug.shard_module(module, ShardingPlan({}), source, group)
+    return module
 
 
 def axes_of(module: nn.Module) -> Axes:
@@ -125,9 +126,9 @@ class _Together(Sharder):
         return module
 
 
-def _split_weights(module: nn.Module, group: Group) -> None:
+def _split_weights(module: nn.Module, group: Group, src_rank: int | None) -> None:
     """Tensor parallelism."""
-    shardplug.shard_module(module, shardplug.auto_plan(module, group), None, group)
+    shardplug.shard_module(module, shardplug.auto_plan(module, group), src_rank, group)
     for x in module.parameters():
         if isinstance(x, shardplug.ShardedTensor) and group in _groups_of(x):
             shardplug.set_role(x, group, "compute")
