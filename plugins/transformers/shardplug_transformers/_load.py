@@ -1,21 +1,24 @@
 """`from_pretrained`: each rank reads only its own slices of the weights."""
 
 import gc
+import inspect
+import itertools
 import os
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from tqdm.auto import tqdm
 
 import shardplug
-from shardplug import Layout, ShardingSpec
+from shardplug import Group, Layout, ShardingPlan, ShardingSpec, collectives, layout_of
 from shardplug.errors import MismatchError
 from shardplug_transformers import _build, _files, _names
 from shardplug_transformers._stored import Stored
@@ -40,9 +43,17 @@ def from_pretrained(
 
     `model_class` is a class such as `AutoModelForCausalLM`; by default, the one that the config
     names. `token`, `cache_dir`, `local_files_only` and `force_download` go to the hub's client.
+    Given any option of `parallelize`, such as `data` or `fully_shard`, the model is split by that.
     Other keywords, such as `attn_implementation` or `num_labels`, change the config.
     """
-    group, name = shardplug.group_of(process_group), os.fspath(name)
+    names = list(inspect.signature(shardplug.parallelize).parameters)[1:]
+    options = {key: config_changes.pop(key) for key in names if key in config_changes}
+    if options and (process_group is not None or memory_per_rank is not None):
+        raise ValueError(
+            f"{min(options)} is an option of parallelize, which takes no process_group and no "
+            "memory_per_rank. To use only some ranks, pass a mesh"
+        )
+    groups, name = _groups(process_group, options.get("mesh")), os.fspath(name)
     hub_options = {k: config_changes.pop(k) for k in _files.HUB_OPTIONS if k in config_changes}
     for option in ("low_cpu_mem_usage", "use_safetensors"):
         if config_changes.get(option):  # it asks for what always happens
@@ -50,8 +61,10 @@ def from_pretrained(
     older_name = config_changes.pop("torch_dtype", None)
     dtype = older_name if dtype in (None, "auto") else dtype
     files = _files.ModelFiles(name, revision, subfolder or "", **hub_options)
-    _share_commit(files, group)
-    with group.agreeing("from_pretrained") as facts:
+    for group in groups:
+        _share_commit(files, group, looks=not any(each.rank for each in groups))
+    with collectives.agreeing(groups, "from_pretrained") as facts:
+        facts["the options of parallelize"] = sorted(options)
         wanted, device = _build.as_dtype(dtype), torch.device(device)
         config = _build.read_config(files, model_class, **config_changes)
         named = getattr(config, "transformers_weights", None)
@@ -69,33 +82,45 @@ def from_pretrained(
         if model.can_generate():
             model.generation_config = _build.read_generation_config(files)
             facts.update(_settings("the generation config", model.generation_config))
-    if len(commits := set(group.exchange(files.commit)) - {None}) > 1:
+    commits = {files.commit} if files.commit else set()
+    for group in groups:
+        commits = set(itertools.chain(*group.exchange(sorted(commits))))
+    if len(commits) > 1:
         raise MismatchError(
             f"from_pretrained: the ranks have different commits of {name!r}, {sorted(commits)}. "
             "Give every rank the same name and revision"
         )
-    plan = shardplug.auto_plan(model, group, memory_per_rank=memory_per_rank)
 
     tensors = _tensors(model)
-    loads = {id(tensors[key]): source for key, source in sources.items() if key in tensors}
-    layouts = {
-        id(tensors[key]): Layout.of(spec, tensors[key].shape, group)
-        for key, spec in plan.plan.items()
-        if isinstance(spec, ShardingSpec) and id(tensors[key]) in loads
-    }
-    _initialise(model, [x for x in tensors.values() if id(x) not in loads], device)
+    loaded = {id(tensors[key]) for key in sources if key in tensors}
+    _initialise(model, [x for x in tensors.values() if id(x) not in loaded], device)
+    if options:
+        with shardplug.keep_on_meta():
+            shardplug.parallelize(model, **options)
+        plan = ShardingPlan({})
+    else:
+        plan = shardplug.auto_plan(model, groups[0], memory_per_rank=memory_per_rank)
     gc.collect()  # the copy that was traced is a cycle, and the weights can use its memory
-    quiet = not (progress and transformers.logging.is_progress_bar_enabled()) or group.rank > 0
-    with group.agreeing("from_pretrained"):
-        pending = {id(x): x for x in tensors.values() if id(x) in loads}
-        values = _read(pending, loads, layouts, device, quiet)
+    shows = progress and transformers.logging.is_progress_bar_enabled()
+    with collectives.agreeing(groups, "from_pretrained"):
+        parts = _parts(model, sources, plan, groups[0])
+        values = _read(parts, device, quiet=not shows or any(each.rank for each in groups))
     _assign(model, values)
-    return shardplug.shard_module(model, plan, process_group=group)
+    return shardplug.shard_module(model, plan, None if options else 0, groups[0])
 
 
-def _share_commit(files: _files.ModelFiles, group: shardplug.Group) -> None:
+def _groups(process_group: Any, mesh: Any) -> Sequence[Group]:
+    """The groups that together reach every rank which loads the model."""
+    if isinstance(mesh, DeviceMesh) and mesh.get_coordinate() is not None:
+        return list(map(shardplug.group_of, mesh.get_all_groups()))
+    if mesh is not None:
+        raise ValueError(f"mesh must be a DeviceMesh that has this rank, not {mesh!r}")
+    return [shardplug.group_of(process_group)]
+
+
+def _share_commit(files: _files.ModelFiles, group: Group, looks: bool) -> None:
     """Give all ranks the commit that the first finds, in case a branch moves between look-ups."""
-    if group.rank == 0:
+    if looks:
         with suppress(OSError, ValueError):  # each rank will meet this error when it looks itself
             files.config()
     *asked, commit = group.exchange([files.name, files.revision, files.commit])[0]
@@ -115,29 +140,53 @@ def _settings(title: str, config: Any) -> dict[str, Any]:
     return {f"{key!r} in {title}": value for key, value in settings if key != "_name_or_path"}
 
 
-def _read(
-    tensors: dict[int, Tensor],
-    sources: dict[int, Stored],
-    layouts: dict[int, Layout],
-    device: torch.device,
-    quiet: bool,
-) -> dict[int, Tensor]:
-    """This rank's part of each tensor. The keys are ids."""
-    shapes = {key: layout.local_shape for key, layout in layouts.items()}
+class _Part(NamedTuple):
+    """What this rank is to read of one tensor. With no layout, that is all of it."""
+
+    source: Stored
+    layout: Layout | None
+    dtype: torch.dtype
+
+
+def _parts(
+    model: nn.Module, sources: dict[str, Stored], plan: ShardingPlan, group: Group
+) -> dict[int, _Part]:
+    """The part of each tensor that is still on the meta device, by the tensor's id."""
+    tensors = _tensors(model)
+    found = {id(tensors[key]): source for key, source in sources.items() if key in tensors}
+    planned = {
+        id(tensors[key]): Layout.of(spec, tensors[key].shape, group)
+        for key, spec in plan.plan.items()
+        if isinstance(spec, ShardingSpec)
+    }
+    parts = {}
+    for path, x in ((path, x) for path, x in tensors.items() if x.is_meta):
+        if (source := found.get(id(x))) is None or source.shape != x.shape:
+            raise ValueError(
+                f"a sharder has made {path!r}, which no file holds. Load the model with "
+                "transformers, and then call parallelize"
+            )
+        parts[id(x)] = _Part(source, planned.get(id(x), layout_of(x)), x.dtype)
+    return parts
+
+
+def _read(parts: dict[int, _Part], device: torch.device, quiet: bool) -> dict[int, Tensor]:
+    """This rank's part of each tensor, under the same keys."""
     # All at once, so that the buffers of the reads leave no holes between them.
     values = {
-        key: torch.empty(shapes.get(key, x.shape), dtype=x.dtype, device=device)
-        for key, x in tensors.items()
+        key: torch.empty(layout.local_shape if layout else source.shape, dtype=dtype, device=device)
+        for key, (source, layout, dtype) in parts.items()
     }
     total = sum(x.nbytes for x in values.values())
     with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, disable=quiet) as bar:
         for key, local in values.items():
-            if layout := layouts.get(key):
+            source, layout, _ = parts[key]
+            if layout:
                 for box, piece in layout.pieces(local).items():
-                    sources[key].fill(piece, box.offsets)
+                    source.fill(piece, box.offsets)
                 values[key] = shardplug.from_layout(local, layout)
             else:
-                sources[key].fill(local, [0] * local.ndim)
+                source.fill(local, [0] * local.ndim)
             bar.update(local.nbytes)
     return values
 

@@ -21,13 +21,14 @@ def keep_resized_heads_split() -> None:
     @functools.wraps(resize)
     def resized(self: Any, old_lm_head: Any, *args: Any, **kwargs: Any) -> Any:
         head = resize(self, old_lm_head, *args, **kwargs)
-        if head is not old_lm_head:
-            for name, whole in list(head.named_parameters(recurse=False)):
-                if shardplug.layout_of(old := getattr(old_lm_head, name)):
-                    # Assigning `.data` cuts the new values as the old ones were cut.
-                    split = nn.Parameter(old.data, whole.requires_grad)
-                    split.data = whole.data
-                    setattr(head, name, split)
-        return head
+        if head is old_lm_head or not any(map(shardplug.layout_of, old_lm_head.parameters())):
+            return head
+        for name, whole in head.named_parameters(recurse=False):
+            # Assigning `.data` cuts the new values as the old ones were cut.
+            split = nn.Parameter(getattr(old_lm_head, name).data, whole.requires_grad)
+            split.data = whole.data
+            setattr(old_lm_head, name, split)
+        old_lm_head.in_features, old_lm_head.out_features = head.in_features, head.out_features
+        return old_lm_head  # which has the hooks that sharding gave it
 
     transformers.PreTrainedModel._get_resized_lm_head = resized

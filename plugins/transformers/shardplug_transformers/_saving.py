@@ -30,7 +30,8 @@ def gather_when_saving() -> None:
     ) -> Any:
         state = self.state_dict(keep_vars=True) if state_dict is None else state_dict
         tensors = {id(x): x for x in state.values() if isinstance(x, torch.Tensor)}
-        if (layout := next(filter(None, map(shardplug.layout_of, tensors.values())), None)) is None:
+        layouts = filter(None, map(shardplug.layout_of, tensors.values()))
+        if not (groups := {group for layout in layouts for group in layout.groups}):
             return save(self, save_directory, is_main_process, state_dict, *args, **kwargs)
         writes = dist.get_rank() == 0  # the only rank on which transformers writes
         whole = {}
@@ -38,7 +39,7 @@ def gather_when_saving() -> None:
             value = shardplug.full_tensor(x.detach())
             if writes:
                 whole[key] = value.cpu()
-        with layout.group.agreeing("save_pretrained"):
+        with shardplug.collectives.agreeing(groups, "save_pretrained"):
             if writes:
                 gathered = {name: whole.get(id(x), x) for name, x in state.items()}
                 save(self, save_directory, is_main_process, gathered, *args, **kwargs)
