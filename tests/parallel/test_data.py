@@ -1,6 +1,8 @@
 """A single-process loop gives the dense values under `parallelize(data=...)`."""
 
 import copy
+import gc
+import pickle
 import weakref
 
 import pytest
@@ -191,12 +193,31 @@ def test_backward_works_again_after_an_error_in_it():
 
 
 @pytest.mark.ranks(2)
-def test_nothing_keeps_a_gradient_alive():
+def test_nothing_keeps_a_gradient_or_a_model_alive():
     model, _ = pair(mlp(400))
     loss = backward(model)
     grad = weakref.ref(model[2].weight.grad.untyped_storage())
     model.zero_grad()
-    assert grad() is None and loss.grad_fn is not None
+    assert grad() is None
+    weight = weakref.ref(model[2].weight.untyped_storage())
+    del model, loss
+    gc.collect()
+    assert weight() is None
+
+
+@pytest.mark.ranks(2)
+def test_a_use_that_reaches_the_loss_on_only_one_rank():
+    group, (a, b) = shardplug.group_of(), (both := nn.ParameterList(torch.ones(2, 3).unbind()))
+    shardplug.collectives.bucket_gradients(both)
+    uses = [shardplug.replicated(x, group) * factor for x, factor in [(a, 1), (b, 10), (a, 100)]]
+    sum(uses[group.rank :]).sum().backward()
+    assert (a.grad.tolist(), b.grad.tolist()) == ([201] * 3, [20] * 3)
+
+
+@pytest.mark.ranks(2)
+def test_pickling_the_model_says_what_to_do():
+    with pytest.raises(TypeError, match=r"save its state_dict"):
+        pickle.dumps(pair(mlp())[0])
 
 
 @pytest.mark.ranks(2)

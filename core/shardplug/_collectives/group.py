@@ -79,6 +79,12 @@ class Group(Ranks):
     def __repr__(self) -> str:
         return f"Group(ranks={list(self.ranks)}, transport={self.transport.name!r})"
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Group belongs to a running job, and cannot be pickled or copied. For a model that "
+            "has one, as after parallelize, save its state_dict()"
+        )
+
     @property
     def process_group(self) -> dist.ProcessGroup:
         """The ranks, as `torch.distributed` knows them."""

@@ -12,8 +12,8 @@ buckets. The order of the second kind may differ by rank, so the first of them f
 import contextlib
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -32,22 +32,23 @@ _CPU_BYTES, _ACCELERATOR_BYTES = 2**19, 2**24
 _IN_FLIGHT = 16  # buckets on each axis, beyond which the oldest is awaited and goes on to the next
 
 _Axes = tuple[Group, ...]
+_Callback = Callable[[Tensor], None]
 _stored_grad = _torch.TensorBase.grad
 
 
-def bucketed_alias(x: Tensor, group: Group) -> Tensor | None:
+def bucketed_alias(x: Tensor, group: Group, on_backward: _Callback) -> Tensor | None:
     """An alias whose gradient is summed in a bucket, or None if `x` is not fit for that.
 
     `x` is a marked parameter, or such an alias for other axes. The result serves those axes too.
     """
     if use := getattr(x.grad_fn, "shardplug_use", None):
-        leaf, axes = use.leaf, (*use.axes, group)
+        leaf, axes, callbacks = use.leaf, (*use.axes, group), [*use.callbacks, on_backward]
     elif vars(x).get(MARK) and x.is_leaf:
-        leaf, axes = x, (group,)
+        leaf, axes, callbacks = x, (group,), [on_backward]
     else:
         return None
     # A hook may communicate, so it must run at the same point on all ranks.
-    return None if _torch.has_hooks(x) else _Use(leaf, axes).alias()
+    return None if _torch.has_hooks(x) else _Use(leaf, axes, callbacks).alias()
 
 
 @dataclass(eq=False)
@@ -114,23 +115,22 @@ class _Sums:
 
 # The terms keep their pass alive, so after an error it goes with the graph.
 _passes = weakref.WeakValueDictionary[int, _Sums]()
-# For a parameter's id and some axes, the node that starts the sum for its latest use.
-_latest = weakref.WeakValueDictionary[tuple[int, _Axes], Any]()
+# For a parameter's id and some axes, the starting nodes that have not run yet, by their use's id.
+_Nodes = weakref.WeakValueDictionary[int, Any]
+_waiting = weakref.WeakValueDictionary[tuple[int, _Axes], _Nodes]()
 
 
-@dataclass(eq=False)
 class _Use:
     """The nodes behind one alias. A reentrant backward pass may run them inside another pass."""
 
-    leaf: Tensor
-    axes: _Axes
-    earlier: "weakref.ref[Any] | None" = None
-    """The starting node of the parameter's previous use."""
-    accumulator: Any = None
-    last_pass: int = -1
-    inherited: dict[int, Tensor] = field(default_factory=dict)
-    """For each backward pass, the term that a later use left to this one."""
-    terms: dict[int, _Term] = field(default_factory=dict)
+    def __init__(self, leaf: Tensor, axes: _Axes, callbacks: list[_Callback]) -> None:
+        self.leaf, self.axes, self.callbacks = leaf, axes, callbacks
+        if (fellows := _waiting.get(key := (id(leaf), axes))) is None:
+            fellows = _waiting[key] = weakref.WeakValueDictionary()
+        self.fellows = fellows
+        self.inherited: dict[int, Tensor] = {}
+        """For each backward pass, the terms that the parameter's other uses left to this one."""
+        self.terms: dict[int, _Term] = {}
 
     def alias(self) -> Tensor:
         alias = moves.Move.apply(self.leaf, Tensor.detach, self._wait)
@@ -139,10 +139,8 @@ class _Use:
         _torch.run_last(waits)
         self.accumulator = waits.next_functions[0][0]
         alias = moves.Move.apply(alias, Tensor.detach, self._start)
-        starts, key = alias.grad_fn, (id(self.leaf), self.axes)
+        starts = self.fellows[id(self)] = alias.grad_fn
         starts.shardplug_group = self.axes[0]  # so that an error in backward reaches the peers
-        self.earlier = weakref.ref(earlier) if (earlier := _latest.get(key)) else None
-        _latest[key] = starts
         if _is_large(self.leaf):
             # The engine keeps a node's gradient while it runs. After this node, it has let go.
             alias = moves.Move.apply(alias, Tensor.detach, _detached)
@@ -150,25 +148,28 @@ class _Use:
         return alias
 
     def _start(self, grad: Tensor) -> Tensor | None:
-        if torch.is_grad_enabled() or grad.layout is not torch.strided:
+        self.fellows.pop(id(self), None)
+        for callback in self.callbacks:
+            callback(grad)
+        grad = grad if grad.layout is torch.strided else grad.to_dense()
+        if torch.is_grad_enabled():  # the sum must be differentiable
             for group in reversed(self.axes):
                 grad = moves.all_reduce(grad, group)
             return grad
-        now = self.last_pass = _torch.backward_id()
-        accumulates = bool(_held or _deferring) and _torch.accumulates(self.accumulator)
-        parts = [self.inherited.pop(now, None), _take_held(self) if accumulates else None]
-        value = None
-        for part in (part for part in parts if part is not None):
-            value = part if value is None else value.add_(part)
-        value = _owned(grad) if value is None else value.add_(grad)
-
-        # Tied weights are summed once, by their first use.
-        earlier = self.earlier and self.earlier()
-        if earlier and earlier.shardplug_use.last_pass != now and _torch.will_run(earlier):
-            earlier.shardplug_use.inherited[now] = value
-        elif not (_deferring and accumulates and _hold(self, value)):
-            sums = _passes.get(now) or _passes.setdefault(now, _Sums())
-            self.terms[now] = sums.add(value, self.axes)
+        now = _torch.backward_id()
+        value = self.inherited.pop(now).add_(grad) if now in self.inherited else _owned(grad)
+        # A parameter whose uses are too far apart to share an alias is still summed only once.
+        if heir := next(filter(_torch.will_run, self.fellows.values()), None):
+            inherited = heir.shardplug_use.inherited
+            inherited[now] = inherited[now].add_(value) if now in inherited else value
+            return None
+        if (_held or _deferring) and _torch.accumulates(self.accumulator):
+            if (held := _take_held(self)) is not None:
+                value = held.add_(value)
+            if _deferring and _hold(self, value):
+                return None
+        sums = _passes.get(now) or _passes.setdefault(now, _Sums())
+        self.terms[now] = sums.add(value, self.axes)
         return None
 
     def _wait(self, grad: Tensor | None) -> Tensor | None:
@@ -235,7 +236,9 @@ class _HoldingParameter(nn.Parameter):
 
 
 def _hold(use: _Use, value: Tensor) -> bool:
-    """Keep a term for later. False if the parameter's class could not notice a use of `.grad`."""
+    """Keep a term for later. False if a hook needs the sum, or a use of `.grad` could be missed."""
+    if _torch.has_hooks(use.leaf):
+        return False
     if type(use.leaf) in (nn.Parameter, _HoldingParameter):
         use.leaf.__class__ = _HoldingParameter
     elif not hasattr(use.leaf, "_layout"):

@@ -69,7 +69,7 @@ def shared_sum_gradient(x: Tensor, group: Group) -> Tensor:
     found = recent.pop(key, None)
     if found and found.source() is x and found.grad_fn is x.grad_fn and _same_data(found.alias, x):
         alias = found.alias
-    elif (bucketed := buckets.bucketed_alias(x, group)) is not None:
+    elif (bucketed := buckets.bucketed_alias(x, group, drop)) is not None:
         alias = bucketed
     else:
         alias = _noting_sum(moves.Move.apply(x, Tensor.detach, backward), group)
