@@ -130,3 +130,13 @@ def test_stock_modules_train_and_infer_on_a_split_input(name, dim):
         torch.testing.assert_close(ours.grad, theirs.grad)
     with torch.inference_mode():
         torch.testing.assert_close(full_tensor(module.eval()(split(x, dim))), dense.eval()(x))
+
+
+@pytest.mark.ranks(2)
+def test_batch_norm_reads_strided_statistics_beside_a_contiguous_shard():
+    def gradient(x):
+        out = F.batch_norm(x.requires_grad_(), table[:, 0], table[:, 1])
+        return full_tensor(*torch.autograd.grad(out.square().sum(), x))
+
+    x, table = torch.randn(4, 6)[:, ::2], torch.rand(3, 2) + 1
+    torch.testing.assert_close(gradient(split(x.contiguous())), gradient(x))

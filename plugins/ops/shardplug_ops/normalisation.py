@@ -245,6 +245,8 @@ def _batch_norm(
         return viewed(out) if op is torch.instance_norm else out
     if training and (native or op is torch.instance_norm):
         return NotImplemented
+    # Given a contiguous input, as a shard may be, the backward kernel ignores the vectors' strides.
+    vectors = rules.map_tensors(Tensor.contiguous, vectors)
     out = _batch_norm_locally(input, *vectors, training, momentum, eps, cudnn_enabled)
     if not native:
         return viewed(out) if op is torch.instance_norm else out
