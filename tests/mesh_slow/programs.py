@@ -1,15 +1,27 @@
 """Random programs of moves and ops, which run both dense and on a mesh."""
 
+import copy
 import math
 import random
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.overrides import wrap_torch_function
 from torch.utils.checkpoint import checkpoint
 
 import shardplug
-from shardplug import Layout, PartialTensor, Split, from_layout, full_tensor, layout_of, to_local
+from shardplug import (
+    Layout,
+    PartialTensor,
+    ShardMetadata,
+    Split,
+    collectives,
+    from_layout,
+    full_tensor,
+    layout_of,
+    to_local,
+)
 
 STEPS = []
 
@@ -25,7 +37,7 @@ class Program:
     def __init__(self, seed, axes):
         self.axes, self.rng, self.cutting = axes, random.Random(seed), random.Random(seed)
         self.generator = torch.Generator().manual_seed(seed)
-        self.leaves, self.hooked, self.log = [], {}, []
+        self.leaves, self.retained, self.hooked, self.log = [], [], {}, []
 
     def run(self, length=5):
         """The results, their first and second derivatives, and the gradients that hooks saw."""
@@ -40,7 +52,7 @@ class Program:
         loss = sum((x * self.randn(x.shape)).sum() for x in outputs)
         if self.rng.random() < 0.5:
             loss.backward()
-            grads = [x.grad for x in self.leaves]
+            grads = [x.grad for x in self.leaves + self.retained]
         else:
             grads = torch.autograd.grad(loss, self.leaves, create_graph=True)
             self.hooked, first = {}, self.hooked
@@ -62,7 +74,12 @@ class Program:
         return self.moved(torch.randint(limit, shape, generator=self.generator))
 
     def leaf(self, *shape):
-        x = self.moved(self.randn(shape)).requires_grad_()
+        if (alike := [x for x in self.leaves if x.shape == shape]) and self.rng.random() < 0.3:
+            return self.rng.choice(alike)
+        x = self.moved(self.randn(shape), oddly=True).requires_grad_()
+        if self.cutting.random() < 0.5:
+            x = nn.Parameter(x)
+            collectives.bucket_gradients(nn.ParameterList([x]))
         for axis in layout_of(x).groups if layout_of(x) else ():
             if role := self.cutting.choice([None, None, "compute", "storage"]):
                 shardplug.set_role(x, axis, role)
@@ -85,9 +102,24 @@ class Program:
             layout = Layout(shape, dim, split).joined(layout)
         return layout
 
-    def moved(self, x):
-        layout = self.layout(x.shape, self.some_axes())
+    def moved(self, x, oddly=False):
+        """A copy in any layout. With `oddly`, that may be a grid, or have its dims reversed."""
+        layout, kind = self.layout(x.shape, self.some_axes()), self.cutting.random()
+        if layout and oddly and kind < 0.1:
+            layout = layout.with_strides(torch.empty(x.shape[::-1]).stride()[::-1])
+        elif layout and oddly and kind < 0.2 and min(x.shape[:2]) > 1 < x.ndim:
+            layout = self.grid(x.shape, layout.groups[0])
         return shardplug.reshard(x, layout) if layout else full_tensor(x).clone()
+
+    def grid(self, shape, axis):
+        rows, columns = ([(0, 1), (1, size - 1)] for size in shape[:2])
+        zeros, owners = [0] * len(shape[2:]), self.cutting.choices(axis.ranks, k=4)
+        shards = [
+            ShardMetadata([top, left, *zeros], [height, width, *shape[2:]], owners.pop())
+            for top, height in rows
+            for left, width in columns
+        ]
+        return Layout.of(shardplug.EnumerableShardingSpec(shards), shape, axis)
 
     def view(self, x):
         """A function that gives a view of any contiguous tensor with this shape."""
@@ -109,7 +141,25 @@ class Program:
 
 @step
 def resharded(p, x):
-    return p.moved(x)
+    return p.moved(x, oddly=True)
+
+
+@step
+def resharded_in_place(p, x):
+    x = own(p, x)
+    if layout_of(x) and (layout := p.layout(x.shape, p.some_axes())):
+        x.reshard(layout)
+    return x
+
+
+@step
+def cut_again(p, x):
+    """`shard_tensor` makes a leaf, so it cuts a constant."""
+    constant = p.moved(p.randn(x.shape))
+    for axis in p.some_axes():
+        spec = shardplug.ChunkShardingSpec(p.cutting.randrange(x.ndim), axis.ranks[::-1])
+        constant = shardplug.shard_tensor(constant, spec, p.cutting.choice([0, None]), axis)
+    return x * copy.deepcopy(constant)
 
 
 @step
@@ -249,12 +299,32 @@ def expanded(p, x):
     return x[None].expand(2, *x.shape) if x.ndim < 4 else x.flatten(0, 1)
 
 
+@step
+def dropout(p, x):
+    torch.manual_seed(p.rng.randrange(100))
+    return F.dropout(x.contiguous(), 0.3)
+
+
+@step
+def cast(p, x):
+    return own(p, x).to(torch.complex128).exp().imag.tanh()
+
+
+@step
+def as_a_constant(p, x):
+    """Work with autograd off, on a tensor whose sum may be pending, must not affect its graph."""
+    x, other = own(p, x), p.leaf(*x.shape)
+    with p.rng.choice([torch.no_grad, torch.inference_mode])():
+        constant = x * other
+    return x * other + constant.clone() + x.detach()
+
+
 # Writes
 
 
 def own(p, x):
     """A contiguous copy to write to, whose sum may be pending."""
-    return (pending if p.cutting.random() < 0.5 else resharded)(p, x.contiguous())
+    return pending(p, x.contiguous()) if p.cutting.random() < 0.5 else p.moved(x.contiguous())
 
 
 @step
@@ -297,6 +367,23 @@ def written_between_uses(p, x):
     return before * (x + p.leaf(*x.shape)).sin()
 
 
+@step
+def written_unseen(p, x):
+    x, other = own(p, x), p.leaf(*x.shape)
+    before = x + other
+    p.rng.choice([x.data, x.detach()]).mul_(other.detach())
+    return before * (x + other).sin()
+
+
+@step
+def written_as_out(p, x):
+    x = x.reshape(-1, x.shape[-1])
+    out, weight = own(p, p.randn([len(x), 3])), p.moved(p.randn([x.shape[-1], 3]))
+    torch.matmul(x.detach(), weight, out=out)
+    torch._foreach_add_([out, weight], [p.moved(p.randn(each.shape)) for each in (out, weight)])
+    return out * (x @ weight)
+
+
 # Autograd
 
 
@@ -331,6 +418,14 @@ def hooked(p, x):
 
 
 @step
+def retained(p, x):
+    x = own(p, x)
+    x.retain_grad()
+    p.retained.append(x)
+    return x
+
+
+@step
 def checkpointed(p, x):
     weight = p.leaf(x.shape[-1], x.shape[-1])
     return checkpoint(lambda x: F.linear(x.sin(), weight).tanh(), x, use_reentrant=False)
@@ -352,6 +447,8 @@ def shift_(x, y):
 @shardplug.sharded_op(blend)
 def sharded_blend(x, y):
     layout = layout_of(x) or layout_of(y)
+    if layout.split is None:
+        return NotImplemented
     layout = Layout(layout.shape, layout.dim, layout.split)
     return from_layout(to_local(x, layout).sin() * to_local(y, layout), layout)
 
@@ -362,6 +459,37 @@ def sharded_shift_(x, y):
         x.local_tensor().add_(to_local(y, layout))
         return x
     return x.add_(full_tensor(y))
+
+
+@wrap_torch_function(lambda x, y: (x, y))
+def column_dots(x, y):
+    return (x * y).sum(0)
+
+
+@shardplug.sharded_op(column_dots)
+def sharded_column_dots(types, args, kwargs, process_group):
+    group, shape = shardplug.group_of(process_group), args[0].shape
+    x, y = (to_local(each, Layout(shape, 0, Split.even(shape[0], group))) for each in args)
+    return PartialTensor.from_local((x * y).sum(0), process_group)
+
+
+@wrap_torch_function(lambda x, weight, bias: (x, weight, bias))
+def project(x, weight, bias):
+    return x @ weight.T + bias
+
+
+sharded_project = shardplug.rules.einsum(project, "...i,oi,o->...o", added="bias")
+
+
+@step
+def one_line_rule(p, x):
+    width = p.size()
+    return project(x, p.leaf(width, x.shape[-1]), p.leaf(width))
+
+
+@step
+def old_plugin_that_sums(p, x):
+    return column_dots(x, p.leaf(*x.shape))
 
 
 @step

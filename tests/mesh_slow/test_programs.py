@@ -22,9 +22,11 @@ def axes_of(sizes):
 
 def agrees(seed, axes):
     """Compare one program with dense. False if it was refused, as a write to a copy may be."""
-    expected, program = programs.Program(seed, ()).run(), programs.Program(seed, axes)
+    expected = programs.Program(seed, ()).run()
     try:
-        torch.testing.assert_close(program.run(), expected, rtol=1e-6, atol=1e-6)
+        for _ in range(2):  # the second time, every decision is cached
+            program = programs.Program(seed, axes)
+            torch.testing.assert_close(program.run(), expected, rtol=1e-6, atol=1e-6)
     except AliasError:
         return False
     except Exception as error:
