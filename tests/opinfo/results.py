@@ -154,8 +154,8 @@ def with_mesh_section(old, results, version, samples):
     ]
     paragraphs = [
         _MESH_HEADING,
-        f"`make opinfo ARGS=--mesh` runs the same entries of torch {version} on four CPU ranks, "
-        f"with up to {samples} samples each: {len(cases):,} cases in all, of which "
+        f"`make opinfo ARGS='--mesh --samples {samples}'` runs the same entries of torch {version} "
+        f"on four CPU ranks: {len(cases):,} cases in all, of which "
         f"{sum(case.rounded for case in cases)} pass by the rule for rounding below.",
         f"**{summary(results)}**",
         _table(["Class", "Entries", "Which"], rows),
