@@ -7,7 +7,9 @@ Every contender passes `fused=True`. Those that take a part of the batch average
 
 import copy
 import os
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import harness
 import llama
@@ -22,24 +24,19 @@ import shardplug
 ALONE = "a rank's part, with no communication"
 
 
-def main() -> None:
-    args = harness.options(__doc__, rounds=25).parse_args()
+def compare(doc: str, work: str, peers: dict[str, Callable[[Any], Any]], **options: Any) -> None:
+    """Time `parallelize` with these options beside peers that each take a rank's part."""
+    args = harness.options(doc, rounds=25).parse_args()
     os.environ["SHARDPLUG_FALLBACK"] = "error"
     group = shardplug.group_of()
     # A group that is first used while the plugin is away stays on gloo.
     shardplug.unregister_plugin("shm")
     gloo = DeviceMesh.from_group(dist.new_group(), "cpu", mesh_dim_names=("data",))
     ids = torch.randint(1024, (2 * group.size, 64), generator=torch.Generator().manual_seed(0))
-    part = ids.chunk(group.size)[group.rank]
     ways = {
-        harness.OURS: (partial(shardplug.parallelize, data=group.size), ids),
-        llama.ON_GLOO: (partial(shardplug.parallelize, mesh=gloo), ids),
-        "DDP on gloo": (DistributedDataParallel, part),
-        "DDP on gloo, gradients as bucket views": (
-            partial(DistributedDataParallel, gradient_as_bucket_view=True),
-            part,
-        ),
-        ALONE: (lambda model: model, part),
+        harness.OURS: (partial(shardplug.parallelize, data=group.size, **options), ids),
+        llama.ON_GLOO: (partial(shardplug.parallelize, mesh=gloo, **options), ids),
+        **{name: (peer, ids.chunk(group.size)[group.rank]) for name, peer in peers.items()},
     }
     dense = llama.build(layers=8, vocabulary=1024)
     steps = {name: trainer(way(copy.deepcopy(dense)), batch) for name, (way, batch) in ways.items()}
@@ -49,12 +46,21 @@ def main() -> None:
         return 1000 * harness.seconds(lambda: losses[name].append(steps[name]()))
 
     samples = harness.take_turns({name: partial(turn, name) for name in steps}, args.rounds, True)
-    del losses[ALONE]
+    losses.pop(ALONE, None)
     first, *others = group.all_reduce(torch.tensor(list(losses.values()))) / group.size
     for other in others:
         torch.testing.assert_close(other, first, rtol=1e-3, atol=1e-3)
-    harness.report([harness.Result("Data-parallel training step", "ms", samples)], args.json)
+    harness.report([harness.Result(work, "ms", samples)], args.json)
 
 
 if __name__ == "__main__":
-    main()
+    with_views = partial(DistributedDataParallel, gradient_as_bucket_view=True)
+    compare(
+        __doc__,
+        "Data-parallel training step",
+        {
+            "DDP on gloo": DistributedDataParallel,
+            "DDP on gloo, gradients as bucket views": with_views,
+            ALONE: lambda model: model,
+        },
+    )
