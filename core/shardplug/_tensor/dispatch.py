@@ -116,7 +116,7 @@ def _serve_sharded(call: Call) -> Any:
                 return rewrites.without_out(out, func, args, kwargs)
     if converted := with_numbers(func, args, kwargs):
         return func(*converted[0], **converted[1])
-    if not (axes := groups_of(args, kwargs)):
+    if not (axes := groups_of(*args, *kwargs.values())):
         raise UnsupportedOpError(f"{op_name(func)} takes its sharded tensors in an unknown form")
     inherited = inheritance.origins_in(args, kwargs)
     try:

@@ -1,6 +1,5 @@
 """ShardedTensor, and the conversions between it, local tensors and plain tensors."""
 
-import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NoReturn, Self
@@ -404,7 +403,8 @@ def owning_groups(x: object) -> Axes:
 
 def groups_of(*values: Any) -> Axes:
     """The axes of the sharded tensors in nested values, in order. They must make a mesh."""
-    found = {layout.groups for x in tensors_in(values) if (layout := layout_of(x))}
-    if len(found) == 1 and len(axes := next(iter(found))) == 1:
-        return axes
-    return mesh_of("combine tensors", itertools.chain(*found))
+    found: Axes = ()
+    for x in tensors_in(values):
+        if (layout := layout_of(x)) and layout.groups != found:
+            found = (*found, *layout.groups)
+    return found if len(found) < 2 else mesh_of("combine tensors", found)
