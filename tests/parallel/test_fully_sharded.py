@@ -214,6 +214,14 @@ def test_a_layer_may_hand_out_its_weights_and_other_results():
     assert_runs_alike(program, *stored(net(block=block)))
 
 
+def test_a_layer_may_keep_views_of_its_weights_between_steps():
+    def block(self, x):
+        self.kept = getattr(self, "kept", None) or [self.scale, self.down.weight.detach().t()]
+        return self.body(x) * self.kept[0] + self.kept[1][0]
+
+    assert_runs_alike(train, *stored(net(block=block)))
+
+
 def _selective():
     return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.PREFER_SAVE)
 
@@ -406,3 +414,22 @@ def test_wrong_arguments_change_nothing():
     with pytest.raises(ValueError, match="already fully sharded"):
         FullySharded().shard(model)
     assert_runs_alike(train, model, net())
+
+
+class Assorted(nn.Module):
+    """Layers that keep, compute or write their weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(11, 4, padding_idx=0, max_norm=1.0)
+        self.recurrent = nn.LSTM(4, 5, batch_first=True)
+        self.head = nn.utils.parametrizations.weight_norm(nn.Linear(5, 11))
+
+    def forward(self, ids):
+        return self.head(self.recurrent(self.embed(ids))[0])
+
+
+@pytest.mark.filterwarnings("ignore::shardplug.errors.FallbackWarning")
+def test_layers_that_keep_compute_or_write_their_weights():
+    torch.manual_seed(0)
+    assert_runs_alike(train, *stored(Assorted()))

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import partial
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -100,6 +101,7 @@ class _Call:
     def begin(self) -> None:
         self.gather = self.schedule.gather(self.layer, lambda x: _gathered(x) is not None)
         self._values, self._gradients = self.gather.values(), Gradients(self.gather)
+        _refresh_kept(self.gather)
         self.aliases, waits = self._gradients.connect()
         self.places = {id(x): at for at, x in enumerate(self.gather.parameters)}
         if waits is not None and self.gather.overlaps:
@@ -162,12 +164,13 @@ class _Call:
     def _write_back(self, at: int) -> None:
         """Keep what the layer wrote to a parameter. A write to `.data` leaves no trace to go by."""
         x, alias, line = self.gather.parameters[at], self.aliases[at], self.gather.lines[at]
-        if alias.dtype is not x.dtype:  # it stands for `x.to(dtype)`, which is a copy
+        if self._values[at].dtype is not x.dtype:  # it stands for `x.to(dtype)`, which is a copy
             return
-        if alias.shape != line.shape or (alias._version and not self.is_current(at)):
+        changed = (alias.shape, alias.dtype) != (line.shape, self._values[at].dtype)
+        if changed or (alias._version and not self.is_current(at)):
             raise RuntimeError(
-                "a layer changed the shape of a fully sharded parameter, or wrote to it both as an "
-                "attribute and through parameters(). Do that outside its forward"
+                "a layer changed the shape or dtype of a fully sharded parameter, or wrote to it "
+                "both as an attribute and through parameters(). Do that outside its forward"
             )
         if self.is_current(at):
             with torch.inference_mode():
@@ -182,6 +185,21 @@ class _Call:
             return self._values[at] if unchanged else None
         unchanged = self._versions[at] == (saved, version(self.gather.parameters[at]))
         return self.gather.values()[at] if unchanged else None
+
+
+_handed_out: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
+"""For the storage of each gathered parameter that is still alive, the stored parameter."""
+
+
+def _refresh_kept(gather: Gather) -> None:
+    """Update what a layer kept of its parameters from earlier calls, as a true alias would be."""
+    pairs = zip(gather.parameters, gather.values(), strict=True)
+    fresh = {id(x): (x, value.untyped_storage()) for x, value in pairs if value.dtype is x.dtype}
+    for old, x in list(_handed_out.items()):
+        if id(x) in fresh and old.nbytes() == fresh[id(x)][1].nbytes():
+            with unseen():
+                old.copy_(fresh[id(x)][1])
+    _handed_out.update({storage: x for x, storage in fresh.values()})
 
 
 def _resume(schedule: Schedule, gathers: list[Gather | None], grads: object) -> None:
