@@ -6,8 +6,8 @@ Every contender passes `fused=True`. FSDP2 takes a part of the batch, and averag
 """
 
 import llama
-from data_parallel import compare
+from data_parallel import ALONE, compare
 
 if __name__ == "__main__":
-    peers = {llama.FSDP2: llama.with_fsdp2}
+    peers = {llama.FSDP2: llama.with_fsdp2, ALONE: lambda model: model}
     compare(__doc__, "Fully sharded training step", peers, fully_shard=True)
