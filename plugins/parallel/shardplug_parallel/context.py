@@ -59,17 +59,18 @@ def _attend(
             mask = _by_token(mask, splits)
         _attending.now = True
         try:
-            out = F.scaled_dot_product_attention(
+            return F.scaled_dot_product_attention(
                 query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
             )
         finally:
             _attending.now = False
-        return _by_token(out, splits)
 
     inputs = query, key, value, attn_mask
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-        return checkpoint(attend, *inputs, use_reentrant=False, preserve_rng_state=dropout_p > 0)
-    return attend(*inputs)
+        # An early stop is an exception in an op, which the ranks would compare through the store.
+        options: Any = {"preserve_rng_state": dropout_p > 0, "early_stop": False}
+        return _by_token(checkpoint(attend, *inputs, use_reentrant=False, **options), splits)
+    return _by_token(attend(*inputs), splits)
 
 
 def _by_token(x: Tensor, splits: list[Split]) -> Tensor:
