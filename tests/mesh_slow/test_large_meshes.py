@@ -5,7 +5,11 @@ import gc
 import math
 import sys
 
+import torch
+import transformers
 from benchmarks import fake_mesh
+
+import shardplug
 
 
 @functools.cache
@@ -47,3 +51,14 @@ def test_the_cost_of_an_axis_does_not_depend_on_the_others():
         lines_run(2, 8, 2) - lines_run(2, 2, 2),
     )
     assert large - small < 768  # one line for each of the ranks that the large mesh gains
+
+
+def test_a_llama_takes_a_step_as_one_of_1024_ranks():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 32, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=16, **sizes))
+    with fake_mesh.job(1024, ()):
+        shardplug.parallelize(model, data=8, context=8, tensor=16, fully_shard=True)
+        logits = model(torch.randint(32, (8, 32))).logits
+        logits.square().mean().backward()
+        assert logits.shape == (8, 32, 32)
+        assert model.model.layers[0].mlp.up_proj.weight.grad.local_tensor().numel() == 8

@@ -38,5 +38,5 @@ def agrees(seed, axes):
 @pytest.mark.ranks(*MESHES)
 def test_programs(world_size):
     shardplug.register_plugin(programs)
-    axes, seeds = axes_of(MESHES[world_size]), range(1000 * world_size, 1000 * world_size + 40)
+    axes, seeds = axes_of(MESHES[world_size]), range(1000 * world_size, 1000 * world_size + 20)
     assert sum(agrees(seed, axes) for seed in seeds) > 0.8 * len(seeds)

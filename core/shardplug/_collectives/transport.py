@@ -151,6 +151,8 @@ class ProcessGroupTransport(Transport):
     def _start_all_to_all(
         self, out: Tensor, tensor: Tensor, out_sizes: Sequence[int], sizes: Sequence[int]
     ) -> Wait:
+        if self.name == "fake" and not tensor.numel():  # it makes up what arrives from what is sent
+            return self._finisher([], torch.zeros_like(out), out)
         device = self._device(tensor)
         runs = [n * out.itemsize for n in out_sizes], [n * out.itemsize for n in sizes]
         out, tensor = _as_bytes(out), _as_bytes(tensor).to(device)
