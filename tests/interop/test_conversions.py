@@ -66,7 +66,7 @@ def test_meshes_of_two_dimensions():
     ]:
         for x in (torch.randn(5, 3), torch.randn(5, 1)):
             theirs = distribute_tensor(x, mesh, placements).requires_grad_()
-            ours = shardplug.from_dtensor(theirs, dist.group.WORLD if size == 4 else None)
+            ours = shardplug.from_dtensor(theirs)
             assert (layout := shardplug.layout_of(ours)) is size or layout.group.size == size
             assert same(ours, x)
             assert aliased(theirs.to_local(), ours.local_tensor() if size else ours)

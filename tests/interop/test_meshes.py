@@ -54,14 +54,14 @@ def test_a_dtensor_is_aliased_and_comes_back(shape):
         part = part.clone().requires_grad_()
         theirs = DTensor.from_local(part, mesh, each, shape=x.shape, stride=x.stride())
         with assert_collectives(0):
-            ours = from_dtensor(theirs)
+            ours = from_dtensor(theirs, theirs.device_mesh)
         assert len(layout_of(ours).groups) == sum(not p.is_replicate() for p in each)
         assert aliased(part, ours.local_tensor())
         assert same(ours, x), each
         (full_tensor(ours) * weights).sum().backward()
         assert torch.equal(part.grad, weight), each
         back = to_dtensor(ours, mesh)
-        assert same(from_dtensor(back), x), each
+        assert same(from_dtensor(back, back.device_mesh), x), each
         if "Strided" not in repr(each):
             assert aliased(part, back.to_local()), each
 
@@ -80,7 +80,7 @@ def test_every_layout_becomes_a_dtensor_with_its_gradient():
             torch.testing.assert_close(whole, x.sin())
             (grad,) = torch.autograd.grad(whole, x, weights)
             torch.testing.assert_close(grad, weights * x.cos())
-            back = from_dtensor(theirs, layout.groups if mesh else None)
+            back = from_dtensor(theirs, layout.groups if mesh else theirs.device_mesh)
             assert layout_of(back).groups == layout.groups
             assert same(back, x), name
 
@@ -97,7 +97,7 @@ def test_a_weight_that_fsdp_and_tensor_parallelism_both_cut(rows):
     layer = torch.nn.Linear(3, rows)
     dense = layer.weight.detach().clone()
     fully_shard(parallelize_module(layer, mesh["tensor"], ColwiseParallel()), mesh=mesh["data"])
-    ours = from_dtensor(layer.weight)
+    ours = from_dtensor(layer.weight, layer.weight.device_mesh)
     assert same(ours, dense)
     back = to_dtensor(ours, mesh)
     assert back.placements == layer.weight.placements
@@ -122,7 +122,7 @@ def test_pending_sums_are_taken():
     column = mesh.get_coordinate()[1]
     term = (x.detach().chunk(2)[column] * (dist.get_rank() // 2 + 1)).requires_grad_()
     theirs = DTensor.from_local(term, mesh, [Partial(), Shard(0)], shape=x.shape, stride=(3, 1))
-    whole = full_tensor(from_dtensor(theirs))
+    whole = full_tensor(from_dtensor(theirs, theirs.device_mesh))
     assert torch.equal(whole, 3 * x)
     assert torch.equal(torch.autograd.grad(whole, term, weights)[0], weights.chunk(2)[column])
 

@@ -46,15 +46,17 @@ def to_dtensor(x: Tensor, device_mesh: Any = None) -> Any:
 def from_dtensor(x: Any, process_group: Any = None) -> Tensor:
     """Alias a DTensor as a ShardedTensor, or a plain tensor if it is replicated. Differentiable.
 
-    Each mesh dimension that shards it becomes an axis. `process_group` may list other groups of
-    the same ranks to use as the axes, or be one group of all their ranks, to be the only axis.
+    The result has one axis: the mesh dimension that shards it, or for several, `process_group`.
+    To get an axis for each instead, pass its `device_mesh`, or a list of groups with those ranks.
     """
-    from torch.distributed.tensor import DTensor, Replicate, Shard
+    from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 
     from shardplug_interop._placements import SHARDS, Axis, layout_for
 
     mesh = _expect("from_dtensor", x, DTensor).device_mesh
-    one_axis = not (process_group is None or isinstance(process_group, list | tuple))
+    if isinstance(process_group, DeviceMesh) and process_group.ndim > 1:
+        process_group = process_group.get_all_groups()
+    one_axis = not isinstance(process_group, list | tuple)
     kinds = (Shard,) if one_axis else SHARDS
     placements = [p if type(p) in kinds else Replicate() for p in x.placements]
     shards = {at: p for at, p in enumerate(placements) if type(p) in kinds}
@@ -64,9 +66,11 @@ def from_dtensor(x: Any, process_group: Any = None) -> Tensor:
     if not shards:
         layout = None
     elif one_axis:
+        if process_group is None and len(shards) == 1:
+            process_group = mesh.get_group(*shards)
         layout = _on_one_axis(x, shards, shardplug.group_of(process_group))
     else:
-        given = [shardplug.group_of(each) for each in process_group or map(mesh.get_group, shards)]
+        given = [shardplug.group_of(each) for each in process_group]
         axes = {at: Axis(_group_with(lines[at], given), lines[at]) for at in shards}
         if [type(p) for p in shards.values()] == [Shard]:  # so that it has a spec
             layout = _on_one_axis(x, shards, next(iter(axes.values())).group)
