@@ -34,13 +34,12 @@ class Family:
 
     Names are separated by spaces: "abs F.gelu linalg.det". A bare name is `torch.X`, or else the
     method, and covers the op's other spellings. "abs[_]" is both `abs` and `abs_`. Names that
-    this release of torch lacks are skipped. With `mesh`, the functions that it `serves` take
-    tensors that several axes cut.
+    this release of torch lacks are skipped. The functions that it `serves` must take tensors that
+    several axes cut.
     """
 
-    def __init__(self, mesh: bool = False) -> None:
+    def __init__(self) -> None:
         self.implementations: list[Op] = []
-        self.mesh = mesh
 
     def rule(self, rule: Op, names: str, *args: Any, **options: Any) -> None:
         """Apply one of `shardplug.rules` to each op."""
@@ -65,8 +64,7 @@ class Family:
 
         def register(function: _F) -> _F:
             self.implementations += [
-                _implementation(op, function, otherwise and otherwise(op), self.mesh)
-                for op in _find(names)
+                _implementation(op, function, otherwise and otherwise(op)) for op in _find(names)
             ]
             return function
 
@@ -103,7 +101,7 @@ def _look_up(name: str) -> Any:
     return function if inspect.isroutine(function) else getattr(torch.Tensor, name, None)
 
 
-def _implementation(op: Op, function: Op, otherwise: Op | None, mesh: bool) -> Op:
+def _implementation(op: Op, function: Op, otherwise: Op | None) -> Op:
     attempt = _declining(functools.partial(function, op), NotImplemented)
 
     def call(types: Any, args: Any, kwargs: Any, process_group: Any) -> Any:
@@ -113,7 +111,7 @@ def _implementation(op: Op, function: Op, otherwise: Op | None, mesh: bool) -> O
         return result
 
     call.__qualname__, call.__module__ = function.__qualname__, function.__module__
-    return sharded_op(op, priority=PRIORITY, mesh=mesh)(call)
+    return sharded_op(op, priority=PRIORITY, mesh=True)(call)
 
 
 def _declining(function: Op, refusal: Any) -> Op:

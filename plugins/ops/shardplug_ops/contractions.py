@@ -15,7 +15,7 @@ from shardplug_ops._family import Family, Op, is_autocast
 from shardplug_ops._local import viewed
 from shardplug_ops._shapes import wrap_dim
 
-family = Family(mesh=True)
+family = Family()
 family.rule(rules.einsum, "mm", "ik,kj->ij")
 family.rule(rules.einsum, "bmm", "bik,bkj->bij")
 family.rule(rules.einsum, "mv", "ik,k->i")

@@ -10,7 +10,7 @@ from shardplug_ops._family import Family, Op
 from shardplug_ops._shapes import sharded_layout
 from shardplug_ops._viewing import Plan, planned
 
-family = Family(mesh=True)
+family = Family()
 family.rule(rules.composite, "Tensor.__contains__ Tensor.module_load")
 
 

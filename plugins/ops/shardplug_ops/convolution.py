@@ -14,7 +14,7 @@ from shardplug_ops._family import Family, Op, is_autocast
 from shardplug_ops._labels import apart_from, if_channels_last, is_split_on, leading, present
 from shardplug_ops._local import unviewed
 
-family = Family(mesh=True)
+family = Family()
 
 
 def _is_transposed(op: Op) -> bool:

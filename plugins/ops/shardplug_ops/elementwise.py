@@ -8,7 +8,7 @@ from shardplug import rules
 from shardplug_ops._family import Family, Op
 from shardplug_ops._labels import each_element
 
-family = Family(mesh=True)
+family = Family()
 
 _WITH_IN_PLACE = """
     abs absolute acos acosh add addcdiv addcmul arccos arccosh arcsin arcsinh arctan arctan2 arctanh

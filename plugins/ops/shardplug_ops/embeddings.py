@@ -40,7 +40,7 @@ from shardplug_ops._shapes import (
     with_cuts,
 )
 
-family = Family(mesh=True)
+family = Family()
 
 
 def _check_look_up(

@@ -20,7 +20,7 @@ from shardplug_ops._reducing import (
 )
 from shardplug_ops._shapes import sharded_layout, wrap_dim, wrap_dims
 
-family = Family(mesh=True)
+family = Family()
 
 
 class _Extreme(torch.autograd.Function):

@@ -36,7 +36,7 @@ from shardplug_ops._shapes import (
 from shardplug_ops._viewing import Plan
 from shardplug_ops.slicing import ALL, Index, slice_plan
 
-family = Family(mesh=True)
+family = Family()
 
 # The index tensor for each dim that has one.
 Indices = dict[int, Tensor]

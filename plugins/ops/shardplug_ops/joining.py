@@ -27,7 +27,7 @@ from shardplug_ops._shapes import (
     wrap_dim,
 )
 
-family = Family(mesh=True)
+family = Family()
 
 
 def _is_skipped(x: Tensor) -> bool:

@@ -13,7 +13,7 @@ from shardplug_ops._family import Family, Op
 from shardplug_ops._labels import leading
 from shardplug_ops._local import unviewed
 
-family = Family(mesh=True)
+family = Family()
 
 # The number is how many dims each tensor operand needs whole.
 family.rule(rules.batched, "linalg.vander", 1)

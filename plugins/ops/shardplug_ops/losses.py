@@ -16,7 +16,7 @@ from shardplug_ops._local import viewed
 from shardplug_ops._reducing import cast
 from shardplug_ops.scattering import pick
 
-family = Family(mesh=True)
+family = Family()
 # These Python functions check global shapes and handle deprecated arguments, and then call the
 # kernels below.
 family.rule(

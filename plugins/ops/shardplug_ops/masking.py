@@ -18,7 +18,7 @@ from shardplug import (
 from shardplug_ops._family import Family, Op, delivered
 from shardplug_ops._shapes import even_cut, first_layout, joint_runs, leading_cuts, recut, with_cuts
 
-family = Family(mesh=True)
+family = Family()
 
 
 def _by_rows(*tensors: Tensor) -> Layout:

@@ -14,7 +14,7 @@ from shardplug_ops._labels import apart_from, if_channels_last, is_split_on, lea
 from shardplug_ops._local import unviewed, viewed
 from shardplug_ops._reducing import crosses_ranks, widened
 
-family = Family(mesh=True)
+family = Family()
 # These check their arguments against the global shape, and then call the ops below.
 family.rule(
     rules.composite, "F.batch_norm F.group_norm F.instance_norm F.layer_norm F.normalize F.rms_norm"

@@ -12,7 +12,7 @@ from shardplug_ops._family import Family, Op
 from shardplug_ops._labels import apart_from
 from shardplug_ops._shapes import wrap_dim, wrap_dims
 
-family = Family(mesh=True)
+family = Family()
 
 
 @family.serves("F.glu")

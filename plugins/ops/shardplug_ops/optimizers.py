@@ -21,7 +21,7 @@ from shardplug import (
 )
 from shardplug_ops._family import Family, Op
 
-family = Family(mesh=True)
+family = Family()
 
 _FOREACH = """
     abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1

@@ -9,7 +9,7 @@ from shardplug import ShardedTensor, full_tensor, rules
 from shardplug_ops._family import Family, Op, is_in_place
 from shardplug_ops._shapes import sharded_layout
 
-family = Family(mesh=True)
+family = Family()
 family.rule(
     rules.composite,
     """

@@ -28,7 +28,7 @@ from shardplug_ops._shapes import (
     wrap_dims,
 )
 
-family = Family(mesh=True)
+family = Family()
 
 
 def _listed(value: Any) -> list[int]:

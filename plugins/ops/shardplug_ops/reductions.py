@@ -22,7 +22,7 @@ from shardplug_ops._reducing import (
 )
 from shardplug_ops._shapes import split_once, wrap_dims
 
-family = Family(mesh=True)
+family = Family()
 family.rule(rules.composite, "norm F.softmax F.log_softmax F.softmin F.gumbel_softmax")
 
 

@@ -25,7 +25,7 @@ from shardplug_ops._shapes import (
 )
 from shardplug_ops._viewing import Plan, after_move, declined, guarded_move, planned, view_layout
 
-family = Family(mesh=True)
+family = Family()
 
 
 @planned(family, "view reshape flatten unflatten ravel")

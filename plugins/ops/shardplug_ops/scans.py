@@ -12,7 +12,7 @@ from shardplug_ops._local import cat_local
 from shardplug_ops._reducing import crosses_ranks, result_dtype, widened
 from shardplug_ops._shapes import axes_on, joint_runs, recut, sharded_layout, wrap_dim
 
-family = Family(mesh=True)
+family = Family()
 # On an empty tensor these ops give a constant gradient, so a rank with an empty shard would drop
 # out of a second backward pass.
 family.rule(rules.along, "cummax cummin", pad=True)

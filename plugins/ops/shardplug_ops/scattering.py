@@ -25,7 +25,7 @@ from shardplug_ops._labels import apart_from, each_element
 from shardplug_ops._local import from_owners, never_empty, with_extra_slice
 from shardplug_ops._shapes import axes_on, local_and_layout, own_part, wrap_dim
 
-family = Family(mesh=True)
+family = Family()
 
 
 def _size(x: Tensor, dim: int) -> int:

@@ -11,7 +11,7 @@ from shardplug_ops._family import Family, Op, is_in_place
 from shardplug_ops._shapes import axes_on, joint_runs, sharded_layout, wrap_dim
 from shardplug_ops._viewing import Plan, after_move, declined, planned, probe, view_layout
 
-family = Family(mesh=True)
+family = Family()
 
 
 def _call(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

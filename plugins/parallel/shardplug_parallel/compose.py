@@ -3,7 +3,6 @@
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardplug
-from shardplug import Group, Sharder, ShardingPlan, layout_of
+from shardplug import Group, Sharder, ShardingPlan, collectives
 from shardplug_parallel import sequence
 from shardplug_parallel.axes import Axes, from_mesh, from_sizes
 from shardplug_parallel.context import Context
@@ -130,16 +129,12 @@ def _split_weights(module: nn.Module, group: Group, src_rank: int | None) -> Non
     """Tensor parallelism."""
     shardplug.shard_module(module, shardplug.auto_plan(module, group), src_rank, group)
     for x in module.parameters():
-        if isinstance(x, shardplug.ShardedTensor) and group in _groups_of(x):
+        if isinstance(x, shardplug.ShardedTensor) and group in shardplug.groups_of(x):
             shardplug.set_role(x, group, "compute")
 
 
 def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [*module.named_parameters(), *module.named_buffers()]
-
-
-def _groups_of(x: Tensor) -> Sequence[Group]:
-    return layout.groups if (layout := layout_of(x)) else ()
 
 
 def _refuse_rank_local(module: nn.Module, axes: Axes) -> None:
@@ -162,8 +157,7 @@ def _check(
     module: nn.Module, axes: Axes, groups: Sequence[Group], flags: dict[str, Any], inputs: Any
 ) -> None:
     """Raise on every rank if the arguments are wrong on any."""
-    with ExitStack() as stack:
-        reports = [stack.enter_context(group.agreeing("parallelize")) for group in groups]
+    with collectives.agreeing(groups, "parallelize") as facts:
         if not isinstance(module, nn.Module):
             raise TypeError(f"expected an nn.Module to parallelize, not a {type(module).__name__}")
         for name, value in flags.items():
@@ -173,7 +167,7 @@ def _check(
             if _ATTRIBUTE in vars(each):
                 raise ValueError(f"{repr(path) if path else 'the module'} is already parallelized")
         for path, x in _tensors(module):
-            for group in set(_groups_of(x)).difference(axes):
+            for group in set(shardplug.groups_of(x)).difference(axes):
                 raise ValueError(
                     f"{path!r} is already sharded over {group}, which is none of the axes. Pass "
                     "the whole model, or a mesh that has that group"
@@ -181,8 +175,7 @@ def _check(
         _refuse_rank_local(module, axes)
         if inputs is not None:
             _check_inputs(module, inputs)
-        for facts in reports:
-            facts.update(flags, inputs=inputs)
+        facts.update(flags, inputs=inputs)
 
 
 def _check_inputs(module: nn.Module, inputs: Any) -> None:
