@@ -219,3 +219,45 @@ def test_a_pending_sum_as_an_input():
     model = parallelize(Calls(lambda x, _: x + 1), data=2)
     term = torch.full((3, 2), 1.0 + dist.get_rank())
     assert_close(model(shardplug.PartialTensor.from_local(term)), torch.full((3, 2), 4.0))
+
+
+@pytest.mark.ranks(2)
+def test_the_model_may_make_an_input_require_a_gradient():
+    def forces(x, _):
+        x.requires_grad = True
+        return torch.autograd.grad((x**3 * x.scale).sum(), x, create_graph=True)[0]
+
+    def program(model):
+        x = torch.randn(3, 2)
+        x.scale = 2
+        for _ in range(2):
+            (model(x).square().sum() + x.sum()).backward()
+        return [x.grad]
+
+    assert_runs_alike(program, *pair(Calls(forces)))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("is_leaf", [False, True])
+def test_the_model_may_differentiate_one_input_by_another(is_leaf):
+    def program(model):
+        leaf = torch.randn(3, 2, requires_grad=True)
+        x = leaf if is_leaf else leaf * 2
+        return model(x, x.sin().exp())
+
+    model, dense = pair(Calls(lambda x, y: torch.autograd.grad((x * y).sum(), x)[0]))
+    assert_runs_alike(program, model, dense)
+    assert list(map(cut_dim, model.got)) == [None, 0]
+    model(*(torch.ones(3, 4, requires_grad=True) * 2).chunk(2, 1))
+    assert list(map(cut_dim, model.got)) == [0, 0]
+
+
+@pytest.mark.ranks(2)
+def test_changes_to_an_input_that_cannot_be_passed_back_raise():
+    model, x = parallelize(Calls(lambda x, y: x.mul_(2) + y), data=2), torch.ones(3, 4)
+    assert_close(model(x[:, :2], x[:, 2:]), torch.full((3, 2), 3.0))
+    with pytest.raises(RuntimeError, match="shares memory with another"):
+        model(x[:, :2], x[:, 1:3])
+    model.function = lambda x, _: x.unsqueeze_(0)
+    with pytest.raises(RuntimeError, match="an input's shape"):
+        model(x)

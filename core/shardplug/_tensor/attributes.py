@@ -130,6 +130,12 @@ def _format(x: Tensor, spec: str) -> str:
     return format(full_tensor(x), spec) if spec or known else _repr(x)
 
 
+def _set_requires_grad(x: Tensor, value: bool) -> None:
+    # The dense program may have a leaf here, as with an input that `parallelize` has cut.
+    if x.is_leaf or value is not True:
+        x.requires_grad = value
+
+
 def _deepcopy(x: Tensor, memo: dict[int, Any]) -> Tensor:
     if not isinstance(x, ShardedTensor):
         return copy.deepcopy(full_tensor(x), memo)
@@ -179,6 +185,7 @@ _SPECIAL: dict[Any, Handler] = {
     torch.detach_: _detach_in_place,
     _T.data.__get__: aliasing(_T.data.__get__),
     _T.data.__set__: memory.set_data,
+    _T.requires_grad.__set__: locally(_set_requires_grad),  # type: ignore[attr-defined]
     _T.resize_as_: memory.resize_as,
     torch.resize_as_: memory.resize_as,
     _T.is_set_to: memory.is_set_to,

@@ -8,6 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -101,9 +102,31 @@ class _Cutter:
                         )
                     layouts[at] = _with_cut(x, layouts[at], dim, group, axis)
         pairs = zip(tensors, layouts, strict=True)
-        return [
-            (key, x, layout) for (key, x), layout in pairs if layout and layout is not layout_of(x)
-        ]
+        cuts = [(key, x, new) for (key, x), new in pairs if new and new is not layout_of(x)]
+        # The model may differentiate by such an input, and no other input depends on a copy of it.
+        sources = _sources_among([x for _, x, _ in cuts], [x for _, x in tensors])
+        return [(key, x, new) for key, x, new in cuts if id(x) not in sources]
+
+
+def _sources_among(candidates: list[Tensor], tensors: list[Tensor]) -> set[int]:
+    """The ids of the candidates from which autograd has seen one of the tensors computed."""
+    tracked = [x for x in candidates if x.requires_grad]
+    if not tracked or all(x.grad_fn is None or [*map(id, tracked)] == [id(x)] for x in tensors):
+        return set()
+    edges = {(x.grad_fn, x.output_nr): id(x) for x in tracked if x.grad_fn}
+    oldest = min(x.grad_fn._sequence_nr() if x.grad_fn else -1 for x in tracked)
+    waiting = [x.grad_fn for x in tensors if x.grad_fn]
+    found, seen = set(), set(waiting)
+    while waiting:
+        for node, position in waiting.pop().next_functions:
+            if (node, position) in edges:
+                found.add(edges[node, position])
+            if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+                found.add(id(node.variable))
+            elif node and node not in seen and node._sequence_nr() >= oldest:
+                seen.add(node)
+                waiting.append(node)
+    return found
 
 
 def _with_cut(x: Tensor, layout: Layout | None, dim: int, group: Group, axis: _Axis) -> Layout:
@@ -122,6 +145,7 @@ class _Copies:
 
     def __init__(self) -> None:
         self.handling = sys.exception()  # by which to tell whether the call itself has raised
+        self.inputs: list[Tensor] = []  # all of the caller's tensors, cut or not
         self.originals: dict[int, Any] = {}
         self.states: list[tuple[Any, Any]] = []  # each copy, with what tells if it has changed
 
@@ -143,7 +167,10 @@ class _Copies:
             if isinstance(copy, Tensor):
                 if write_stamp(copy) != state[0]:
                     with torch.set_grad_enabled(copy.grad_fn is not state[1]):
-                        original.copy_(copy if layout_of(original) else shardplug.full_tensor(copy))
+                        self._write_back(original, copy)
+                if copy.requires_grad and copy.is_leaf and not original.requires_grad:
+                    _pass_gradient(original.requires_grad_(), copy)
+                    copy.register_post_accumulate_grad_hook(partial(_pass_gradient, original))
                 continue
             items = _items(copy)
             if list(items) == list(state) and all(items[key] is state[key] for key in items):
@@ -157,6 +184,36 @@ class _Copies:
             else:
                 for key, item in items.items():
                     setattr(original, key, item)
+
+    def _write_back(self, original: Tensor, copy: Tensor) -> None:
+        """Raise if the write would have reached another input, whose copy has missed it."""
+        others = [x for x in self.inputs if x is not original and _share_storage(x, original)]
+        before = [x.detach().clone() for x in others]
+        if same_shape := copy.shape == original.shape:
+            original.copy_(_like(original, copy))
+        pairs = zip(others, before, strict=True)
+        if not same_shape or not all(x.allclose(old, 0, 0, equal_nan=True) for x, old in pairs):
+            what = "an input that shares memory with another" if same_shape else "an input's shape"
+            raise RuntimeError(
+                f"the model changed {what} in place, but it got a copy that is cut over the ranks. "
+                "Pass a clone, or leave the input whole with parallelize(..., inputs={name: None})"
+            )
+
+
+def _share_storage(x: Tensor, y: Tensor) -> bool:
+    plain = not any(isinstance(t, _Distributed) or shardplug.special_kind(t) for t in (x, y))
+    return plain and x.untyped_storage() is y.untyped_storage()
+
+
+def _like(original: Tensor, value: Tensor) -> Tensor:
+    return value if layout_of(original) else shardplug.full_tensor(value)
+
+
+def _pass_gradient(original: Tensor, copy: Tensor) -> None:
+    """Move the gradient of a copy, which the model has made require one, to the caller's input."""
+    if copy.grad is not None:
+        grad, copy.grad = _like(original, copy.grad), None
+        original.grad = grad if original.grad is None else original.grad + grad
 
 
 def _before_forward(root: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -176,11 +233,13 @@ def _before_forward(root: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if plain and group.spot_checks:
             group.spot_checks.note_op(cut_inputs, plain, plain[0].device)
 
+    copies.inputs = _tensors_in(arguments)
     made: dict[tuple[int, Layout], Tensor] = {}  # a tensor that is passed twice is cut once
     cuts: dict[_Key, dict[int, Tensor]] = {}
     for key, x, layout in layouts:
         if (id(x), layout) not in made:
             made[id(x), layout] = shardplug.reshard(x, layout)
+            vars(made[id(x), layout]).update(public_attributes(x))
         cuts.setdefault(key, {})[id(x)] = made[id(x), layout]
     for key, cut in cuts.items():
         own = arguments[key]
@@ -194,6 +253,11 @@ def _after_forward(root: nn.Module, args: Any, output: Any) -> None:
         copies = running.pop()
         if sys.exception() is copies.handling:
             copies.pass_back()
+
+
+def public_attributes(x: Tensor) -> dict[str, Any]:
+    """What the program has set on a tensor, which a stand-in for it must have too."""
+    return {name: value for name, value in vars(x).items() if not name.startswith("_")}
 
 
 def _argument_names(root: nn.Module) -> list[str]:
