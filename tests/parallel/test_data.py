@@ -313,3 +313,27 @@ def test_a_loss_outside_the_model_with_unequal_tokens_and_a_local_batch():
 
     assert_runs_alike(program, model, dense)
     assert len(model(local).local_tensor()) == [3, 0, 1][group.rank]
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Conv2d(4, 4, 1),
+        lambda: nn.Conv2d(4, 4, 3, groups=2),
+        lambda: nn.ReflectionPad2d(1),
+        lambda: nn.CircularPad2d(1),
+        lambda: nn.ZeroPad2d(1),
+        lambda: nn.InstanceNorm2d(4),
+    ],
+)
+def test_dropout_after_a_layer_in_channels_last(layer):
+    """The mask is drawn in the order of memory, so the layer's result must have the dense one."""
+
+    def program(model):
+        x = torch.randn(5, 4, 4, 4)
+        return [model(x), model(x.to(memory_format=torch.channels_last))]
+
+    torch.manual_seed(0)
+    dense = nn.Sequential(layer(), nn.Dropout()).to(memory_format=torch.channels_last)
+    assert_runs_alike(program, *pair(dense))

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from shardplug import layout_of
 from shardplug.rules import Dims, Label
@@ -29,10 +30,15 @@ def present(*pairs: tuple[object, Sequence[Label]]) -> dict[Tensor, Sequence[Lab
     return {x: labels for x, labels in pairs if isinstance(x, Tensor)}
 
 
-def if_channels_last(x: Tensor) -> Tensor | None:
-    """Give `Dims.like` its value for an op that keeps channels-last and no other memory format."""
-    form = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
-    return x if form and x.is_contiguous(memory_format=form) else None
+def if_channels_last(*inputs: Tensor) -> Tensor | None:
+    """Give `Dims.like` its value for an op whose result is channels-last if one of these is.
+
+    Dropout draws its mask in the order of memory, so it would otherwise differ from dense.
+    """
+    for x in inputs:
+        if (form := suggest_memory_format(x)) is not torch.contiguous_format:
+            return torch.empty([2] * x.ndim, device="meta", memory_format=form)
+    return None
 
 
 def is_split_on(x: Tensor, dims: Collection[int]) -> bool:

@@ -29,7 +29,7 @@ def _convolve_dims(
     op: Op, input: Tensor, weight: Tensor, bias: Any, *args: Any, **kwargs: Any
 ) -> Dims:
     batch: list[Label] = ["batch"] * (input.ndim == weight.ndim)
-    like = if_channels_last(input) if batch else None
+    like = if_channels_last(input, weight) if batch else None
     if kwargs["groups"] != 1:
         return Dims({input: batch}, batch, like=like, pad=True)
     channels: list[Label] = ["in", "out"] if _is_transposed(op) else ["out", "in"]

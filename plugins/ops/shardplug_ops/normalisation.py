@@ -237,6 +237,8 @@ def _batch_norm(
         return input.clone()
     if input.ndim < 2 or (running_mean is None) != (running_var is None):
         return NotImplemented
+    if op is torch.instance_norm:
+        input = input.contiguous()  # as torch does, so that the result is too
     if training and input.numel():
         settings = (True, momentum, eps) if native else (True, momentum, eps, cudnn_enabled)
         model = op(input.new_ones(1, 1, 2), *_one_element(*vectors), *settings)

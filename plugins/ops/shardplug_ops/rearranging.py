@@ -10,11 +10,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from shardplug import Layout, ShardedTensor, Split, rules
 from shardplug.rules import Dims
 from shardplug_ops._family import Family, Op, delivered
-from shardplug_ops._labels import apart_from
+from shardplug_ops._labels import apart_from, if_channels_last
 from shardplug_ops._local import unviewed
 from shardplug_ops._shapes import (
     Cut,
@@ -85,10 +86,11 @@ def _rolled(split: Split, start: int) -> Split:
     return Split([*split.runs(start), *split.runs(0, start)], split.group)
 
 
-def _pad_dims(input: Tensor, pad: Sequence[int], *args: Any) -> Dims:
+def _pad_dims(input: Tensor, pad: Sequence[int], mode: str, *args: Any) -> Dims:
     padded = [input.ndim - 1 - at // 2 for at, width in enumerate(pad) if width]
     labels = apart_from(input, padded)
-    return Dims({input: labels}, labels, pad=True)
+    keeps = mode != "circular" and len(pad) == 2 * input.ndim - 4
+    return Dims({input: labels}, labels, like=if_channels_last(input) if keeps else None, pad=True)
 
 
 _pad_by_copying = rules.lift(F.pad, _pad_dims)
@@ -112,7 +114,10 @@ def _pad_with_constant(op: Op, input: Tensor, pad: Any, value: Any = 0) -> Any:
         return input.clone()
     local, layout = local_and_layout(input)
     cuts, kept, widths = _padding(layout, tuple(pad))
-    return with_cuts(torch.constant_pad_nd(local[kept], widths, value), layout, cuts)
+    out = with_cuts(torch.constant_pad_nd(local[kept], widths, value), layout, cuts)
+    if layout.is_contiguous:
+        return out
+    return out.contiguous(memory_format=suggest_memory_format(layout.meta()))
 
 
 @rules.cached
