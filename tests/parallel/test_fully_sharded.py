@@ -433,3 +433,17 @@ class Assorted(nn.Module):
 def test_layers_that_keep_compute_or_write_their_weights():
     torch.manual_seed(0)
     assert_runs_alike(train, *stored(Assorted()))
+
+
+def test_a_gathered_parameter_has_the_stored_ones_attributes():
+    def block(self, x):
+        self.scale.calls = getattr(self.scale, "calls", 0) + 1
+        return self.body(x) / self.scale.calls
+
+    assert_runs_alike(train, *stored(net(block=block)))
+
+
+def test_unfreezing_a_gathered_parameter_raises():
+    model, _ = stored(net(block=lambda self, x: x * self.scale.requires_grad_()))
+    with pytest.raises(RuntimeError, match="unfroze a fully sharded parameter"):
+        loss_of(model.requires_grad_(False))

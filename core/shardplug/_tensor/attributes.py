@@ -185,7 +185,7 @@ _SPECIAL: dict[Any, Handler] = {
     torch.detach_: _detach_in_place,
     _T.data.__get__: aliasing(_T.data.__get__),
     _T.data.__set__: memory.set_data,
-    _T.requires_grad.__set__: locally(_set_requires_grad),  # type: ignore[attr-defined]
+    _T.requires_grad.__set__: locally(_set_requires_grad),
     _T.resize_as_: memory.resize_as,
     torch.resize_as_: memory.resize_as,
     _T.is_set_to: memory.is_set_to,

@@ -119,7 +119,7 @@ def _sources_among(candidates: list[Tensor], tensors: list[Tensor]) -> set[int]:
     found, seen = set(), set(waiting)
     while waiting:
         for node, position in waiting.pop().next_functions:
-            if (node, position) in edges:
+            if node and (node, position) in edges:
                 found.add(edges[node, position])
             if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
                 found.add(id(node.variable))

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from shardplug.rules import replace_tensors
+from shardplug_parallel.inputs import public_attributes
 from shardplug_parallel.stored import saving
 from shardplug_parallel.stored.gather import (
     Gather,
@@ -104,6 +105,9 @@ class _Call:
         _refresh_kept(self.gather)
         self.aliases, waits = self._gradients.connect()
         self.places = {id(x): at for at, x in enumerate(self.gather.parameters)}
+        self._attributes = list(map(public_attributes, self.gather.parameters))
+        for alias, attributes in zip(self.aliases, self._attributes, strict=True):
+            vars(alias).update(attributes)
         if waits is not None and self.gather.overlaps:
             self.schedule.delay(waits)
         self._first_node = torch.autograd._get_sequence_nr()
@@ -164,6 +168,14 @@ class _Call:
     def _write_back(self, at: int) -> None:
         """Keep what the layer wrote to a parameter. A write to `.data` leaves no trace to go by."""
         x, alias, line = self.gather.parameters[at], self.aliases[at], self.gather.lines[at]
+        if alias.requires_grad and at not in self._gradients.trained:
+            raise RuntimeError(
+                "a layer unfroze a fully sharded parameter through its attribute, which is only "
+                "the gathered copy. Call the module's requires_grad_(), or do it outside forward"
+            )
+        for name, value in public_attributes(alias).items():
+            if name not in self._attributes[at] or value is not self._attributes[at][name]:
+                setattr(x, name, value)
         if self._values[at].dtype is not x.dtype:  # it stands for `x.to(dtype)`, which is a copy
             return
         changed = (alias.shape, alias.dtype) != (line.shape, self._values[at].dtype)
