@@ -27,7 +27,8 @@ class Sequence(Sharder):
             if not (weights := _split_weights(module, group)):
                 raise ValueError(
                     "sequence parallelism builds on tensor parallelism, but no weight of this "
-                    f"{type(module).__name__} is split over {group}. Split the weights first"
+                    f"{type(module).__name__} is split over {group}. Split the weights first, or "
+                    "leave out sequence_parallel if auto_plan finds none to split"
                 )
             facts["the number of split weights"] = len(weights)
         for x in weights:  # or a long sequence would make it cheaper to gather the weights
