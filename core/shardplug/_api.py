@@ -53,6 +53,7 @@ from shardplug._tensor.sharded import (
     unshard,
 )
 from shardplug._text import format_bytes, format_table
+from shardplug._torch import when_imported
 from shardplug.hookspecs import hookimpl, require_api
 
 __all__ = [
@@ -120,6 +121,7 @@ __all__ = [
     "to_local",
     "unregister_plugin",
     "unshard",
+    "when_imported",
     "zeros",
 ]
 
