@@ -36,6 +36,13 @@ def test_the_mesh_on_the_testing_page():
     names["test_linear_on_a_mesh"]()
 
 
+@pytest.mark.ranks(2, device="sim")
+def test_the_device_on_the_testing_page(device):
+    names = {}
+    exec(examples("testing.md")[0] + examples("testing.md")[5], names)
+    names["test_a_sum_does_not_stop_the_host"](device)
+
+
 def test_the_pool_on_the_testing_page():
     names = {}
     exec(examples("testing.md")[3], names)

@@ -16,6 +16,7 @@ __all__ = [
     "assert_raises_like_dense",
     "sample_layouts",
     "sample_specs",
+    "sim",
 ]
 # These need torch, so they load on first use: pytest imports this package in every run.
 _MODULES = {
@@ -26,6 +27,7 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
+    from shardplug_testing import sim
     from shardplug_testing._asserts import (
         assert_collectives,
         assert_equals_dense,
@@ -36,6 +38,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "sim":
+            return import_module(f"{__name__}.sim")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

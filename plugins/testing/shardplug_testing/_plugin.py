@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pytest
@@ -19,8 +19,8 @@ _pools = pytest.StashKey[dict[object, RankPool]]()
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "ranks(*world_sizes, env=None, timeout=120): run the test's body on every rank of a "
-        "process group, once for each world size",
+        "ranks(*world_sizes, env=None, timeout=120, device='cpu', cpu_backend=True): run the "
+        "test's body on every rank of a process group, once for each world size",
     )
     config.stash[_pools] = {}
 
@@ -37,16 +37,31 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         if (
             not sizes
             or not all(type(size) is int and size > 0 for size in sizes)
-            or marker.kwargs.keys() - {"env", "timeout"}
+            or marker.kwargs.keys() - {"env", "timeout", "device", "cpu_backend"}
         ):
             pytest.fail(
                 f"{metafunc.definition.nodeid}: the ranks marker takes positive world sizes, then "
-                f"env= and timeout=, as in ranks(2, timeout=30). It got {sizes}, {marker.kwargs}",
+                "env=, timeout=, device= and cpu_backend=, as in ranks(2, timeout=30). "
+                f"It got {sizes}, {marker.kwargs}",
                 pytrace=False,
             )
-        if "world_size" not in metafunc.fixturenames:
-            metafunc.fixturenames.append("world_size")
-        metafunc.parametrize("world_size", sizes, ids=[f"ranks{size}" for size in sizes])
+        _sweep(metafunc, "world_size", {f"ranks{size}": size for size in sizes})
+        if "device" in marker.kwargs:
+            _sweep(metafunc, "device", {name: name for name in _several(marker.kwargs["device"])})
+        if "cpu_backend" in marker.kwargs:
+            choices = _several(marker.kwargs["cpu_backend"])
+            _sweep(metafunc, "cpu_backend", {"gloo" if x else "no_gloo": x for x in choices})
+
+
+def _several(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, tuple | list) else [value]
+
+
+def _sweep(metafunc: pytest.Metafunc, name: str, values: Mapping[str, object]) -> None:
+    """Run the test for each value, whether or not it takes the argument."""
+    if name not in metafunc.fixturenames:
+        metafunc.fixturenames.append(name)
+    metafunc.parametrize(name, list(values.values()), ids=list(values))
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -66,7 +81,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     item, marker = pyfuncitem, pyfuncitem.get_closest_marker("ranks")
     if marker is None:
         return None
-    pool = _pool_for(item, marker.kwargs.get("env") or {})
+    pool = _pool_for(item, marker.kwargs)
     pool.timeout = marker.kwargs.get("timeout", 120)
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     arguments = {name: _pickled(item, name) for name in item._fixtureinfo.argnames}
@@ -95,15 +110,17 @@ class _Test:
         return load_test, self.address
 
 
-def _pool_for(item: pytest.Function, env: Mapping[str, str]) -> RankPool:
-    """A pool of the test's size and environment. The least recently used ones are closed."""
-    size = item.callspec.params["world_size"]
-    assert isinstance(size, int)
+def _pool_for(item: pytest.Function, options: Mapping[str, Any]) -> RankPool:
+    """A pool of the test's size, device and environment. The least recently used are closed."""
+    swept: dict[str, Any] = item.callspec.params
+    size, env = swept["world_size"], options.get("env") or {}
+    defaults = {"device": "cpu", "cpu_backend": True}
+    device: Any = {name: swept[name] if name in options else x for name, x in defaults.items()}
     # These two are read once, when plugins load and when a group is first used.
     fixed = {name: os.environ.get(name) for name in ("SHARDPLUG_DISABLE", "SHARDPLUG_CHECK")}
-    key = (size, frozenset({**fixed, **env}.items()))
+    key = (size, *device.values(), frozenset({**fixed, **env}.items()))
     pools = item.config.stash[_pools]
-    pools[key] = pools.pop(key) if key in pools else RankPool(size, env=env)
+    pools[key] = pools.pop(key) if key in pools else RankPool(size, env=env, **device)
     if len(pools) > _MOST_POOLS:
         pools.pop(next(iter(pools))).close()
     return pools[key]

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from shardplug_testing import _report
+from shardplug_testing._devices import backend_for
 from shardplug_testing._pickling import dumps
 from shardplug_testing._report import Outcome, RankError, in_step
 from shardplug_testing._server import shared_server
@@ -28,14 +29,21 @@ _CARRIERS = [str(Path(__file__).with_name(name)) for name in ("_rank.py", "_remo
 
 
 class RankPool:
-    """`world_size` processes, joined in a default gloo group, that run functions together.
+    """`world_size` processes, joined in a default group, that run functions together.
 
     The ranks start on first use, and again after a call that failed or left them out of step.
-    `env` is added to their environment. `timeout` limits each call, in seconds.
+    `env` is added to their environment. `timeout` limits each call, in seconds. With a `device`
+    of "sim" or "cuda", the group has that device's backend, and gloo too if `cpu_backend`.
     """
 
     def __init__(
-        self, world_size: int, *, env: Mapping[str, str] | None = None, timeout: float = 120
+        self,
+        world_size: int,
+        *,
+        env: Mapping[str, str] | None = None,
+        timeout: float = 120,
+        device: str = "cpu",
+        cpu_backend: bool = True,
     ) -> None:
         if type(world_size) is not int or world_size < 1:
             raise ValueError(f"the number of ranks must be a positive int, not {world_size!r}")
@@ -44,6 +52,7 @@ class RankPool:
         self.world_size = world_size
         self.timeout = timeout
         self._env = dict(env or {})
+        self._device = device, backend_for(device, cpu_backend)
         self._pids: list[int] = []
         self._connections: list[Connection] = []
 
@@ -98,7 +107,8 @@ class RankPool:
             pid, connection = self._server.fork()
             self._pids.append(pid)
             self._connections.append(connection)
-        shared = (self.world_size, self._folder, {**os.environ, **self._env}, sys.path)
+        env = {**os.environ, **self._env}
+        shared = (self.world_size, *self._device, self._folder, env, sys.path)
         self._ask([(rank, *shared) for rank in range(self.world_size)], _STARTUP)
 
     def _ask(self, requests: list[Any], timeout: float) -> list[Outcome]:

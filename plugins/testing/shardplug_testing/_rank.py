@@ -19,18 +19,23 @@ import torch.distributed as dist
 
 from shardplug import groups_in_use, op_table, unregister_plugin
 from shardplug.errors import CollectiveError, FallbackWarning
+from shardplug_testing import sim
 from shardplug_testing._pickling import dumps
 from shardplug_testing._report import Outcome
 
 
 def serve(connection: Connection) -> None:
     """Join the group, then answer calls until the connection closes."""
-    rank, size, folder, env, sys.path[:] = connection.recv()
+    rank, size, device, backend, folder, env, sys.path[:] = connection.recv()
     _write_to(folder, rank)
     loopback = {"GLOO_SOCKET_IFNAME": os.environ["GLOO_SOCKET_IFNAME"]}
     _set_environment({**env, **loopback})
+    if device == "sim":
+        sim.install()
+    elif device == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     store = dist.FileStore(str(folder / "store"), size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     world = dist.group.WORLD
     assert world is not None
     op_table()  # now, so that importing plugins does not count against a call's time limit
@@ -40,7 +45,7 @@ def serve(connection: Connection) -> None:
             env, directory, sys.path[:], filters, call = connection.recv()
             _set_environment({**env, **loopback})
             os.chdir(directory)
-            connection.send(_answer(call, filters, world))
+            connection.send(_answer(call, filters, world, device))
 
 
 def _write_to(folder: Path, rank: int) -> None:
@@ -55,7 +60,7 @@ def _write_to(folder: Path, rank: int) -> None:
     faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
 
 
-def _answer(call: bytes, filters: list[bytes], world: dist.ProcessGroup) -> Outcome:
+def _answer(call: bytes, filters: list[bytes], world: dist.ProcessGroup, device: str) -> Outcome:
     """Make a pickled call under the caller's warning filters, and undo what it registered."""
     try:
         _reset()  # unpickling imports modules, which must draw the same numbers on every rank
@@ -68,6 +73,7 @@ def _answer(call: bytes, filters: list[bytes], world: dist.ProcessGroup) -> Outc
                 with contextlib.suppress(ImportError, AttributeError):  # a class may not import
                     warnings.filters.append(pickle.loads(entry))  # type: ignore[attr-defined]
             value = dumps(function(*args, **kwargs))
+        torch.get_device_module(device).synchronize()  # a device-side assertion fails this call
         shown = [(str(w.message), dumps(w.category), w.filename, w.lineno) for w in caught]
         # A group keeps its transport, so unregistering that is not enough.
         reusable = transports == op_table().hooks("shardplug_transport")
