@@ -86,5 +86,5 @@ setup: $(READY)
 $(READY): pyproject.toml constraints.txt hatch_build.py $(wildcard */*/*/csrc/* plugins/*/setup.py plugins/*/pyproject.toml)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --disable-pip-version-check --quiet -c constraints.txt -e ".[dev]" -e plugins/recsys \
-		-e plugins/transformers
+		-e plugins/transformers -e plugins/lightning
 	touch $@

@@ -1,0 +1,1 @@
+"""Trains sharded models with Lightning's Trainer and with Fabric."""
