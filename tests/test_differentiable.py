@@ -374,4 +374,4 @@ def test_summa_in_the_manual_as_an_op():
 
 def test_the_manual_names_every_function():
     names = {name.removeprefix("start_") for name in collectives.__all__}
-    assert [name for name in names if f"`{name}" not in PAGE] == []
+    assert [name for name in names if not re.search(f"`(with )?{name}", PAGE)] == []

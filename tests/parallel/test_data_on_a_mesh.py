@@ -46,8 +46,9 @@ def test_a_model_on_the_meta_device(on_meta):
 
 
 def test_the_gradients_of_shards_are_bucketed_and_can_be_put_off():
-    model, dense = pair(mlp(), data=2)
-    batches = torch.randn(3, 5, 4)
+    # A norm over three features magnifies float32's rounding past the tolerance.
+    model, dense = pair(mlp().double(), data=2)
+    batches = torch.randn(3, 5, 4, dtype=torch.float64)
     losses = [model(batch).square().sum().clone() for batch in batches]
     with count_collectives() as count:
         with model.no_sync():

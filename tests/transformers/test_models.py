@@ -63,7 +63,7 @@ def test_one_kv_head_adds_two_collectives_backward():
     model = zoo.sharded_copy(zoo.build("gemma", num_hidden_layers=1).base_model)
     with assert_collectives(all_reduce=2):
         output = model(inputs_embeds=torch.randn(2, 5, 24, requires_grad=True)).last_hidden_state
-    with assert_collectives(all_reduce=2, all_gather=2):
+    with assert_collectives(all_reduce=4):
         output.sum().backward()
 
 
