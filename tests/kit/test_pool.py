@@ -241,3 +241,11 @@ def test_asking_for_the_groups_in_use_makes_none():
     with RankPool(2) as pool:
         (before, after), theirs = pool.run(ask)
     assert before != after and (before, after) == theirs
+
+
+def test_preloaded_modules_are_there_before_a_rank_starts():
+    def loaded():
+        return "tabnanny" in sys.modules
+
+    with RankPool(2, preload=["tabnanny", "no_such_module"]) as ours, RankPool(1) as other:
+        assert ours.run(loaded) == [True, True] and other.run(loaded) == [False]

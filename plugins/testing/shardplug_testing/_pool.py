@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -34,6 +34,7 @@ class RankPool:
     The ranks start on first use, and again after a call that failed or left them out of step.
     `env` is added to their environment. `timeout` limits each call, in seconds. With a `device`
     of "sim" or "cuda", the group has that device's backend, and gloo too if `cpu_backend`.
+    The modules in `preload` are imported once, before the ranks are forked.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class RankPool:
         timeout: float = 120,
         device: str = "cpu",
         cpu_backend: bool = True,
+        preload: Sequence[str] = (),
     ) -> None:
         if type(world_size) is not int or world_size < 1:
             raise ValueError(f"the number of ranks must be a positive int, not {world_size!r}")
@@ -55,6 +57,7 @@ class RankPool:
         self._device = device, backend_for(device, cpu_backend)
         self._pids: list[int] = []
         self._connections: list[Connection] = []
+        self._preload = (preload,) if isinstance(preload, str) else tuple(preload)
 
     def __enter__(self) -> Self:
         return self
@@ -101,7 +104,7 @@ class RankPool:
 
     def _start(self) -> None:
         self.close()
-        self._server = shared_server()
+        self._server = shared_server(self._preload)
         self._folder = Path(tempfile.mkdtemp(dir=self._server.folder))
         for _ in range(self.world_size):
             pid, connection = self._server.fork()

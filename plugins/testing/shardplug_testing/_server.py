@@ -6,7 +6,6 @@ caller's main module again, and leaves stuck children behind when the caller is 
 
 import atexit
 import contextlib
-import functools
 import gc
 import os
 import shutil
@@ -27,20 +26,21 @@ from typing import NoReturn
 
 # Optimizers and backward passes import dynamo on first use, which would take each rank seconds.
 _PRELOAD = ("torch", "torch._dynamo", "shardplug_testing._rank")
-_MAIN = "import sys; sys.path[:] = sys.argv[3:]; import shardplug_testing._server as s; s.main()"
+_MAIN = "import sys; sys.path[:] = sys.argv[4:]; import shardplug_testing._server as s; s.main()"
 
 
 class Server:
-    """The caller's end of the fork server."""
+    """The caller's end of the fork server, which also imports the modules in `preload`."""
 
-    def __init__(self) -> None:
+    def __init__(self, preload: tuple[str, ...]) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="shardplug-ranks-"))
         self._lock = threading.Lock()
         self._connection, theirs = Pipe()
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        arguments = str(theirs.fileno()), self.folder, " ".join(preload), *sys.path
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _MAIN, str(theirs.fileno()), self.folder, *sys.path],
+                [sys.executable, "-c", _MAIN, *arguments],
                 env={**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -85,14 +85,14 @@ class Server:
                 raise
 
 
-_cached = functools.cache(Server)
+_servers: dict[tuple[str, ...], Server] = {}
 
 
-def shared_server() -> Server:
-    """This process's server, started on first use."""
-    if not _cached().usable:
-        _cached.cache_clear()
-    return _cached()
+def shared_server(preload: tuple[str, ...] = ()) -> Server:
+    """This process's server for these modules, started on first use."""
+    if preload not in _servers or not _servers[preload].usable:
+        _servers[preload] = Server(preload)
+    return _servers[preload]
 
 
 def main() -> NoReturn:
@@ -104,6 +104,9 @@ def main() -> NoReturn:
     try:
         for name in _PRELOAD:
             import_module(name)
+        for name in sys.argv[3].split():
+            with contextlib.suppress(Exception):  # a rank that needs it will fail, and say why
+                import_module(name)
         gc.freeze()  # the ranks' garbage collector then skips these objects, and copies no pages
         while True:
             if pid := connection.recv():
