@@ -55,6 +55,7 @@ def test_what_cuda_refuses(call):
         call()
 
 
+@pytest.mark.ranks(1, device="sim")  # with peers, shardplug keeps backward on one thread
 def test_backward_has_a_thread_of_its_own():
     x, threads = ones(2, requires_grad=True), []
     x.register_hook(lambda grad: threads.append(threading.current_thread()))
