@@ -1,8 +1,18 @@
-"""The SHARDPLUG_* environment variables. Each is read when it is needed."""
+"""The platform, and the SHARDPLUG_* environment variables. Each is read when it is needed."""
 
 import os
 import re
+import sys
 from collections.abc import Iterable
+
+
+def check_platform() -> None:
+    """Raise NotImplementedError on an operating system that shardplug does not run on."""
+    if sys.platform in ("win32", "cygwin"):
+        raise NotImplementedError(
+            "Windows is not supported: shardplug needs fork and POSIX signals, and NCCL does not "
+            "run there. Use Linux, which WSL 2 provides on Windows"
+        )
 
 
 def fallback() -> str:
@@ -18,6 +28,11 @@ def check() -> bool:
 def spot_checks() -> bool:
     """Whether a few plain tensors, and the number of steps, are compared across ranks."""
     return _choice("SHARDPLUG_CHECK", "1", "0") == "1"
+
+
+def float32_sums() -> bool:
+    """Whether an accelerator's backend sums half precision in float32, as the CPU always does."""
+    return _choice("SHARDPLUG_FLOAT32_SUMS", "0", "1") == "1"
 
 
 def disabled() -> frozenset[str]:

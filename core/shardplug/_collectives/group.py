@@ -16,9 +16,10 @@ from torch import Tensor
 
 from shardplug import _torch, settings
 from shardplug._collectives import agreement, ops
-from shardplug._collectives.health import Health
+from shardplug._collectives.health import Health, name_ranks
 from shardplug._collectives.pending import Pending
-from shardplug._collectives.transport import ProcessGroupTransport, Transport, Wait
+from shardplug._collectives.process_group import ProcessGroupTransport
+from shardplug._collectives.transport import Transport, Wait
 from shardplug._layout.ranks import Ranks
 from shardplug._torch import profiling
 from shardplug.errors import CollectiveError, MismatchError
@@ -235,6 +236,11 @@ class Group(Ranks):
             raise ValueError(f"expected a size of 0 or more for each of {self.size} ranks: {sizes}")
         return sum(sizes)
 
+    def _room(self, tensor: Tensor, sizes: Sequence[int]) -> int:
+        """How many elements to allocate for an all-gather, which may be more than it returns."""
+        is_native = self.transport is self._native or not self.transport.accepts(tensor)
+        return self._native.room(tensor, sizes) if is_native else sum(sizes)
+
     def _gather(self, tensor: Tensor, sizes: Sequence[int], is_data: bool = False) -> Tensor:
         total, tensor = self._total(sizes), _packed(tensor, sizes[self.rank])
         if is_data:
@@ -341,7 +347,7 @@ class Group(Ranks):
         reason = f"a collective on rank {self.rank} ended in {error!r}"
         if transport is self._native and isinstance(error, RuntimeError):
             # The backend reports a dead peer only by its network address.
-            silent = " or ".join(f"rank {rank}" for rank in self.health.silent_peers())
+            silent = name_ranks(self.health.silent_peers(), " or ")
             reason = f"{silent} may have died: {reason}" if silent else reason
         reason = self.health.mark_broken(reason)
         if isinstance(error, RuntimeError):

@@ -48,9 +48,11 @@ def all_reduce(tensor: Tensor, group: str) -> Tensor:
 
 @_op("all_gather(Tensor tensor, int[] sizes, str group) -> Tensor")
 def all_gather(tensor: Tensor, sizes: list[int], group: str) -> Tensor:
-    out = tensor.new_empty(sum(sizes))
+    total = sum(sizes)
+    room = total if tensor.is_cpu or tensor.is_meta else groups[group]._room(tensor, sizes)
+    out = tensor.new_empty(room)
     groups[group]._run("all_gather", tensor.nbytes, out, tensor.contiguous(), sizes)
-    return out
+    return out if room == total else out.resize_(total)
 
 
 @_op("reduce_scatter(Tensor tensor, int[] sizes, str group) -> Tensor")

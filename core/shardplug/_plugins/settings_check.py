@@ -11,6 +11,7 @@ _SETTINGS: dict[str, Callable[[], object]] = {
     "CHECK": settings.check,
     "DISABLE": settings.disabled,
     "FALLBACK": settings.fallback,
+    "FLOAT32_SUMS": settings.float32_sums,
     "GATHER_LIMIT": settings.gather_limit,
     "TIMEOUT": settings.timeout,
 }
