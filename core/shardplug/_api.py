@@ -5,6 +5,7 @@ from shardplug._checkpoint import load, save
 from shardplug._collectives.group import Group
 from shardplug._collectives.transport import Transport
 from shardplug._drift.fingerprint import checksum
+from shardplug._launchers import Job, find_job
 from shardplug._layout.boxes import Box, BoxTree
 from shardplug._layout.budget import Budget
 from shardplug._layout.layout import Layout
@@ -65,6 +66,7 @@ __all__ = [
     "EnumerableShardingSpec",
     "Group",
     "Implementation",
+    "Job",
     "Layout",
     "Observer",
     "OpTable",
@@ -87,6 +89,7 @@ __all__ = [
     "check_torch",
     "checksum",
     "empty",
+    "find_job",
     "format_bytes",
     "format_table",
     "from_layout",

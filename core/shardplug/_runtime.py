@@ -9,42 +9,51 @@ import weakref
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardplug import _torch, settings
 from shardplug._collectives.axes import Axes
+from shardplug._collectives.cards import take_card
 from shardplug._collectives.group import Group
-from shardplug._collectives.rendezvous import rendezvous
+from shardplug._collectives.rendezvous import meet
 from shardplug._drift.checks import SpotChecks
+from shardplug._launchers import find_job
 from shardplug._layout import caches
 from shardplug._layout.ranks import in_order
 from shardplug._plugins.registry import op_table
 from shardplug._plugins.settings_check import setting_faults
-from shardplug.errors import CollectiveError
+from shardplug.errors import CollectiveError, LaunchWarning, TransportWarning
 
 _groups = weakref.WeakKeyDictionary[dist.ProcessGroup, Group]()
 _DESTROYED = "it was destroyed"
 
 
 def init() -> None:
-    """Join the launcher's process group, or make a group of one. Harmless if there is one."""
+    """Join the job that torchrun, srun or mpirun started, and pick this rank's card.
+
+    With no launcher it makes a group of one. It is harmless if there is a default group already.
+    """
+    settings.check_platform()
     if dist.is_initialized():
         return
-    backend = "gloo"
-    # NCCL refuses two ranks on one card, which gloo can serve.
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if dist.is_nccl_available() and torch.cuda.device_count() >= ranks_here:
-        backend = "cpu:gloo,cuda:nccl"
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-    timeout = _backend_timeout()
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        store, rank, size = next(rendezvous("env://", timeout=timeout))
-    else:
-        store, rank, size = dist.HashStore(), 0, 1
-    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
+    job, timeout = find_job(), _backend_timeout()
+    if job.doubt:
+        warnings.warn(
+            f"this process runs alone, as a job of one rank: {job.doubt}. For one job of several "
+            "ranks, start them all with torchrun, srun or mpirun, and leave RANK and WORLD_SIZE to "
+            "the launcher",
+            LaunchWarning,
+            stacklevel=2,
+        )
+    store = meet(job, timeout)
+    backend, slow_because = take_card(job, store)
+    dist.init_process_group(
+        backend, timeout=timeout, store=store, rank=job.rank, world_size=job.size
+    )
     atexit.register(_leave)
+    if slow_because:
+        warnings.warn(slow_because, TransportWarning, stacklevel=2)
 
 
 def _backend_timeout() -> timedelta:
@@ -116,6 +125,7 @@ def plugin_facts() -> dict[str, str]:
 
 
 def _connect(process_group: dist.ProcessGroup) -> Group:
+    settings.check_platform()
     # A store that the script chose may hold an earlier group's faults. So the ranks first agree on
     # a random prefix, and use the restart count only for a fault that happens while they do.
     store, restarts = process_group.get_group_store(), os.environ.get("TORCHELASTIC_RESTART_COUNT")
@@ -128,6 +138,7 @@ def _connect(process_group: dist.ProcessGroup) -> Group:
                 warnings.warn(fault, stacklevel=1)
             checks = 1 if group.checking else "unset" if settings.spot_checks() else 0
             facts.update(plugin_facts(), SHARDPLUG_CHECK=checks)
+            facts["SHARDPLUG_FLOAT32_SUMS"] = int(group._native.float32_sums)
         if group.size > 1:
             group.spot_checks = SpotChecks(group) if checks else None
             offers = (offer(group) for offer in op_table().hooks("shardplug_transport").values())

@@ -74,5 +74,9 @@ class TransportWarning(UserWarning):
     """A transport could not serve a group, so its process group carries the data."""
 
 
+class LaunchWarning(UserWarning):
+    """A process runs as a job of one rank, though there are signs that it is one of several."""
+
+
 class WaitWarning(UserWarning):
     """A rank has waited some seconds for others to join a collective. It is never an error."""

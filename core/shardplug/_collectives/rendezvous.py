@@ -1,4 +1,4 @@
-"""Gives each attempt at a job a part of the launcher's store that no other attempt has used.
+"""Where the ranks of a job first meet: a store, of which each attempt at the job has its own part.
 
 torchrun keeps one store across restarts. Without a prefix, the new ranks would read the addresses
 that the backend posted for the old ones. `TORCHELASTIC_RESTART_COUNT` cannot be that prefix,
@@ -6,7 +6,10 @@ because each machine counts only the restarts that its own ranks caused.
 """
 
 import hashlib
+import os
 import secrets
+import socket
+import sys
 import time
 from collections.abc import Iterator
 from datetime import timedelta
@@ -14,7 +17,58 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardplug._collectives.health import name_ranks
+from shardplug._launchers import Job, export
 from shardplug.errors import CollectiveError
+
+# A server lasts as long as its process, so that the ranks can meet there again.
+_servers: list[dist.Store] = []
+
+
+def meet(job: Job, timeout: timedelta) -> dist.Store:
+    """Wait for all ranks of the job, and return an empty store that they share."""
+    if job.size == 1:
+        return dist.HashStore()
+    if job.launcher in ("torchrun", "env"):
+        return next(rendezvous("env://", timeout=timeout))[0]
+    # srun and mpirun keep no store, so rank 0 does.
+    if job.address is None or job.port is None:
+        missing = "" if job.address else "MASTER_ADDR to rank 0's host, and "
+        raise ValueError(
+            f"cannot join the job: {job.launcher} started {job.size} ranks, but does not say where "
+            f"they are to meet. On every rank, set {missing}MASTER_PORT to a free port"
+        )
+    if job.local_size == job.size and "MASTER_ADDR" not in os.environ and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    try:
+        if job.rank == 0:
+            _servers.append(_serve(job.address, job.port))
+        store = dist.TCPStore(job.address, job.port, timeout=timeout)
+    except (OSError, dist.DistError) as error:
+        action = "reach rank 0" if job.rank else "listen for the other ranks"
+        raise CollectiveError(
+            f"rank {job.rank} of {job.launcher}'s {job.size} cannot {action} at "
+            f"{job.address}:{job.port} ({error}). On every rank, set MASTER_ADDR to rank 0's host, "
+            "and MASTER_PORT to a port that is free there"
+        ) from error
+    # If another job has this port, its ranks must not take ours for their own.
+    own_part = dist.PrefixStore(job.name or "", store)
+    fresh = fresh_store(own_part, job.rank, job.size, timeout.total_seconds())
+    export(job)
+    return fresh
+
+
+def _serve(address: str, port: int) -> dist.Store:
+    """Start the store's server. At a loopback address, no other host can reach it."""
+    listener = None
+    if address == "localhost" or address.startswith("127."):
+        listener = socket.create_server((address, port)).detach()
+    elif not os.environ.get("MASTER_ADDR"):
+        with socket.socket() as probe:  # this raises if the launcher put rank 0 on another host
+            probe.bind((address, 0))
+    return dist.TCPStore(
+        address, port, is_master=True, multi_tenant=True, master_listen_fd=listener
+    )
 
 
 def rendezvous(
@@ -51,7 +105,7 @@ def fresh_store(store: dist.Store, rank: int, size: int, timeout: float) -> dist
         elif absent := [n for n, key in enumerate(signatures or posts) if not store.check([key])]:
             raise CollectiveError(
                 f"rank {rank} timed out after {timeout:g} s waiting for "
-                f"{', '.join(f'rank {each}' for each in absent)} to join the job. Every rank must "
+                f"{name_ranks(absent, ', ')} to join the job. Every rank must "
                 "start it in the same way, such as with shardplug.init(). If they are only slow, "
                 "raise SHARDPLUG_TIMEOUT"
             )

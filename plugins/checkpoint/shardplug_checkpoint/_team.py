@@ -1,6 +1,5 @@
 """The ranks that save or load together, and how they take long work in rounds."""
 
-import os
 import sys
 import threading
 import time
@@ -31,8 +30,8 @@ class Team:
     @classmethod
     def of(cls, what: str, process_group: Any) -> "Team":
         """The team for a `process_group` argument. A lone process is not made to start a group."""
-        launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-        alone = process_group is None and not dist.is_initialized() and not launched
+        has_group = process_group is not None or dist.is_initialized()
+        alone = not has_group and shardplug.find_job().size == 1
         return cls(what, None if alone else shardplug.group_of(process_group))
 
     def exchange(self, value: Any) -> list[Any]:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from shardplug import settings
 from shardplug_cli import _check, _contributed, _doctor, _listing, _new, _run
 from shardplug_cli._output import reader_has_left
 
@@ -28,6 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     arguments = list(sys.argv[1:] if argv is None else argv)
     if arguments and not arguments[0].startswith("-"):
+        try:
+            settings.check_platform()
+        except NotImplementedError as error:
+            print(f"shardplug: {error}", file=sys.stderr)
+            return 1
         if arguments[0] not in commands.choices:
             parser = _contributed.parser_for(arguments.pop(0), commands.choices, parser.error)
         return _execute(parser.parse_args(arguments))

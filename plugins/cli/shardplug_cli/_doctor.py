@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import os
 import platform
@@ -18,7 +19,13 @@ from shardplug.hookspecs import API_VERSION
 from shardplug_cli import _contributed
 from shardplug_cli import _inventory as inventory
 
-_SETTINGS = (settings.fallback, settings.check, settings.timeout, settings.gather_limit)
+_SETTINGS = (
+    settings.fallback,
+    settings.check,
+    settings.float32_sums,
+    settings.timeout,
+    settings.gather_limit,
+)
 
 
 def add_commands(commands: Any) -> None:
@@ -35,6 +42,8 @@ def doctor(options: argparse.Namespace) -> int:
     report: dict[str, Any] = {
         "versions": _versions(),
         "settings": {k: v for k, v in sorted(os.environ.items()) if k.startswith("SHARDPLUG_")},
+        "job": None,
+        "cards": [],
         "plugins": [],
         "conflicts": [],
         "wrappers": "not run",
@@ -69,8 +78,8 @@ def _versions() -> dict[str, str | None]:
 
 
 def _examine(report: dict[str, Any]) -> None:
-    if can_fork := hasattr(os, "fork"):
-        shardplug.testing.RankPool.warm_up()  # it imports torch while this process does
+    shardplug.testing.RankPool.warm_up()  # it imports torch while this process does
+    _examine_job(report)
     report["conflicts"] = _conflicts()
     report["plugins"] = plugins = inventory.plugins()
     problems = report["problems"]
@@ -83,10 +92,24 @@ def _examine(report: dict[str, Any]) -> None:
     report["wrappers"] = "failed"
     shardplug.check_torch()  # if this raises, no rank would start either
     report["wrappers"] = "passed"
-    if can_fork:
-        _examine_ranks(report)
-    else:
-        report["warnings"].append("the self-test needs fork, which this system lacks")
+    _examine_ranks(report)
+
+
+def _examine_job(report: dict[str, Any]) -> None:
+    """Report what `init` would find here, without joining anything."""
+    import torch
+
+    if device := torch.accelerator.current_accelerator():
+        count = torch.get_device_module(device).device_count()
+        report["cards"] = [f"{device.type}:{index}" for index in range(count)]
+    try:
+        job = shardplug.find_job()
+    except ValueError as error:
+        report["problems"].append(str(error))
+        return
+    report["job"] = dataclasses.asdict(job)
+    if job.doubt:
+        report["warnings"].append(f"a script would run alone here: {job.doubt}")
 
 
 def _examine_ranks(report: dict[str, Any]) -> None:
@@ -160,9 +183,16 @@ def _text(report: dict[str, Any]) -> str:
         origin = f"{row['plugin']} ({row['distribution']} {row['version']}): {row['state']}"
         return origin + (f"; {row['note']}" if row["note"] else "")
 
+    def job(row: dict[str, Any]) -> str:
+        meeting = f", meeting at {row['address']}:{row['port']}" if row["port"] else ""
+        return f"{row['launcher']}: rank {row['rank']} of {row['size']}{meeting}"
+
+    launched = report["job"] and report["job"]["launcher"]
     sections = {
         **{name: [found or "not installed"] for name, found in report["versions"].items()},
         "settings": [f"{name}={value}" for name, value in report["settings"].items()],
+        "launcher": [job(report["job"])] if launched else [],
+        "cards": [" ".join(report["cards"]) or "none"],
         "plugins": list(map(plugin, report["plugins"])),
         "conflicts": [each["what"] for each in report["conflicts"]],
         "wrappers": [f"self-test {report['wrappers']} on this torch"],

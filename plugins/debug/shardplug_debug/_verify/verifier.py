@@ -17,6 +17,7 @@ from shardplug import (
     Observer,
     PartialTensor,
     ShardedTensor,
+    find_job,
     groups_in_use,
     layout_of,
     op_name,
@@ -88,7 +89,7 @@ class _Verifier(Observer):
 
     def speaks(self) -> bool:
         """Whether this process prints the report: rank 0 does, and the first of any other mesh."""
-        rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
+        rank = dist.get_rank() if dist.is_initialized() else find_job().rank
         return os.getpid() == self._home[0] and (rank == 0 or leads(self._groups))
 
     def any_call(self, func: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
