@@ -26,14 +26,9 @@ def shardplug_sharders() -> list[type[shardplug.Sharder]]:
 
 @shardplug.hookimpl
 def shardplug_module_sharded(module: Any) -> None:
-    from shardplug_transformers._sharder import TransformersSharder
+    from shardplug_transformers._adapting import adapt_libraries
 
-    if any(map(TransformersSharder.accepts, module.modules())):
-        from shardplug_transformers._resizing import keep_resized_heads_split
-        from shardplug_transformers._saving import gather_when_saving
-
-        gather_when_saving()
-        keep_resized_heads_split()
+    adapt_libraries(module)
 
 
 @shardplug.hookimpl(optionalhook=True)

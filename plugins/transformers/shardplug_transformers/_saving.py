@@ -5,18 +5,19 @@ that a plan could set, so the method is wrapped. It acts as before on a model wi
 """
 
 import functools
+from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
-import torch
 import torch.distributed as dist
 import transformers
 
 import shardplug
+from shardplug_transformers._gather import gathered, groups_in
 
 
-@functools.cache
 def gather_when_saving() -> None:
-    """Wrap `PreTrainedModel.save_pretrained`, once."""
+    """Wrap `PreTrainedModel.save_pretrained`."""
     save = transformers.PreTrainedModel.save_pretrained
 
     @functools.wraps(save)
@@ -29,20 +30,21 @@ def gather_when_saving() -> None:
         **kwargs: Any,
     ) -> Any:
         state = self.state_dict(keep_vars=True) if state_dict is None else state_dict
-        tensors = {id(x): x for x in state.values() if isinstance(x, torch.Tensor)}
-        layouts = filter(None, map(shardplug.layout_of, tensors.values()))
-        if not (groups := {group for layout in layouts for group in layout.groups}):
+        if not (groups := groups_in(state)):
             return save(self, save_directory, is_main_process, state_dict, *args, **kwargs)
         writes = dist.get_rank() == 0  # the only rank on which transformers writes
-        whole = {}
-        for key, x in tensors.items():
-            value = shardplug.full_tensor(x.detach())
+        # Of a model with an adapter, transformers saves only that, so no more is gathered.
+        has_adapter = getattr(self, "_hf_peft_config_loaded", False)
+        if has_adapter:
+            state = self.get_adapter_state_dict(state_dict=state)
+        whole = gathered(state, keep=writes)
+        with shardplug.collectives.agreeing(groups, "save_pretrained"), ExitStack() as stack:
+            if has_adapter:
+                stack.enter_context(
+                    mock.patch.object(self, "get_adapter_state_dict", return_value=whole)
+                )
             if writes:
-                whole[key] = value.cpu()
-        with shardplug.collectives.agreeing(groups, "save_pretrained"):
-            if writes:
-                gathered = {name: whole.get(id(x), x) for name, x in state.items()}
-                save(self, save_directory, is_main_process, gathered, *args, **kwargs)
+                save(self, save_directory, is_main_process, whole, *args, **kwargs)
         return None
 
     transformers.PreTrainedModel.save_pretrained = save_pretrained

@@ -1,0 +1,34 @@
+"""Wraps methods of transformers and PEFT when a module is sharded, without importing either."""
+
+import functools
+
+from torch import nn
+
+import shardplug
+from shardplug_transformers._sharder import TransformersSharder
+
+
+def adapt_libraries(root: nn.Module) -> None:
+    """Adapt the libraries that a module which has just been sharded uses, or may come to use."""
+    _adapt_peft()  # adapters go on any module, and often after it is sharded
+    if any(map(TransformersSharder.accepts, root.modules())):
+        _adapt_transformers()
+
+
+@functools.cache
+def _adapt_peft() -> None:
+    def adapt(_: object) -> None:
+        from shardplug_transformers._peft import adapt_peft
+
+        adapt_peft()
+
+    shardplug.when_imported("peft", adapt)
+
+
+@functools.cache
+def _adapt_transformers() -> None:
+    from shardplug_transformers import _replacing, _saving
+
+    _saving.gather_when_saving()
+    _replacing.keep_resized_heads_split()
+    _replacing.keep_loaded_tensors_split()

@@ -1,0 +1,148 @@
+"""PEFT's adapters on sharded models, beside the same steps on the dense model."""
+
+import copy
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tests.sharding.helpers import assert_close, sharded_names
+from tests.transformers import zoo
+from tests.transformers.test_loading import on_one_rank
+
+import shardplug
+
+pytestmark = [
+    pytest.mark.ranks(2),
+    pytest.mark.filterwarnings("ignore::UserWarning:peft"),
+    pytest.mark.filterwarnings("ignore:merging has untied"),
+]
+WEIGHTS = "adapter_model.safetensors"
+LAYERS = ["q_proj", "o_proj", "down_proj"]
+
+#: By name: PEFT's class of config, and its settings.
+ADAPTERS = {
+    "lora": ("Lora", {"target_modules": LAYERS, "r": 3}),
+    "dora": ("Lora", {"target_modules": LAYERS, "use_dora": True}),
+    "embeddings": ("Lora", {"target_modules": ["embed_tokens", "lm_head"]}),
+    "modules_to_save": (
+        "Lora",
+        {"target_modules": ["v_proj"], "modules_to_save": ["lm_head", "up_proj"]},
+    ),
+    "tied": (
+        "Lora",
+        {
+            "target_modules": ["v_proj"],
+            "modules_to_save": ["embed_tokens"],
+            "ensure_weight_tying": True,
+        },
+    ),
+    "tokens": ("Lora", {"target_modules": ["v_proj"], "trainable_token_indices": [3, 40]}),
+    "ia3": ("IA3", {}),
+    "prompt": ("PromptTuning", {"num_virtual_tokens": 3}),
+    "prefix": ("PrefixTuning", {"num_virtual_tokens": 3}),
+}
+SPLITS = {
+    "plan": lambda model: shardplug.shard_module(model, shardplug.auto_plan(model)),
+    "data": lambda model: shardplug.parallelize(model, data=2),
+    "fully": lambda model: shardplug.parallelize(model, data=2, fully_shard=True),
+}
+
+
+def config_of(kind, **changes):
+    import peft
+
+    name, settings = ADAPTERS[kind]
+    return getattr(peft, f"{name}Config")(
+        task_type="CAUSAL_LM", **copy.deepcopy(settings) | changes
+    )
+
+
+def adapted(model, kind, **changes):
+    import peft
+
+    torch.manual_seed(5)
+    return peft.get_peft_model(model, config_of(kind, **changes))
+
+
+def train(model):
+    """Two steps, since the first leaves LoRA's first matrix as it was."""
+    torch.manual_seed(6)
+    optimizer = torch.optim.SGD([x for x in model.parameters() if x.requires_grad], lr=0.1)
+    for _ in range(2):
+        model(**zoo.batch_for(model)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def assert_same_logits(model, dense):
+    ids = torch.arange(3, 45, 3).view(2, 7)
+    assert_close(model(input_ids=ids).logits, dense(input_ids=ids).logits)
+
+
+def assert_same_files(folder, expected):
+    torch.testing.assert_close(
+        load_file(folder / WEIGHTS), load_file(expected / WEIGHTS), rtol=1e-4, atol=1e-5
+    )
+    ours, theirs = (json.loads((f / "adapter_config.json").read_text()) for f in (folder, expected))
+    for settings in (ours, theirs):  # PEFT lists a set, whose order differs between processes
+        settings.update({k: sorted(v) for k, v in settings.items() if isinstance(v, list)})
+    assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    ("kind", "when", "split"),
+    [
+        *((kind, when, "plan") for kind in ADAPTERS for when in ("before", "after")),
+        *((kind, "before", "fully") for kind in ("dora", "embeddings", "prefix")),
+        *((kind, "after", "fully") for kind in ("modules_to_save", "tokens")),
+        ("lora", "after", "data"),
+    ],
+)
+def test_an_adapter_trains_saves_loads_and_merges(kind, when, split, tmp_path):
+    import peft
+
+    base, shard = zoo.build("llama"), SPLITS[split]
+    dense = train(adapted(copy.deepcopy(base), kind))
+    model = copy.deepcopy(base)
+    model = train(shard(adapted(model, kind)) if when == "before" else adapted(shard(model), kind))
+    on_one_rank(lambda: dense.save_pretrained(tmp_path / "dense"))
+    model.save_pretrained(tmp_path / "ours")
+    assert_same_files(tmp_path / "ours", tmp_path / "dense")
+
+    again = peft.PeftModel.from_pretrained(shard(base), tmp_path / "ours")
+    assert_same_logits(again, dense)
+    for each in (model, dense):
+        each.load_adapter(tmp_path / "dense", "second")
+        each.set_adapter("second")
+    assert_same_logits(model, dense)
+    if kind not in ("prompt", "prefix"):
+        merged, expected = model.merge_and_unload(), dense.merge_and_unload()
+        assert_same_logits(merged, expected)
+        assert merged.config.tie_word_embeddings == expected.config.tie_word_embeddings
+        assert split == "data" or zoo.share_of(merged) < 0.65
+
+
+@pytest.mark.parametrize(
+    ("kind", "split"),
+    [
+        ("dora", "plan"),
+        ("embeddings", "plan"),
+        ("modules_to_save", "plan"),
+        ("modules_to_save", "fully"),
+    ],
+)
+def test_the_adapters_of_transformers_itself(kind, split, tmp_path):
+    base, shard = zoo.build("llama", tie_word_embeddings=False), SPLITS[split]
+    dense, model = copy.deepcopy(base), shard(copy.deepcopy(base))
+    for each, name in ((dense, "dense"), (model, "ours")):
+        torch.manual_seed(5)
+        each.add_adapter(config_of(kind))
+        train(each).save_pretrained(tmp_path / name)
+    assert_same_files(tmp_path / "ours", tmp_path / "dense")
+    again = shard(copy.deepcopy(base))
+    for each in (again, base):
+        each.load_adapter(str(tmp_path / "ours"))
+    assert_same_logits(again, base)
+    assert sharded_names(again) == sharded_names(model)
