@@ -50,7 +50,7 @@ def test_torchrun_with_one_card_for_two_ranks_warns(tmp_path):
     done = run([*torchrun, JOB, tmp_path], {"PRETEND_CARDS": "a"})
     assert sorted(map(json.loads, done.stdout.splitlines())) == places("torchrun")
     assert done.stderr.count("gloo on card a") == 4
-    assert done.stderr.count("TransportWarning: cuda tensors will travel through the host") == 2
+    assert done.stderr.count("TransportWarning: cuda tensors will travel through the host") == 4
 
 
 def test_open_mpi_or_where_it_is_not_installed_its_variables(tmp_path):

@@ -112,7 +112,7 @@ class Board:
         self._store.set(f"rank/{self._rank}", json.dumps(self._status))
         if not self._is_listed:
             self._is_listed = True
-            self._store.append("ranks", f"{self._rank} ")
+            self._store.append("ranks", f"{self._rank} ")  # type: ignore[attr-defined]
 
     def _read(self, key: str) -> str | None:
         if self._asking.is_alive():
