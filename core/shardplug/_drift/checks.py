@@ -9,6 +9,7 @@ A *root* is a module that was given to `shard_module`.
 | | In an op's first uses, and then ever more rarely |
 | A plain gradient that enters sharded work | The first in each backward pass |
 | New plain parameters | At the next call of their root, or the next backward pass |
+| Plain indices on an accelerator | All of them, by a digest that goes with the next check |
 """
 
 import atexit
@@ -29,7 +30,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardplug import _torch
+from shardplug import _streams, _torch
 from shardplug._collectives.group import Group
 from shardplug._drift import fingerprint, parameters, report
 from shardplug._drift.fingerprint import checksum
@@ -50,6 +51,7 @@ _LAST_OPS = 3
 _IDLE_CALLS = 16  # between searches for new parameters, while nothing suggests that there are any
 # On an accelerator, the host reads a check's result only after this many later ones were sent.
 _UNREAD = 2
+_UNREAD_BEHIND_BACKWARD = 8  # more, as the device may be a whole pass away from those of clipping
 
 
 @dataclass(eq=False)
@@ -106,6 +108,15 @@ class Watcher(NamedTuple):
         self.checks.note_use(self, [values[at] for at in self.places])
 
 
+class _Unread(NamedTuple):
+    """A check whose reports are on their way from an accelerator to the host."""
+
+    reports: Tensor
+    wait: Callable[[], None]
+    device: torch.device
+    roots: list[nn.Module]
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.calls: list[RootCall] = []
@@ -133,7 +144,10 @@ class SpotChecks:
         self.has_local_data = False
         """Whether the program has joined data that differs by rank, and so may seed by rank."""
         self._uses: dict[Any, list[int]] = {}  # for each op, its uses and the next to check
-        self._unread: deque[tuple[Tensor, Callable[[], None], list[nn.Module]]] = deque()
+        self._unread: deque[_Unread] = deque()
+        # How many checks of ops have followed a backward pass, or None once a root has returned.
+        self._behind_backward: int | None = None
+        self._digests: dict[torch.device, Tensor] = {}  # of the indices since the last check
         self._due = False  # whether the next op on plain data, and not on a parameter, is checked
         self.skip[0] = 0
         self._root_called = False  # whether one ran with gradients since the last backward pass
@@ -169,12 +183,20 @@ class SpotChecks:
         if operands:
             self.note_use(Watcher(self, op, device, list, ()), operands)
 
+    def note_indices(self, indices: Tensor) -> None:
+        """Have the next check on their device compare these plain integers exactly."""
+        if _streams.is_capturing(device := indices.device) or _torch.in_transform():
+            return
+        with _torch.without_modes():
+            if fingerprint.can_read(indices):
+                self._digests[device] = fingerprint.digest(indices, self._digests.get(device))
+
     def note_use(self, use: Watcher, arguments: Sequence[Any]) -> None:
         """Count a sharded op, and check it if that is due. `arguments` hold its plain operands."""
         if self.skip[0]:
             self.skip[0] -= 1
             return
-        if this_thread.running or _torch.backward_id() >= 0:
+        if this_thread.running or _torch.backward_id() >= 0 or _streams.is_capturing(use.device):
             return
         first = arguments[0]
         counts = self._uses.get(use.op) or self._uses.setdefault(use.op, [0, 1])
@@ -241,16 +263,23 @@ class SpotChecks:
 
     def stepping(self) -> None:
         """Count an optimizer step on the group's shards."""
-        self.read()
+        self.read_before_step()
         self._steps += 1
         self._due = True
 
+    def read_before_step(self) -> None:
+        """Read the checks of the passes that made the gradients, before any weight changes.
+
+        Later ones, as in clipping, stay unread. To wait for those would empty the device's queue.
+        """
+        self.read(leave=self._behind_backward or 0)
+
     def read(self, leave: int = 0) -> None:
         """Wait for the checks that an accelerator is making, except for the last few."""
-        while len(self._unread) > leave:
-            reports, wait, roots = self._unread.popleft()
-            wait()
-            self._judge(reports, roots)
+        while len(self._unread) > leave and not _streams.is_capturing(self._unread[0].device):
+            check = self._unread.popleft()
+            check.wait()
+            self._judge(check.reports, check.roots)
 
     def _check(
         self,
@@ -264,12 +293,15 @@ class SpotChecks:
         """Compare the tensors, and look for new parameters in `roots`. It is a collective."""
         if device.type == "meta" or _torch.in_transform() or self.group.health.broken:
             return
+        if _streams.is_capturing(device):
+            return
+        deferred = _streams.is_asynchronous(device)
         new = self._searching and any(vars(root)[KNOWN].new_ones(root) for root in roots)
         seed = torch.initial_seed() if drew else None
         with _torch.without_modes():
             tensors = list(filter(fingerprint.can_read, tensors))[: report.MOST_TENSORS]
             brief = stage, self._steps, _plugins(), seed
-            if not _is_asynchronous(device) and self._checksums.agree(brief, tensors, sure=not new):
+            if not deferred and self._checksums.agree(brief, tensors, sure=not new):
                 return
             facts = report.Facts(
                 stage,
@@ -281,21 +313,28 @@ class SpotChecks:
                 seed,
                 new,
             )
-            copies = report.packed(facts, tensors, device).repeat(self.group.size)
+            digest = self._digests.pop(device, None)
+            copies = report.packed(facts, digest, tensors, device).repeat(self.group.size)
             self.group._share(reports := torch.empty_like(copies), copies)
             reports = reports.to("cpu", non_blocking=True)
-            if not _is_asynchronous(device):
+            if not deferred:
                 self._judge(reports, roots)
                 return
-            self._unread.append((reports, _queued(device), roots))
+            if stage == "op" and self._behind_backward is not None:
+                self._behind_backward += 1
+            else:
+                self._behind_backward = 0 if stage == "backward" else None
+            self._unread.append(_Unread(reports, _streams.queued(device), device, roots))
             _read_at_exit()
-            self.read(leave=_UNREAD)
+            self.read(leave=_UNREAD + min(self._behind_backward or 0, _UNREAD_BEHIND_BACKWARD))
 
     def _judge(self, reports: Tensor, roots: list[nn.Module]) -> None:
         try:
             has_new_parameters = report.judge(reports.numpy().tobytes(), self.group)
         except MismatchError as error:
             error.ranks = tuple(self.group.ranks)
+            self._unread.clear()  # or the same fault would be raised again
+            self._digests.clear()
             raise
         if has_new_parameters:
             known: dict[nn.Module, KnownParameters] = {root: vars(root)[KNOWN] for root in roots}
@@ -329,19 +368,10 @@ def read_all() -> None:
         checks.read()
 
 
-def _is_asynchronous(device: torch.device) -> bool:
-    return device.type != "cpu"
-
-
-def _queued(device: torch.device) -> Callable[[], None]:
-    """A function that waits for the work that an accelerator has been given so far."""
-    return torch.accelerator.current_stream(device).record_event().synchronize
-
-
 def _generators(device: torch.device) -> int:
     """A checksum of the states of the CPU's generator and the device's."""
     states = [torch.get_rng_state()]
-    if device.type not in ("cpu", "meta"):
+    if _streams.is_asynchronous(device):
         states.append(torch.get_device_module(device).get_rng_state(device))
     return zlib.crc32(" ".join(map(checksum, states)).encode())
 
@@ -361,7 +391,7 @@ def _listen_to_optimizers() -> None:
             if checks.group in groups:
                 checks.stepping()
             else:
-                checks.read()
+                checks.read_before_step()
 
     register_optimizer_step_pre_hook(before_step)
 

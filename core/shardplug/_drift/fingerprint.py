@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from shardplug import _torch
+from shardplug import _streams, _torch
 
 _STEP_BYTES = 2**24  # `string_at` copies what it reads, and cannot read 2 GB at once
 _PROJECTIONS = 8
+_ODD = 0x2545F4914F6CDD1D  # a product with it, which wraps around, spreads an integer's bits
 _SIDE = 1024  # the elements are weighted as a matrix with this many columns, and at most such rows
 LENGTH = 2 * _PROJECTIONS + 2
 """The projections of the finite values and of the others, the norm, and the tolerance."""
@@ -49,6 +50,14 @@ def checksum(x: Tensor) -> str:
     for at in range(0, size, _STEP_BYTES):
         crc = zlib.crc32(ctypes.string_at(x.data_ptr() + at, min(_STEP_BYTES, size - at)), crc)
     return f"{x.dtype} {list(x.shape)} with checksum {crc:08x}"
+
+
+def digest(x: Tensor, before: Tensor | None) -> Tensor:
+    """An int64 hash of the integers in `x`, and of those `before` it, on their device."""
+    places = torch.arange(1, x.numel() + 1, device=x.device)
+    mixed = torch.add(x.flatten(), places, alpha=_ODD).mul_(_ODD)
+    total = (mixed >> 32).mul_(mixed).sum()
+    return total if before is None else total.add_(before, alpha=_ODD)
 
 
 def fingerprint(x: Tensor) -> Tensor:
@@ -102,4 +111,4 @@ def _weights(device: torch.device) -> tuple[Tensor, ...]:
     """The weights of columns and of rows, with a variance of 1. The global generator is spared."""
     weights = torch.empty(2, _SIDE, _PROJECTIONS, dtype=torch.float64, device="cpu")
     weights.uniform_(-math.sqrt(3), math.sqrt(3), generator=torch.Generator().manual_seed(0))
-    return weights.to(device, non_blocking=True).unbind()
+    return _streams.upload(weights, device).unbind()

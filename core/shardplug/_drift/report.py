@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardplug import _streams
 from shardplug._collectives.group import Group
 from shardplug._drift import fingerprint
 from shardplug._drift.fingerprint import checksum
@@ -16,7 +17,8 @@ from shardplug.errors import MismatchError
 # Every report has one size, so that ranks which are in different checks can still exchange theirs.
 MOST_TENSORS = 3
 _TEXT_BYTES = 768
-BYTES = _TEXT_BYTES + MOST_TENSORS * fingerprint.LENGTH * 8
+_DIGEST = slice(_TEXT_BYTES, _TEXT_BYTES + 8)
+BYTES = _DIGEST.stop + MOST_TENSORS * fingerprint.LENGTH * 8
 
 _SAME_BATCH = (
     "A plain tensor must be the same on every rank. Give all ranks the same batch, with no "
@@ -74,13 +76,19 @@ class Checksums:
         return mine != self._UNSURE and self._all == self._mine
 
 
-def packed(facts: Facts, tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """A report, as `BYTES` bytes on `device`."""
-    text = bytearray(json.dumps(facts).encode().ljust(_TEXT_BYTES))
-    parts = [torch.frombuffer(text, dtype=torch.uint8)]
-    parts += [fingerprint.fingerprint(x).view(torch.uint8) for x in tensors]
-    parts.append(torch.zeros(BYTES - sum(map(len, parts)), dtype=torch.uint8, device=device))
-    return torch.cat([part.to(device, non_blocking=True) for part in parts])
+def packed(
+    facts: Facts, digest: Tensor | None, tensors: Sequence[Tensor], device: torch.device
+) -> Tensor:
+    """A report, as `BYTES` bytes on `device`. `digest` is that of the indices since the last."""
+    text = json.dumps(facts).encode().ljust(_TEXT_BYTES).ljust(BYTES, b"\0")
+    report = _streams.upload(torch.frombuffer(bytearray(text), dtype=torch.uint8), device)
+    if digest is not None:
+        report[_DIGEST].view(torch.int64).copy_(digest)
+    prints = report[_DIGEST.stop :].view(torch.float64).view(MOST_TENSORS, -1)
+    for row, x in zip(prints, tensors, strict=False):
+        found = fingerprint.fingerprint(x)
+        row.copy_(_streams.upload(found, device) if found.is_cpu else found)
+    return report
 
 
 def judge(reports: bytes, group: Group) -> bool:
@@ -93,12 +101,17 @@ def judge(reports: bytes, group: Group) -> bool:
             other_facts, other_prints = _unpacked(report)
             _compare_progress(facts, other_facts, rank, group)
             _compare_tensors(facts, other_facts, rank, prints, other_prints)
+            if report[_DIGEST] != first[_DIGEST]:
+                raise MismatchError(
+                    f"the ranks have drifted apart: before {facts.place}, a sharded op got plain "
+                    f"indices or ids that differ between ranks 0 and {rank}. {_SAME_BATCH}"
+                )
             new_parameters |= other_facts.new_parameters
     return new_parameters
 
 
 def _unpacked(report: bytes) -> tuple[Facts, Sequence[Any]]:
-    return Facts(*json.loads(report[:_TEXT_BYTES])), memoryview(report[_TEXT_BYTES:]).cast("d")
+    return Facts(*json.loads(report[:_TEXT_BYTES])), memoryview(report[_DIGEST.stop :]).cast("d")
 
 
 def _compare_progress(ours: Facts, theirs: Facts, rank: int, group: Group) -> None:

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from shardplug import _streams
 from shardplug._layout import caches
 from shardplug._layout.ranks import Ranks
 
@@ -118,7 +119,7 @@ class Split(Interned):
             start, stop = self.spans[0] if self.spans else (0, 0)
             held = (index >= start) & (index < stop)
             return held, (index - start) * held
-        starts, stops = index.new_tensor(self.spans).t().contiguous()
+        starts, stops = (_streams.integers(ends, index) for ends in zip(*self.spans, strict=True))
         run = (torch.bucketize(index.contiguous(), starts, right=True) - 1).clamp_(min=0)
         held = (index >= starts[run]) & (index < stops[run])
         shift = (stops - starts).cumsum(0, dtype=index.dtype) - stops

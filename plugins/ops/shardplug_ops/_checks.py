@@ -1,6 +1,8 @@
-"""Errors that depend on a tensor's values, raised on every rank alike.
+"""Errors that depend on a tensor's values.
 
-A kernel raises only on the rank that holds the bad value, and that would break the group.
+A kernel raises only on the rank that holds the bad value, and that would break the group. So on the
+CPU the ranks check together, and all raise. On an accelerator that would make the host wait, so a
+bad value fails an assertion on the device, as it does in dense torch.
 """
 
 from collections.abc import Sequence
@@ -27,12 +29,33 @@ def check_range(
     local = x.local_tensor() if isinstance(x, ShardedTensor) else x
     if local.is_meta:
         return
+    are_indices = local is x and not x.is_floating_point()
+    if not local.is_cpu:
+        problem = f"{what}: a value is out of range. All must be from {low} to {high}"
+        if not x.is_floating_point():  # or torch would wrap the bounds around
+            low, high = max(low, torch.iinfo(x.dtype).min), min(high, torch.iinfo(x.dtype).max)
+        assert_on_device((local >= low) & (local <= high), problem)
+        if are_indices:
+            compare_later(x, axes)
+        return
     with collectives.agreeing(axes, what) as facts:
         for extreme in local.detach().aminmax() if local.numel() else ():
             if not low <= (value := extreme.item()) <= high:
                 raise error(message.format(value))
-        if local is x and not x.is_floating_point():
+        if are_indices:
             facts[_INDICES] = checksum(x)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Have an accelerator fail unless all of `condition` is true. The host does not wait."""
+    torch._assert_async(condition.all(), message)
+
+
+def compare_later(indices: Tensor, axes: Axes) -> None:
+    """Have the spot checks make sure that plain integers are the same on every rank."""
+    for axis in axes:
+        if axis.spot_checks:
+            axis.spot_checks.note_indices(indices)
 
 
 def check_index(

@@ -1,6 +1,7 @@
 """Work on local tensors and their results, for ops that are written by hand."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -29,6 +30,48 @@ def from_owners(
         return from_owners(values.to(torch.uint8), held, owners, layout).bool()
     # Adding -0.0 changes nothing, not even the sign of a zero.
     return PartialTensor.from_local(values.masked_fill(~held, -0.0), tuple(owners), layout)
+
+
+def write_held(
+    write: Callable[[Tensor, list[Tensor], Callable[[Tensor], Tensor]], object],
+    local: Tensor,
+    positions: dict[int, Tensor],
+    held: Tensor,
+    front: int,
+) -> None:
+    """Write to `local` in place at the `positions` of some dims, but only where `held` is true.
+
+    `write(target, positions, chosen)` does the writing. It must pass its values through `chosen`.
+    They have the dims of `held` from dim `front` on.
+    """
+    ndim, held = held.ndim, held.flatten()
+    positions = {dim: index.flatten() for dim, index in positions.items()}
+
+    def flat(values: Tensor) -> Tensor:
+        return values.reshape(*values.shape[:front], len(held), *values.shape[front + ndim :])
+
+    if local.is_cpu or not all(local.shape[dim] for dim in positions):
+        kept = held.nonzero().flatten() if local.is_cpu else held[:0].long()
+        moved = [index[kept] for index in positions.values()]
+        write(local, moved, lambda values: flat(values).index_select(front, kept))
+        return
+
+    # To drop the other ranks' entries, the host would have to wait for their number. Instead they
+    # all go to the first place, whose right value is found in a small tensor and then put back.
+    def only(live: Tensor, values: Tensor) -> Tensor:
+        # The rest must be finite, or their zero gradients could turn into NaN.
+        values = flat(values)
+        return values.masked_fill(~live.view(len(live), *[1] * (values.ndim - front - 1)), 1)
+
+    moved = [index % local.shape[dim] * held for dim, index in positions.items()]
+    elsewhere = torch.stack(moved).any(0)
+    first, corner, dim = held & ~elsewhere, local, next(iter(positions))
+    for each in positions:
+        corner = corner.narrow(each, 0, 1)
+    small = with_extra_slice(corner, dim)
+    write(small, [(~first).long(), *map(torch.zeros_like, moved[1:])], partial(only, first))
+    write(local, moved, partial(only, elsewhere))
+    corner.copy_(small.narrow(dim, 0, 1))
 
 
 def cat_local(parts: Sequence[Tensor], dim: int) -> Tensor:

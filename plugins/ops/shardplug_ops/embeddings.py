@@ -23,9 +23,9 @@ from shardplug import (
     rules,
     to_local,
 )
-from shardplug_ops._checks import check_range
+from shardplug_ops._checks import assert_on_device, check_range, compare_later
 from shardplug_ops._family import Family, Op
-from shardplug_ops._local import never_empty, trimmed
+from shardplug_ops._local import never_empty, trimmed, with_extra_slice
 from shardplug_ops._reducing import cast
 from shardplug_ops._shapes import (
     Cut,
@@ -64,7 +64,8 @@ def _renorm(weight: Tensor, ids: Tensor, max_norm: float | None, norm_type: floa
     if max_norm is None:
         return
     with torch.no_grad():
-        used = full_tensor(ids).unique()
+        used = full_tensor(ids).flatten()
+        used = used.unique() if used.is_cpu else used  # repeated rows get the same values
         rows = weight[used]
         norms = torch.linalg.vector_norm(rows, norm_type, 1, keepdim=True)
         weight.detach()[used] = rows * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1)
@@ -144,18 +145,20 @@ def _embedding(
     meeting = _Meeting(input, weight, input.ndim, not scale_grad_by_freq)
     ids, table = meeting.ids, meeting.table
 
-    def look_up(rows: Tensor) -> Tensor:
+    def look_up(rows: Tensor, table: Tensor) -> Tensor:
         # With no ids, the kernel has no second gradient.
         return op(rows, table, **options) if rows.numel() else table[rows]
 
     if meeting.rows is None:
-        return meeting.result(look_up(ids))
-    held, rows = meeting.rows.locate(ids.flatten())
+        return meeting.result(look_up(ids, table))
+    # Other ranks' ids read a row too, so that no shape depends on the ids.
+    held, rows = meeting.rows.locate(ids)
     options["padding_idx"] = _own_row(meeting.rows, padding_idx)
-    found = look_up(rows[held])
+    if scale_grad_by_freq:  # they must not count as uses of that row
+        rows, table = rows.masked_fill(~held, len(table)), with_extra_slice(table, 0)
+    found = look_up(rows, never_empty(table, 0))
     # Adding -0.0 changes nothing, not even the sign of a zero.
-    term = found.new_full((ids.numel(), table.shape[1]), -0.0).index_put((held,), found)
-    return meeting.result(term.view(*ids.shape, table.shape[1]))
+    return meeting.result(torch.where(held.unsqueeze(-1), found, -0.0))
 
 
 def _own_row(split: Split, row: int | None) -> int | None:
@@ -227,13 +230,18 @@ def _embedding_bag(
 def _check_bags(
     ids: Tensor, weight: Tensor, offsets: Any, scales: Any, options: dict[str, Any]
 ) -> None:
-    with collectives.agreeing(groups_of(ids, weight, scales), "embedding_bag") as facts:
+    axes, on_host = groups_of(ids, weight, scales), weight.device.type == "cpu"
+    with collectives.agreeing(axes if on_host else (), "embedding_bag") as facts:
         if offsets is not None and offsets.ndim == 1 and len(offsets):
-            facts["the offsets"] = checksum(offsets)
-            if offsets[0] != 0 or offsets[-1] > ids.numel() or (offsets.diff() < 0).any():
-                raise RuntimeError(
-                    f"offsets must start at 0, never fall, and not pass the {ids.numel()} ids"
-                )
+            fits = (F.pad(offsets, (0, 1), value=ids.numel()).diff() >= 0) & (offsets[0] == 0)
+            problem = f"offsets must start at 0, never fall, and not pass the {ids.numel()} ids"
+            if not offsets.is_cpu:
+                assert_on_device(fits, problem)
+                compare_later(offsets, axes)
+            elif fits.all():
+                facts["the offsets"] = checksum(offsets)
+            else:
+                raise RuntimeError(problem)
         # The dense op, on a table of one element, judges the other arguments.
         table = torch.zeros(1, 1, dtype=weight.dtype, device=weight.device)
         options = {**options, "padding_idx": None}
@@ -254,27 +262,18 @@ def _pool_rows(
         counted &= ids != padding_idx
     held, rows = meeting.rows.locate(ids.long())
     held &= counted
-
-    def before_each_edge(mask: Tensor) -> Tensor:
-        return F.pad(mask.cumsum(0), (1, 0))[edges]
-
+    # The ids that this rank holds. On an accelerator, the host would have to wait to learn their
+    # number, so all the others follow them, outside any bag.
+    order = held.nonzero().flatten() if held.is_cpu else (~held).byte().argsort(stable=True)
+    rows = rows[order]
+    own_edges, counted_edges = (F.pad(mask.cumsum(0), (1, 0))[edges] for mask in (held, counted))
     if mode == "max":
-        term = _largest(table, rows, held, counted.cumsum(0), before_each_edge, meeting.owners)
+        places = counted.cumsum(0)[order]
+        term = _largest(table, rows, own_edges, places, counted_edges, meeting.owners)
     else:
-        rows, scales = rows[held], None if scales is None else scales.flatten()[held]
-        if table.dtype is torch.float16:  # a rank's part of a bag may overflow where all of it fits
-            used, rows = rows.unique(return_inverse=True)
-            table = never_empty(table[used].float(), 0)
-            scales = None if scales is None else scales.float()
-        term = F.embedding_bag(
-            rows,
-            table,
-            before_each_edge(held),
-            mode="sum",
-            per_sample_weights=scales,
-            include_last_offset=True,
-        )
-    counts = before_each_edge(counted).diff().clamp(min=1).unsqueeze(1) if mode == "mean" else None
+        scales = None if scales is None else scales.flatten().masked_fill(~held, 0)[order]
+        term = _summed(table, rows, own_edges, scales)
+    counts = counted_edges.diff().clamp(min=1).unsqueeze(1) if mode == "mean" else None
     if dtype.itemsize >= 4:
         return meeting.result(term if counts is None else term / counts)
     # In half precision, the sum is rounded and then divided, as in the dense kernel.
@@ -284,30 +283,53 @@ def _pool_rows(
     return total if counts is None else total / counts
 
 
+def _summed(table: Tensor, rows: Tensor, edges: Tensor, scales: Tensor | None) -> Tensor:
+    """This rank's term of `sum` pooling. Rows after the last edge are in no bag."""
+    bags, device = len(edges) - 1, rows.device
+    if table.dtype is torch.float16:  # a rank's part of a bag may overflow where all of it fits
+        if rows.is_cpu:
+            used, rows = rows.unique(return_inverse=True)
+        else:
+            used, rows = rows, torch.arange(len(rows), device=device)
+        table = never_empty(table[used].float(), 0)
+        scales = None if scales is None else scales.float()
+    if not rows.is_cpu:
+        # The kernel must put every row in a bag, and sums a bag in one thread. So the rest are
+        # dealt out to many spare bags.
+        spare = max(bags, 1)
+        ends = torch.arange(1, spare + 1, device=device) * -(-len(rows) // spare) + edges[-1]
+        edges = torch.cat([edges, ends.clamp(max=len(rows))])
+    sums = F.embedding_bag(
+        rows, table, edges, mode="sum", per_sample_weights=scales, include_last_offset=True
+    )
+    return sums[:bags]
+
+
 def _largest(
-    table: Tensor, rows: Tensor, held: Tensor, places: Tensor, before_each_edge: Any, owners: Any
+    table: Tensor, rows: Tensor, edges: Tensor, places: Tensor, before: Tensor, owners: Any
 ) -> Tensor:
     """This rank's term of `max` pooling: the elements that it wins.
 
     As in the dense kernel, the first of equal values wins, and so gets the gradient. `places`
-    numbers the ids from 1, leaving out padding.
+    numbers the rows from 1 among all ranks' ids but padding. `before` counts those at each edge.
     """
-    sizes = before_each_edge(held).diff()
-    shape, last = (len(sizes), table.shape[1]), len(places) + 1
-    bag = torch.repeat_interleave(sizes).unsqueeze(1).expand(-1, shape[1])
-    place, values = places[held].unsqueeze(1), table.detach()[rows[held]]
+    # The rows after the last edge go to one more bag, which is dropped.
+    shape, none = (len(edges), table.shape[1]), torch.iinfo(torch.int64).max
+    numbers = torch.arange(len(rows), device=rows.device)
+    bag = (torch.searchsorted(edges, numbers, right=True) - 1).unsqueeze(1)
+    place, values = places.unsqueeze(1), table.detach()[rows]
     # That kernel keeps a NaN that comes first in its bag, and skips any other.
-    opens = place == before_each_edge(places.diff(prepend=places.new_zeros(1)))[bag] + 1
+    opens, bag = place == before[bag] + 1, bag.expand(-1, shape[1])
     values = torch.where(values.isnan(), torch.where(opens, math.inf, -math.inf), values)
 
     best = values.new_full(shape, -math.inf).scatter_reduce_(0, bag, values, "amax")
     for group in owners:
         best = group.all_gather(best).view(group.size, *shape).amax(0)
-    tied = torch.where(values == best.gather(0, bag), place, last)
-    first = mine = bag.new_full(shape, last).scatter_reduce_(0, bag, tied, "amin")
+    loses = values != best.gather(0, bag)
+    tied = numbers.unsqueeze(1).masked_fill(loses, len(rows))
+    winner = bag.new_full(shape, len(rows)).scatter_reduce_(0, bag, tied, "amin")[:-1]
+    first = mine = with_extra_slice(places, 0, none)[winner]
     for group in owners:
-        first = group.all_gather(first).view(group.size, *shape).amin(0)
-    wins = (mine == first) & (mine < last)
-
-    row_at = rows.new_zeros(last + 1).index_put_((places[held],), rows[held])
-    return table.gather(0, row_at[mine]).masked_fill(~wins, 0)
+        first = group.all_gather(first).view(group.size, *first.shape).amin(0)
+    wins = (mine == first) & (mine < none)
+    return table.gather(0, with_extra_slice(rows, 0)[winner]).masked_fill(~wins, 0)

@@ -23,7 +23,7 @@ from shardplug import (
 )
 from shardplug_ops._checks import check_index
 from shardplug_ops._family import Family, Op
-from shardplug_ops._local import from_owners, never_empty
+from shardplug_ops._local import from_owners, never_empty, write_held
 from shardplug_ops._shapes import (
     Cut,
     axes_on,
@@ -82,7 +82,9 @@ def _setitem(op: Op, input: Tensor, index: Any, value: Any) -> Any:
         return NotImplemented
     view, indices = parts
     if not isinstance(value, Tensor):
-        value = torch.full((), value, dtype=input.dtype, device=input.device)
+        # `masked_fill_` reads its value on the host, and would wait for one that is on a device.
+        fills = [mask.dtype for mask in indices.values()] == [torch.bool]
+        value = torch.full((), value, dtype=input.dtype, device="cpu" if fills else input.device)
     if indices:
         # By dispatch, so that a view which is a guarded copy passes the write on.
         listed: list[Tensor | None] = []
@@ -90,7 +92,7 @@ def _setitem(op: Op, input: Tensor, index: Any, value: Any) -> Any:
             listed += [None] * (dim - sum(map(_width, listed))) + [tensor]
         torch.ops.aten.index_put_(view, listed, value)
     else:
-        view.copy_(_without_leading_ones(value, view.ndim))
+        view.copy_(_without_leading_ones(_on_device(value, view.device), view.ndim))
     return None
 
 
@@ -296,9 +298,13 @@ def _write(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> None
     if not others and index.dtype is torch.bool and value.numel() == 1 and not accumulate:
         _check_mask(x, first, index)
         mask = index.reshape(index.shape + (1,) * (x.ndim - first - index.ndim))
-        x.masked_fill_(mask, full_tensor(value).reshape(()))
+        mask, value = mask.to(x.device), full_tensor(value).reshape(())
+        if value.is_cpu:
+            x.masked_fill_(mask, value)
+        else:
+            x.copy_(torch.where(mask, value, x))
         return
-    indices = _unmasked(x, indices)
+    indices, value = _unmasked(x, indices), _on_device(value, x.device)
     dims, layout = tuple(indices), layout_of(x)
     if layout is None:
         tensors = [full_tensor(index) for index in indices.values()]
@@ -319,14 +325,28 @@ def _write(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> None
         mine = to_local(expanded, target, sum_gradient_over=owners)
     else:
         mine = replicated(value, tuple(owners)).expand(shape)
-    if owners:
-        held, tensors = _located(layout, dims, tensors)
-        tensors, mine = [index[held] for index in tensors], mine[_key((_front(dims),), [held])]
-    _put(to_local(x, layout), dims, tensors, mine, accumulate)
+    if not owners:
+        _put(to_local(x, layout), dims, tensors, mine, accumulate)
+        return
+    held, tensors = _located(layout, dims, tensors)
+
+    def write(target: Tensor, positions: list[Tensor], chosen: Op) -> None:
+        _put(target, dims, positions, chosen(mine), accumulate)
+
+    write_held(
+        write, to_local(x, layout), dict(zip(dims, tensors, strict=True)), held, _front(dims)
+    )
 
 
 def _put(x: Tensor, dims: tuple[int, ...], tensors: Any, value: Tensor, accumulate: bool) -> None:
     torch.ops.aten.index_put_(x, _key(dims, tensors, gap=None), value, accumulate)
+
+
+def _on_device(value: Tensor, device: torch.device) -> Tensor:
+    """A host's 0-dim tensor may be written to any device. To fill one there takes no copy."""
+    if value.ndim or not value.is_cpu or value.device == device:
+        return value
+    return torch.empty((), dtype=value.dtype, device=device).fill_(full_tensor(value))
 
 
 def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:

@@ -92,12 +92,13 @@ def _norms(op: Op, input: Any, ord: float = 2, dtype: Any = None) -> tuple[Tenso
     layouts = list(map(layout_of, input))
     wide = torch.promote_types(dtype or input[0].dtype, torch.float32)
     parts = [to_local(x, layout) for x, layout in zip(input, layouts, strict=True)]
-    norms = torch.stack(op([x if x.numel() else x.new_zeros(1) for x in parts], ord, dtype=wide))
+    norms = list(op([x if x.numel() else x.new_zeros(1) for x in parts], ord, dtype=wide))
     for group in groups_of(input):
         cut = [at for at, layout in enumerate(layouts) if layout and group in layout.groups]
-        by_rank = group.all_gather(norms[cut]).view(group.size, len(cut))
-        norms[cut] = torch.linalg.vector_norm(by_rank, ord, 0)
-    return tuple(norm.to(dtype or input[0].dtype, copy=True) for norm in norms.unbind())
+        by_rank = group.all_gather(torch.stack([norms[at] for at in cut])).view(group.size, -1)
+        for at, norm in zip(cut, torch.linalg.vector_norm(by_rank, ord, 0), strict=True):
+            norms[at] = norm
+    return tuple(torch.unbind_copy(torch.stack(norms).to(dtype or input[0].dtype)))
 
 
 def _are_simple(tensors: Any, dtype: Any) -> bool:

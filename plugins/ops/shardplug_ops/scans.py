@@ -60,7 +60,7 @@ def _scan(op: Op, input: Tensor, dim: int, **options: Any) -> Any:
     sizes = [size for start, stop in runs.spans(dim) for size in lengths[start:stop]]
     parts = to_local(x, layout).split(sizes or [0], dim)
     scanned = cat_local([_scanned(op, run, dim) for run in parts], dim)
-    counts = torch.tensor(sizes, dtype=torch.int64, device=x.device)
+    counts = torch.cat([torch.full((len(sizes[:1]),), n, device=x.device) for n in sizes or [0]])
 
     # Each run is then combined with the total of all runs before it.
     totals = from_layout(scanned.index_select(dim, counts.cumsum(0) - 1), runs)
@@ -68,7 +68,8 @@ def _scan(op: Op, input: Tensor, dim: int, **options: Any) -> Any:
     axes = axes_on(layout, [dim])
     through = _scanned(op, to_local(totals, runs.without(*axes), sum_gradient_over=axes), dim)
     before = torch.cat([torch.full_like(through.narrow(dim, 0, 1), neutral), through], dim)
-    carried = before.index_select(dim, runs.positions(dim, x.device).repeat_interleave(counts))
+    run_of = runs.positions(dim, x.device).repeat_interleave(counts, output_size=sum(sizes))
+    carried = before.index_select(dim, run_of)
     return from_layout(combine(scanned, carried).to(dtype), layout)
 
 

@@ -22,7 +22,7 @@ from shardplug.rules import Dims
 from shardplug_ops._checks import check_index, check_range
 from shardplug_ops._family import Family, Op, delivered, is_in_place
 from shardplug_ops._labels import apart_from, each_element
-from shardplug_ops._local import from_owners, never_empty, with_extra_slice
+from shardplug_ops._local import from_owners, never_empty, with_extra_slice, write_held
 from shardplug_ops._shapes import axes_on, local_and_layout, own_part, wrap_dim
 
 family = Family()
@@ -158,7 +158,6 @@ def _index_write(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **k
         return _locally(op)(input, dim, index, *args, **kwargs)
     local, layout = local_and_layout(input)
     held, position = own_part(layout, dim).locate(index.flatten() % max(size, 1))
-    (chosen,) = held.nonzero(as_tuple=True)
 
     def mine(source: Tensor) -> Tensor:
         if fills:
@@ -170,11 +169,18 @@ def _index_write(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **k
                 f"{op.__name__}(): there are {index.numel()} indices, so the source must have the "
                 f"shape {shape}, not {list(source.shape)}"
             )
-        source = to_local(source, _beside(layout, dim, source.shape), sum_gradient_over=owners)
-        return source.index_select(dim, chosen)
+        return to_local(source, _beside(layout, dim, source.shape), sum_gradient_over=owners)
 
-    args, kwargs = rules.map_tensors(mine, (args, kwargs))
-    local = op(local, dim, position[chosen], *args, **kwargs)
+    def write(target: Tensor, positions: list[Tensor], chosen: Op) -> None:
+        rest, named = sources if fills else rules.map_tensors(chosen, sources)
+        if "reduce" in op.__name__:  # it saves its operand and its result for backward
+            target.copy_(target.clone().index_reduce(dim, *positions, *rest, **named))
+        else:
+            getattr(target, f"{op.__name__.rstrip('_')}_")(dim, *positions, *rest, **named)
+
+    sources = rules.map_tensors(mine, (args, kwargs))
+    local = local if is_in_place(op) else local.clone()
+    write_held(write, local, {dim: position}, held, dim)
     return input if is_in_place(op) else from_layout(local, layout)
 
 

@@ -14,6 +14,7 @@ from shardplug_recsys._inputs import Feature, Table, read_bags, read_ids
 from shardplug_recsys._lookup import Request, look_up
 from shardplug_recsys._optimizer import FusedOptimizer
 from shardplug_recsys._planner import TablePlan
+from shardplug_recsys._reading import Reading, together
 from shardplug_recsys._router import Router
 
 #: What to ask the tables for, and how to make a feature's output from the answer.
@@ -96,12 +97,12 @@ class Collection(nn.Module):
     def _feature_list(self) -> list[Feature]:
         return [Feature(name, table, self[table]) for name, table in self._features.items()]
 
-    def _run(self, router: Router, prepare: Callable[[], list[_Job]]) -> list[Tensor]:
+    def _run(self, router: Router, prepare: Callable[[], Iterator[Reading[_Job]]]) -> list[Tensor]:
         """Each feature's output. If `prepare` refuses this rank's batch, all ranks raise."""
         tables = self._tables()
         try:
             router.check(tables)
-            requests, finishes = zip(*prepare(), strict=True)
+            requests, finishes = zip(*together(prepare()), strict=True)
         except Exception as error:
             router.refuse(error)
         answers = look_up(router, tables, requests, self.optimizer)
@@ -128,7 +129,7 @@ class EmbeddingBagCollection(Collection):
         if self._router is None:
             return torch.cat(list(map(_pool_unsharded, tables, read_bags(batch, features))), 1)
         outputs = self._run(
-            self._router, lambda: list(map(_pooling_job, tables, read_bags(batch, features)))
+            self._router, lambda: map(_pooling_job, tables, read_bags(batch, features))
         )
         return torch.cat(outputs, 1)
 
@@ -151,7 +152,7 @@ class EmbeddingCollection(Collection):
             ]
         else:
             rows = self._run(
-                self._router, lambda: list(map(_sequence_job, tables, read_ids(batch, features)))
+                self._router, lambda: map(_sequence_job, tables, read_ids(batch, features))
             )
         return dict(zip(self._features, rows, strict=True))
 
@@ -169,13 +170,13 @@ def _empty_bags(no_rows: Tensor, bags: Bags) -> Tensor:
     return zero.expand(bags.batch, no_rows.shape[1])
 
 
-def _pooling_job(table: nn.EmbeddingBag, bags: Bags) -> _Job:
+def _pooling_job(table: nn.EmbeddingBag, bags: Bags) -> Reading[_Job]:
     ids, offsets, weights = bags
     dtype = table.weight.dtype
     learns_weights = weights is not None and weights.requires_grad and torch.is_grad_enabled()
     if table.mode == "max" or learns_weights:
         # Their gradients depend on the rows themselves, so fetch those and pool them here.
-        request, places, padding = _distinct(ids, table.padding_idx)
+        request, places, padding = yield from _distinct(ids, table.padding_idx)
 
         def pool(rows: Tensor) -> Tensor:
             if not len(ids):
@@ -193,21 +194,24 @@ def _pooling_job(table: nn.EmbeddingBag, bags: Bags) -> _Job:
 
     bags = Bags(ids, offsets, None if weights is None else weights.detach())
     if table.padding_idx is not None:
-        bags = _kernels.select(bags, range(table.num_embeddings), skip=table.padding_idx)
+        bags = yield from _kernels.select(bags, range(table.num_embeddings), skip=table.padding_idx)
     if table.mode == "sum":
         return Request(bags), lambda sums: sums.to(dtype)
     lengths = bags.offsets.diff().clamp_(min=1)[:, None]
     return Request(bags), lambda sums: (sums / lengths).to(dtype)
 
 
-def _sequence_job(table: Table, ids: Tensor) -> _Job:
-    request, places, padding = _distinct(ids, table.padding_idx)
+def _sequence_job(table: Table, ids: Tensor) -> Reading[_Job]:
+    request, places, padding = yield from _distinct(ids, table.padding_idx)
     return request, lambda rows: F.embedding(places, rows, padding).to(table.weight.dtype)
 
 
-def _distinct(ids: Tensor, padding: int | None) -> tuple[Request, Tensor, int | None]:
+def _distinct(ids: Tensor, padding: int | None) -> Reading[tuple[Request, Tensor, int | None]]:
     """Request each row only once. Also say where each id and the padding are in the answer."""
     flat = ids.flatten() if padding is None else F.pad(ids.flatten(), (0, 1), value=padding)
-    rows, places = flat.unique(return_inverse=True)
-    padding = None if padding is None else int(places[-1])
+    rows, order, offsets = yield from _kernels.distinct(flat)
+    runs = torch.repeat_interleave(offsets.diff(), output_size=len(flat))
+    places = torch.empty_like(runs).scatter_(0, order, runs)
+    if padding is not None:
+        (padding,) = yield places[-1:]
     return Request(singles(rows), ascending=True), places[: ids.numel()].view(ids.shape), padding

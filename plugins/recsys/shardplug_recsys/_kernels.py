@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardplug import ShardedTensor
 from shardplug_recsys._bags import Bags
+from shardplug_recsys._reading import Reading
 
 try:
     from shardplug_recsys import _native
@@ -41,7 +42,7 @@ def prefer_huge_pages(table: Tensor) -> None:
         _native.prefer_huge_pages(table.detach().flatten().view(torch.uint8).numpy())
 
 
-def select(bags: Bags, rows: range, skip: int | None = None) -> Bags:
+def select(bags: Bags, rows: range, skip: int | None = None) -> Reading[Bags]:
     """The same bags with only the ids in `rows`, counted from its start, and without `skip`."""
     ids, offsets, weights = bags
     if COMPILED and ids.is_cpu and (weights is None or weights.dtype is torch.float32):
@@ -55,7 +56,22 @@ def select(bags: Bags, rows: range, skip: int | None = None) -> Bags:
     if skip is not None:
         keep &= ids != skip
     offsets = F.pad(keep.cumsum(0), (1, 0))[offsets]
-    return Bags(ids[keep] - rows.start, offsets, None if weights is None else weights[keep])
+    (count,) = yield offsets[-1:]
+    kept = _true_places(keep, count)
+    return Bags(ids[kept] - rows.start, offsets, None if weights is None else weights[kept])
+
+
+def distinct(ids: Tensor) -> Reading[tuple[Tensor, Tensor, Tensor]]:
+    """The distinct ids in rising order, the order that sorts `ids`, and the offsets of its runs."""
+    ids, order = ids.sort(stable=True)
+    opens = F.pad(ids, (1, 1), value=-1).diff() != 0
+    (count,) = yield opens.sum()[None]
+    offsets = _true_places(opens, count) if count else ids.new_zeros(1)
+    return ids[offsets[:-1]], order, offsets
+
+
+def _true_places(mask: Tensor, count: int) -> Tensor:
+    return mask.nonzero_static(size=count).flatten()
 
 
 def pool(table: Tensor, bags: Bags) -> Tensor:
@@ -73,12 +89,12 @@ def pool(table: Tensor, bags: Bags) -> Tensor:
     )
 
 
-def add(table: Tensor, bags: Bags, grads: Tensor, scale: float) -> None:
+def add(table: Tensor, bags: Bags, grads: Tensor, scale: float) -> Reading[None]:
     """Add `scale` times the gradient of `pool` to `table`."""
     if compiled_for(table):
         _native.add(table.numpy(), _arrays(bags), grads.float().numpy(), scale)
     else:
-        rows, grad = _summed_by_row(bags, grads)
+        rows, grad = yield from _summed_by_row(bags, grads)
         _add_rows(table, rows, grad, scale)
 
 
@@ -92,14 +108,14 @@ def adagrad(
     scale: float,
     lr: float,
     eps: float,
-) -> None:
+) -> Reading[None]:
     """One step, row-wise if `sums` is flat. `table` has the columns of `grads` from `first` on."""
     by_row = sums.ndim == 1
     if compiled_for(table) and compiled_for(sums):
         arrays = table.numpy(), _arrays(bags), grads.float().numpy(), sums.numpy()
         _native.adagrad(*arrays, by_row, first, scale, lr, eps)
         return
-    rows, grad = _summed_by_row(bags, grads)
+    rows, grad = yield from _summed_by_row(bags, grads)
     squares = grad.mul_(scale).square()
     totals = (squares.mean(1) if by_row else squares).add_(sums[rows])
     sums[rows] = totals.to(sums.dtype)
@@ -108,13 +124,12 @@ def adagrad(
     _add_rows(table, rows, step, -lr)
 
 
-def _summed_by_row(bags: Bags, grads: Tensor) -> tuple[Tensor, Tensor]:
+def _summed_by_row(bags: Bags, grads: Tensor) -> Reading[tuple[Tensor, Tensor]]:
     """The distinct ids and their gradients. Atomic adds would let replicas round differently."""
-    ids, order = bags.ids.sort(stable=True)
-    rows, uses = ids.unique_consecutive(return_counts=True)
-    bag_of = torch.repeat_interleave(bags.offsets.diff(), output_size=len(ids))
+    rows, order, offsets = yield from distinct(bags.ids)
+    bag_of = torch.repeat_interleave(bags.offsets.diff(), output_size=len(order))
     weights = None if bags.weights is None else bags.weights[order]
-    return rows, pool(grads, Bags(bag_of[order], F.pad(uses.cumsum(0), (1, 0)), weights))
+    return rows, pool(grads, Bags(bag_of[order], offsets, weights))
 
 
 def _add_rows(table: Tensor, rows: Tensor, change: Tensor, scale: float) -> None:

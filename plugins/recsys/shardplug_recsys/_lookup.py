@@ -15,7 +15,8 @@ from shardplug.errors import CollectiveError
 from shardplug_recsys import _kernels
 from shardplug_recsys._bags import Bags, singles
 from shardplug_recsys._inputs import Table
-from shardplug_recsys._optimizer import FusedOptimizer, SparseGradient
+from shardplug_recsys._optimizer import FusedOptimizer, SparseGradient, add_gradients
+from shardplug_recsys._reading import Reading, together
 from shardplug_recsys._router import Route, Router
 
 # Weights travel among the ids, as integers with the same bits.
@@ -98,11 +99,10 @@ class _Lookup:
         me, ranks = self.group.rank, range(self.group.size)
         self.batches = [request.bags.batch for request in requests]
         try:
-            self.sent = [
-                [_order(route, requests[route.feature]) for route in self._routes(me, holder)]
-                for holder in ranks
-            ]
-            runs = [self._pack(orders) for orders in self.sent]
+            routes = [self._routes(me, holder) for holder in ranks]
+            found = iter(together(_order(x, requests[x.feature]) for each in routes for x in each))
+            self.sent = [[next(found) for _ in each] for each in routes]
+            runs = self._pack(self.sent)
         except Exception as error:
             self.router.refuse(error)
         sizes = [sum(x.shape[0] for x in run) for run in runs]
@@ -111,10 +111,10 @@ class _Lookup:
             data = self.group.all_to_all(
                 torch.cat([x for run in runs for x in run]), sizes, incoming
             )
-            self.received = [
+            self.received = together(
                 self._unpack(run, self._routes(source, me))
                 for source, run in enumerate(data.split(incoming))
-            ]
+            )
 
     def answers(self) -> list[Tensor]:
         """Pool the rows that each rank asked for, and assemble the answers to this one."""
@@ -156,7 +156,7 @@ class _Lookup:
             )
             data, serial = self._empty(sum(sizes)), self.serial % 2**20
             for orders, run in zip(sent, data.split(sizes), strict=True):
-                run[0] = serial
+                run[0].fill_(serial)
                 for (route, bags, first), block in _blocks(run[1:], [orders], for_grads=True):
                     block.copy_(
                         _window(grads[route.feature], first, bags.batch, route.grad_columns)
@@ -176,7 +176,7 @@ class _Lookup:
         if self.optimizer is not None:
             self.optimizer._step_after_backward(self.parts, found)
             return [None]
-        return [_dense_gradient(self.parts[name], gradients) for name, gradients in found.items()]
+        return [*together(_dense_gradient(self.parts[name], each) for name, each in found.items())]
 
     def _routes(self, source: int, holder: int) -> list[Route]:
         """The routes on which the rank `source` sends ids to the rank `holder`."""
@@ -194,19 +194,24 @@ class _Lookup:
             for rank, orders in enumerate(by_rank)
         ]
 
-    def _pack(self, orders: list[_Order]) -> list[Tensor]:
-        """Encode orders as int64: three sizes for each, and then its ids, offsets and weights."""
-        arrays = []
-        for _, (ids, offsets, weights), _ in orders:
-            bits = ids[:0] if weights is None else weights.to(self.dtype).view(_BITS[self.dtype])
-            arrays += [ids, offsets, bits.long()]
-        sizes = [array.shape[0] for array in arrays]
-        return [torch.tensor(sizes, dtype=torch.int64, device=self.device), *arrays]
+    def _pack(self, by_rank: list[list[_Order]]) -> list[list[Tensor]]:
+        """Encode each rank's orders as int64: the sizes, then their ids, offsets and weights."""
+        runs: list[list[Tensor]] = [[] for _ in by_rank]
+        for run, orders in zip(runs, by_rank, strict=True):
+            for _, (ids, offsets, weights), _ in orders:
+                bits = (
+                    ids[:0] if weights is None else weights.to(self.dtype).view(_BITS[self.dtype])
+                )
+                run += [ids, offsets, bits.long()]
+        # All the sizes go to the device in one copy, as each copy makes the host wait.
+        sizes = [array.shape[0] for run in runs for array in run]
+        heads = torch.tensor(sizes, dtype=torch.int64, device=self.device).split([*map(len, runs)])
+        return [[head, *run] for head, run in zip(heads, runs, strict=True)]
 
-    def _unpack(self, run: Tensor, routes: list[Route]) -> list[_Order]:
+    def _unpack(self, run: Tensor, routes: list[Route]) -> Reading[list[_Order]]:
         """The reverse of `_pack`."""
         count = 3 * len(routes)
-        arrays = run[count:].split(run[:count].tolist()) if routes else ()
+        arrays = run[count:].split((yield run[:count])) if routes else ()
         orders = []
         for index, route in enumerate(routes):
             ids, offsets, bits = arrays[3 * index : 3 * index + 3]
@@ -228,15 +233,18 @@ class _Lookup:
             self.group.give_up(f"a look-up on rank {self.group.rank} ended in {error!r}")
 
 
-def _order(route: Route, request: Request) -> _Order:
+def _order(route: Route, request: Request) -> Reading[_Order]:
     """The ids of a request that are among a route's rows, counted from the first of those."""
     if route.has_all_rows:
         return _Order(route, request.bags)
     if not request.ascending:
-        return _Order(route, _kernels.select(request.bags, route.rows))
+        return _Order(route, (yield from _kernels.select(request.bags, route.rows)))
     ids = request.bags.ids
-    first, last = torch.searchsorted(ids, ids.new_tensor([route.rows.start, route.rows.stop]))
-    return _Order(route, singles(ids[first:last] - route.rows.start), int(first))
+    ends = route.rows.start, route.rows.stop
+    first, last = yield torch.stack(
+        [torch.searchsorted(ids, ids.new_full((), end)) for end in ends]
+    )
+    return _Order(route, singles(ids[first:last] - route.rows.start), first)
 
 
 def _blocks(
@@ -256,9 +264,8 @@ def _window(x: Tensor, first: int, count: int, columns: range) -> Tensor:
     return x[first : first + count, columns.start : columns.stop]
 
 
-def _dense_gradient(part: Tensor, gradients: list[SparseGradient]) -> Tensor:
+def _dense_gradient(part: Tensor, gradients: list[SparseGradient]) -> Reading[Tensor]:
     """The sum of the gradients, in the shape of `part`."""
     total = torch.zeros(part.shape, dtype=_kernels.wide(part.dtype), device=part.device)
-    for bags, grads, _, scale in gradients:
-        _kernels.add(total, bags, grads, scale)
+    yield from add_gradients(total, gradients, 1)
     return total.to(part.dtype)

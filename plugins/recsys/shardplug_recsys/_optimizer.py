@@ -11,6 +11,7 @@ from torch import Tensor
 from shardplug import Layout, from_layout, layout_of
 from shardplug_recsys import _kernels
 from shardplug_recsys._bags import Bags, joined
+from shardplug_recsys._reading import Reading, together
 from shardplug_recsys._router import Router
 
 RULES = ("sgd", "adagrad", "rowwise_adagrad")
@@ -29,6 +30,19 @@ class SparseGradient(NamedTuple):
     grads: Tensor
     first: int
     scale: float
+
+
+def add_gradients(table: Tensor, gradients: list[SparseGradient], factor: float) -> Reading[None]:
+    """Add `factor` times the sum of the gradients to `table`."""
+    if len(gradients) > 1 and not _kernels.compiled_for(table):
+        gradients = [_merged(gradients)]
+    for bags, grads, _, scale in gradients:
+        yield from _kernels.add(table, bags, grads, factor * scale)
+
+
+def _merged(gradients: list[SparseGradient]) -> SparseGradient:
+    bags, grads = joined([x.bags for x in gradients]), torch.cat([x.grads for x in gradients])
+    return gradients[0]._replace(bags=bags, grads=grads)
 
 
 class _Pending(dict[str, tuple[Tensor, list[SparseGradient]]]):
@@ -76,10 +90,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         ids = sum(len(x.bags.ids) for *_, gradients in jobs for x in gradients)
         if threads > 1 and ids >= _IDS_FOR_THREADS and _kernels.compiled_for(jobs[0][0]):
             with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(lambda job: self._update(*job), jobs))
+                list(pool.map(lambda job: together([self._update(*job)]), jobs))
         else:
-            for job in jobs:
-                self._update(*job)
+            together(self._update(*job) for job in jobs)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -128,23 +141,19 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _update(
         self, part: Tensor, state: dict[str, Tensor], gradients: list[SparseGradient]
-    ) -> None:
+    ) -> Reading[None]:
         """One step on this rank's part of a table. SGD is the rule that has no state."""
-        settings, (_, _, first, scale) = self.param_groups[0], gradients[0]
+        settings = self.param_groups[0]
         lr = float(settings["lr"])
         torch.autograd.graph.increment_version(part)  # the compiled kernels write unseen
-        if not state and _kernels.compiled_for(part):
-            for each in gradients:
-                _kernels.add(part, each.bags, each.grads, -lr * scale)
-            return
-        bags, grads = joined([x.bags for x in gradients]), torch.cat([x.grads for x in gradients])
         if not state:
-            _kernels.add(part, bags, grads, -lr * scale)
+            yield from add_gradients(part, gradients, -lr)
             return
+        bags, grads, first, scale = _merged(gradients)
         if state["sum"].device != part.device:  # the module was moved after it was sharded
             state["sum"] = state["sum"].to(part.device)
         sums = _kernels.local(state["sum"])
-        _kernels.adagrad(
+        yield from _kernels.adagrad(
             part, sums, bags, grads, first=first, scale=scale, lr=lr, eps=settings["eps"]
         )
 
