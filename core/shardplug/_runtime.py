@@ -16,7 +16,7 @@ from shardplug import _torch, settings
 from shardplug._collectives.axes import Axes
 from shardplug._collectives.cards import take_card
 from shardplug._collectives.group import Group
-from shardplug._collectives.rendezvous import meet
+from shardplug._collectives.rendezvous import confirm_joined, meet
 from shardplug._drift.checks import SpotChecks
 from shardplug._launchers import find_job
 from shardplug._layout import caches
@@ -52,6 +52,7 @@ def init() -> None:
         backend, timeout=timeout, store=store, rank=job.rank, world_size=job.size
     )
     atexit.register(_leave)
+    confirm_joined(job, store)
     if slow_because:
         warnings.warn(slow_because, TransportWarning, stacklevel=2)
 

@@ -25,8 +25,10 @@ def run_ranks(tmp_path, ranks):
         return list(pool.map(lambda env: run([sys.executable, JOB, tmp_path], env), ranks))
 
 
-def places(launcher, per_host=2):
-    return [[launcher, n, 2, str(n), "2", str(n % per_host), str(per_host)] for n in (0, 1)]
+def places(launcher, backend="gloo", per_host=2):
+    """What each rank prints."""
+    variables = [[str(n), "2", str(n % per_host), str(per_host)] for n in (0, 1)]
+    return [[launcher, backend, n, 2, *variables[n]] for n in (0, 1)]
 
 
 def test_srun_on_two_nodes_with_one_card_for_each_task(tmp_path):
@@ -37,20 +39,22 @@ def test_srun_on_two_nodes_with_one_card_for_each_task(tmp_path):
         "SLURM_STEP_TASKS_PER_NODE": "1(x2)",
         "SLURM_STEP_NODELIST": "127.0.0.[1-2]",
         "SLURM_LOCALID": "0",
+        "SLURM_GPUS_PER_TASK": "1",
+        "DEVICE": "sim",
     }
-    tasks = [{"SLURM_PROCID": n, "SLURM_NODEID": n, "PRETEND_CARDS": n} for n in "01"]
+    tasks = [{"SLURM_PROCID": n, "SLURM_NODEID": n} for n in "01"]
     done = run_ranks(tmp_path, [step | task for task in tasks])
-    assert [json.loads(each.stdout) for each in done] == places("srun", per_host=1)
-    assert [each.stderr for each in done] == [f"cpu:gloo,cuda:nccl on card {n}\n" * 2 for n in "01"]
+    expected = places("srun", "cpu:gloo,sim:simccl", per_host=1)
+    assert [json.loads(each.stdout) for each in done] == expected
+    assert not [each for each in done if "TransportWarning" in each.stderr]
 
 
 def test_torchrun_with_one_card_for_two_ranks_warns(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
     torchrun += [f"--master-port={free_port()}", "--nproc-per-node=2"]
-    done = run([*torchrun, JOB, tmp_path], {"PRETEND_CARDS": "a"})
+    done = run([*torchrun, JOB, tmp_path], {"DEVICE": "sim"})
     assert sorted(map(json.loads, done.stdout.splitlines())) == places("torchrun")
-    assert done.stderr.count("gloo on card a") == 4
-    assert done.stderr.count("TransportWarning: cuda tensors will travel through the host") == 4
+    assert "TransportWarning: sim tensors will travel through the host" in done.stderr
 
 
 def test_open_mpi_or_where_it_is_not_installed_its_variables(tmp_path):
@@ -60,8 +64,10 @@ def test_open_mpi_or_where_it_is_not_installed_its_variables(tmp_path):
         return named | {"PMIX_NAMESPACE": f"prterun-localhost-{os.getpid()}@1"}
 
     if shutil.which("ompi_info"):
-        options = ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
-        done = [run(["mpirun", *options, "-n", "2", sys.executable, JOB, tmp_path], {})]
+        mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
+        done = [
+            run([*mpirun, sys.executable, JOB, tmp_path], {"OMPI_MCA_oob_tcp_if_include": "lo"})
+        ]
     else:
         done = run_ranks(tmp_path, [variables(rank) for rank in "01"])
     lines = [line for each in done for line in each.stdout.splitlines()]

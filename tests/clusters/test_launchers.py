@@ -200,3 +200,11 @@ def test_windows_is_refused_in_a_group_of_the_scripts_own():
     own = dist.new_group()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(NotImplementedError, match="Windows"):
         patch.setattr(sys, "platform", "win32") or shardplug.group_of(own)
+
+
+def test_doctor_shows_the_job_without_joining_it(monkeypatch, capsys):
+    for name, value in SRUN.items():
+        monkeypatch.setenv(name, value)
+    assert main(["doctor"]) == 0
+    line = f"launcher    srun: rank 9 of 11, meeting at gpu02:{find_job().port}"
+    assert line in capsys.readouterr().out.splitlines()

@@ -51,7 +51,9 @@ def requests_by_event(ranks, store):
     count("a later poll", ranks[0].poll, 0.2)
     with pytest.warns(WaitWarning, match=f"waiting for rank {last} to join"):
         count("a long wait", ranks[0].poll, 5)
-    assert count("a search for the dead", ranks[0].silent_peers) == [last]
+    assert ranks[0].silent_peers() == [last]
+    ranks[-1].poll(0.1)
+    assert count("a search for the dead", ranks[0].silent_peers) == []
     for rank in ranks[1:]:
         rank.record(KeyError())
     count("an error", ranks[0].record, KeyError())

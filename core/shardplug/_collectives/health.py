@@ -92,12 +92,10 @@ class Health:
 
     def silent_peers(self) -> list[int]:
         """After the process group has failed, list the peers that stay silent for a second."""
-        silent = set(range(self._size))
-        for pause in (0, 0.05, 0.05, 0.1, 0.1, 0.2, 0.2, 0.3):  # the store may go meanwhile
-            time.sleep(pause)
-            silent.intersection_update(self._roll_call(listen=True))
-            if not silent:
-                break
+        silent, start = set(self._roll_call(listen=True)), time.monotonic()
+        while silent and (waited := time.monotonic() - start) < 1:
+            time.sleep(0.05 + waited / 4)
+            silent.intersection_update(self._roll_call(listen=True))  # the store may go meanwhile
         return sorted(silent)
 
     def give_up(self, reason: str) -> NoReturn:

@@ -58,6 +58,14 @@ def meet(job: Job, timeout: timedelta) -> dist.Store:
     return fresh
 
 
+def confirm_joined(job: Job, store: dist.Store) -> None:
+    """Keep rank 0 until all ranks have their group, since the store may end with its process."""
+    if store.add("joining", 1) == job.size:
+        store.set("joined", "")
+    if job.rank == 0:
+        store.wait(["joined"])
+
+
 def _serve(address: str, port: int) -> dist.Store:
     """Start the store's server. At a loopback address, no other host can reach it."""
     listener = None
