@@ -1,6 +1,8 @@
 """`scaled_dot_product_attention`, split by batch, by heads and by queries, on any axes."""
 
+import hashlib
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,6 +53,59 @@ def _describe(
 _attend = rules.lift(F.scaled_dot_product_attention, _describe, mesh=True)
 
 
+def _kernel_drops(query: Tensor) -> bool:
+    """Whether to leave dropout to a fused kernel, whose masks will depend on the layout."""
+    if query.is_cpu or query.is_meta or query.ndim < 2:
+        return False
+    # These flags serve every accelerator. `sdpa_kernel(SDPBackend.MATH)` turns them all off.
+    flags = torch.backends.cuda
+    fused = flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled()
+    # A generator cannot be seeded anew while a graph is captured.
+    module = torch.get_device_module(query.device)
+    captured = (
+        hasattr(module, "is_current_stream_capturing") and module.is_current_stream_capturing()
+    )
+    return (fused or flags.cudnn_sdp_enabled()) and not captured
+
+
+def _positions(query: Tensor, *others: Tensor | None) -> list[Tensor]:
+    """The numbers of the positions along each of the result's dims but the last, on the host."""
+    shapes = [x.shape[:-2] for x in (query, *others) if x is not None]
+    dims = range(-max(map(len, shapes)), 0)
+    along = ([shape[dim] for shape in shapes if len(shape) >= -dim] for dim in dims)
+    sizes = [max(each) if all(each) else 0 for each in along]
+    return [torch.arange(size, device="cpu") for size in (*sizes, query.shape[_TOKENS])]
+
+
+def _with_own_seed(positions: list[Tensor], query: Tensor, *args: Any, **options: Any) -> Tensor:
+    """Run the kernel on one part of the work, with a seed that belongs to that part.
+
+    A kernel numbers heads and samples from 0, so from one seed all parts would get the same mask.
+    Ranks that have the same part do get the same mask, which keeps their results equal.
+    """
+    device, module = query.device, torch.get_device_module(query.device)
+    state = module.get_rng_state(device)  # on CUDA, a seed and an offset that the host holds
+    facts = [state.tolist(), [each[:1].tolist() for each in positions]]
+    seed = int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest())
+    try:
+        with torch.accelerator.device_index(device.index):
+            module.manual_seed(seed)
+        out = F.scaled_dot_product_attention(query, *args, **options)
+    finally:
+        module.set_rng_state(state, device)
+    torch.rand(1, device=device)  # every rank's generator moves on by the same step
+    return out
+
+
+def _describe_with_positions(positions: list[Tensor], *args: Any, **options: Any) -> rules.Dims:
+    dims = _describe(*args[:4], **options)
+    numbered = {each: [label] for each, label in zip(positions, dims.output, strict=True)}
+    return replace(dims, inputs={**dims.inputs, **numbered})
+
+
+_attend_with_dropout = rules.lift(_with_own_seed, _describe_with_positions, mesh=True)
+
+
 def _rearranged(
     query: Tensor,
     key: Tensor,
@@ -63,9 +118,9 @@ def _rearranged(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Serve the calls that `_by_kernel` declines."""
-    by_steps = dropout_p or _keys_stay(query, key, value)
+    by_steps = _keys_stay(query, key, value) or (dropout_p and not _kernel_drops(query))
     grouped = enable_gqa and _is_grouped(query, key, value)
-    if grouped and (by_steps or _parts_groups(query, key)):
+    if grouped and (by_steps or parts_groups(query, key)):
         heads, grouped = query.shape[_HEADS], False
         key, value = (x.repeat_interleave(heads // x.shape[_HEADS], _HEADS) for x in (key, value))
     if by_steps:
@@ -73,7 +128,10 @@ def _rearranged(
     if is_causal and _has_cut_heads_and_tokens(query):
         query, key, value = map(_tokens_for_heads, (query, key, value))
     options = {"is_causal": is_causal, "scale": scale, "enable_gqa": grouped}
-    return _attend(query, key, value, attn_mask, **options)
+    if not dropout_p:
+        return _attend(query, key, value, attn_mask, **options)
+    positions = _positions(query, key, value, attn_mask)
+    return _attend_with_dropout(positions, query, key, value, attn_mask, dropout_p, **options)
 
 
 @family.describes("F.scaled_dot_product_attention", otherwise=_rearranged, mesh=True)
@@ -93,7 +151,7 @@ def _by_kernel(
         return None
     if is_causal and _has_cut_heads_and_tokens(query):
         return None
-    if enable_gqa and _is_grouped(query, key, value) and _parts_groups(query, key):
+    if enable_gqa and _is_grouped(query, key, value) and parts_groups(query, key):
         return None
     return _describe(query, key, value, attn_mask, is_causal=is_causal, enable_gqa=enable_gqa)
 
@@ -114,7 +172,7 @@ def _is_grouped(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return True
 
 
-def _parts_groups(query: Tensor, key: Tensor) -> bool:
+def parts_groups(query: Tensor, key: Tensor) -> bool:
     """Whether the query heads that share a key head are better spread over several ranks."""
     heads, groups = query.shape[_HEADS], key.shape[_HEADS]
     by_heads, by_token = _splits(query, _HEADS), _splits(query, _TOKENS)
