@@ -147,6 +147,11 @@ def keep_in_order(library: Any, op: Any) -> None:
     library._register_effectful_op(op, EffectType.ORDERED)
 
 
+def elementwise_cuda_kernel(source: str) -> Callable[..., Tensor]:
+    """A kernel from a C++ function of one element, which torch compiles at its first call."""
+    return torch.cuda.jiterator._create_jit_fn(source)
+
+
 def new_group(ranks: list[int], name: str, **options: Any) -> Any:
     """A process group that only its own ranks make, who meet in the store under `name`.
 

@@ -206,7 +206,7 @@ def _factory(name: str, doc: str, fill: Callable[[Tensor], Tensor], draws: bool 
         )
         if draws:
             group.broadcast_rng_state(0, device)
-            local = random_like(tag(local, shards), fill).local_tensor().detach()
+            random_like(tag(local.detach(), shards), fill, in_place=True)
         else:
             fill(local)
         local = local.pin_memory() if pin_memory else local

@@ -65,6 +65,7 @@ def _random() -> Iterator[partial[Any]]:
     x = randn(3, 5, 4)
     for name in ("dropout_", "alpha_dropout_", "feature_dropout", "feature_dropout_"):
         yield partial(getattr(torch, name), x, 0.4, True)
+    yield partial(torch.native_dropout, x, 0.4, True)
     yield partial(torch.feature_alpha_dropout_, x, 0.4, True)
     yield partial(F.dropout1d, x, 0.4)
     yield partial(F.gumbel_softmax, x)

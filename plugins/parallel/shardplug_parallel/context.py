@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import shardplug
@@ -53,15 +54,18 @@ def _attend(
     splits = [split for dim, split in layout.cuts if dim == query.ndim - 2] if layout else []
     if not splits or getattr(_attending, "now", False):
         return NotImplemented
+    kernels = _cur_sdpa_kernel_backends()  # the backward pass may run outside `sdpa_kernel`
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         if mask is not None and mask.ndim > 1 and mask.shape[-2] == query.shape[-2] > 1:
             mask = _by_token(mask, splits)
         _attending.now = True
         try:
-            return F.scaled_dot_product_attention(
-                query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-            )
+            with sdpa_kernel(kernels):
+                settings: Any = {"scale": scale, "enable_gqa": enable_gqa}
+                return F.scaled_dot_product_attention(
+                    query, key, value, mask, dropout_p, is_causal, **settings
+                )
         finally:
             _attending.now = False
 

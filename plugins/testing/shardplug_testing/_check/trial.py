@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import shardplug
 from shardplug import Implementation
@@ -221,7 +222,10 @@ class _Trial(shardplug.Observer):
 
     def _call(self, sample: Sample, tensors: Sequence[Tensor]) -> Any:
         args, kwargs = sample.holding(tensors)
-        result = self.op.spellings[sample.spelling](*args, **kwargs)
+        # A fused attention kernel's dropout may depend on the layout, so it cannot be compared.
+        may_fuse = sample.draws and not all(x.is_cpu for x in tensors)
+        with sdpa_kernel(SDPBackend.MATH) if may_fuse else contextlib.nullcontext():
+            result = self.op.spellings[sample.spelling](*args, **kwargs)
         name = self.op.name.rpartition(".")[2]
         if name in UNINITIALISED or (sample.ties and name == "argsort"):
             return map_tensors(_blank, result)
