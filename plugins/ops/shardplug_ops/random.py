@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shardplug import Layout, ShardedTensor, from_layout, full_tensor, rules
 from shardplug.rules import random_like
+from shardplug_ops._checks import assert_on_device
 from shardplug_ops._family import Family, Op, is_in_place
 from shardplug_ops._shapes import cuts_of, sharded_layout
 
@@ -27,7 +28,7 @@ def _require(condition: Tensor, message: str) -> None:
     """Raise on every rank unless all of `condition` is true, with no wait for an accelerator."""
     if not condition.is_cpu:
         local = condition.local_tensor() if isinstance(condition, ShardedTensor) else condition
-        torch._assert_async(local.all(), message)
+        assert_on_device(local, message)
     elif not condition.all():
         raise RuntimeError(message)
 
