@@ -34,6 +34,7 @@ RUN_BY = {
     "rules.md": "test_manual.py::test_the_ops_in_the_guide",
     "sharders.md": "plugins/test_docs.py::test_the_examples_run",
     "testing.md": "sharding/test_docs.py::test_the_tests_on_the_testing_page",
+    "trainer.md": "trainers/test_recipes.py::test_the_manual",
     "transformers.md": "test_manual.py::test_the_hugging_face_example",
     "transports.md": "shm/test_docs.py::test_the_example_transport",
     "tutorial.md": "authors/test_tutorial.py::test_the_tutorial",

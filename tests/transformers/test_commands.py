@@ -95,8 +95,11 @@ def test_a_hub_that_is_out_of_reach_is_not_waited_for(tmp_path, monkeypatch):
 
 def test_discovery_does_not_import_transformers():
     code = (
-        "import sys, shardplug.cli as c; c.main(['list-ops']); c.main(['list-sharders']);"
-        "sys.exit('transformers' in sys.modules or 'huggingface_hub' in sys.modules)"
+        "import sys, shardplug, shardplug.cli as c;"
+        "c.main(['list-ops']); c.main(['list-sharders']);"
+        "import shardplug_transformers, torch; shardplug.parallelize(torch.nn.Linear(2, 2));"
+        "heavy = {'transformers', 'huggingface_hub', 'accelerate', 'peft', 'trl'};"
+        "sys.exit(bool(heavy & sys.modules.keys()))"
     )
     done = python("-c", code)
     assert done.returncode == 0

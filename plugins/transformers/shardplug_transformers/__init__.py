@@ -5,6 +5,7 @@ Importing this package imports neither transformers nor torch.
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import shardplug
@@ -13,8 +14,9 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from shardplug_transformers._load import from_pretrained
+    from shardplug_transformers._trainer.trainer import Trainer, TrainerMixin
 
-__all__ = ["from_pretrained"]
+__all__ = ["Trainer", "TrainerMixin", "from_pretrained"]
 
 
 @shardplug.hookimpl
@@ -48,8 +50,7 @@ def shardplug_commands(commands: Any) -> None:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name != "from_pretrained":
+        if name not in __all__:
             raise AttributeError(f"module 'shardplug_transformers' has no attribute {name!r}")
-        from shardplug_transformers._load import from_pretrained
-
-        return from_pretrained
+        module = "_load" if name == "from_pretrained" else "_trainer.trainer"
+        return getattr(import_module(f"{__name__}.{module}"), name)

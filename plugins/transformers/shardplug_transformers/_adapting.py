@@ -6,11 +6,13 @@ from torch import nn
 
 import shardplug
 from shardplug_transformers._sharder import TransformersSharder
+from shardplug_transformers._trainer.stock import guard_stock_trainer
 
 
 def adapt_libraries(root: nn.Module) -> None:
     """Adapt the libraries that a module which has just been sharded uses, or may come to use."""
     _adapt_peft()  # adapters go on any module, and often after it is sharded
+    guard_stock_trainer()  # it trains any module too
     if any(map(TransformersSharder.accepts, root.modules())):
         _adapt_transformers()
 

@@ -1,0 +1,1 @@
+"""Serves transformers' `Trainer`. Only `stock` can be imported without transformers."""

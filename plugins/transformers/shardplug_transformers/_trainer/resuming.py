@@ -1,0 +1,58 @@
+"""Finds a Trainer's checkpoints, and loads what they hold whole into shards."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.trainer import TRAINER_STATE_NAME
+
+import shardplug
+from shardplug_transformers import _files, _names
+
+
+def last_whole_checkpoint(output_dir: str) -> str:
+    """The latest checkpoint that has the trainer's state, which is written last."""
+    folders = (path.parent for path in Path(output_dir).glob(f"checkpoint-*/{TRAINER_STATE_NAME}"))
+    steps = {int(m[1]): x for x in folders if (m := re.fullmatch(r"checkpoint-(\d+)", x.name))}
+    if not steps:
+        raise ValueError(f"cannot resume: {output_dir} has no checkpoint that was saved to its end")
+    return str(steps[max(steps)])
+
+
+def has_weights(folder: str) -> bool:
+    """Whether `save_pretrained` has written a whole model there, and not only an adapter."""
+    return any(Path(folder, name).is_file() for name in (_files.SINGLE, _files.INDEX))
+
+
+@torch.no_grad()
+def load_weights(model: Any, folder: str) -> None:
+    """Fill a model from the files of `save_pretrained`. Each rank reads only its own slices."""
+    with shardplug.group_of().agreeing("loading a checkpoint"):
+        stored = _names.stored_tensors(_files.ModelFiles(folder).weights())
+        sources, _ = _names.match(model, stored)
+        state = model.state_dict(keep_vars=True)
+        found = {id(state[key]): (state[key], x) for key, x in sources.items() if key in state}
+        unsaved = model._keys_to_ignore_on_save or ()
+        for key, x in state.items():
+            if id(x) not in found and key not in unsaved and isinstance(x, torch.Tensor):
+                raise ValueError(f"{folder} lacks {key!r}, so it is a checkpoint of another model")
+    with shardplug.group_of().agreeing("loading a checkpoint"):
+        for x, source in found.values():
+            if layout := shardplug.layout_of(x):
+                for box, piece in layout.pieces(x.detach().local_tensor()).items():
+                    source.fill(piece, box.offsets)
+            else:
+                source.fill(x.detach(), [0] * x.ndim)
+            torch.autograd.graph.increment_version(
+                x
+            )  # reads go straight to memory, unseen by torch
+
+
+def shard_state(optimizer: torch.optim.Optimizer) -> None:
+    """Cut optimizer state that was loaded whole, as its parameters are cut."""
+    for parameter, state in optimizer.state.items():
+        if layout := shardplug.layout_of(parameter):
+            for name, x in state.items():
+                if isinstance(x, torch.Tensor) and x.ndim and x.shape == parameter.shape:
+                    state[name] = shardplug.reshard(x, layout)
