@@ -72,8 +72,9 @@ def _serve(address: str, port: int) -> dist.Store:
     if address == "localhost" or address.startswith("127."):
         listener = socket.create_server((address, port)).detach()
     elif not os.environ.get("MASTER_ADDR"):
-        with socket.socket() as probe:  # this raises if the launcher put rank 0 on another host
-            probe.bind((address, 0))
+        family, *_, here = socket.getaddrinfo(address, 0)[0]
+        with socket.socket(family) as probe:
+            probe.bind(here)  # this raises if the launcher put rank 0 on another host
     return dist.TCPStore(
         address, port, is_master=True, multi_tenant=True, master_listen_fd=listener
     )
