@@ -127,7 +127,7 @@ GRAD = dataclasses.replace(HALVES, tensor_properties=TensorProperties(requires_g
         (lambda r: from_local(ONES, chunks(0, [0]), size=[2, 2]), ValueError, r"shape \[0, 2\]"),
         (lambda r: from_local(ONES, chunks(0, [r, 1 - r]), size=[4, 2]), MismatchError, "shards"),
         (lambda r: from_local([ONES, ONES.int()][r], ROWS, size=[4, 2]), MismatchError, "dtype"),
-        (lambda r: from_local(ONES.to(["cpu", "meta"][r]), 0), MismatchError, "on meta"),
+        (lambda r: from_local(ONES.to(["cpu", "meta"][r]), 0), MismatchError, "1 has meta"),
         (lambda r: init_from_local_shards([], 4, 2), ValueError, "no rank has any"),
         (lambda r: init_from_local_shards(iter(half(r))), TypeError, "a list of"),
         (lambda r: init_from_local_shards(half(r), 2, None), ValueError, r"gives \[4, 2\], not"),

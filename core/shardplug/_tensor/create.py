@@ -41,7 +41,9 @@ def shard_tensor(
     group = group_of(process_group)
     mesh_of("shard a tensor again", (*axes, group))
     facts = {"src_rank": src_rank, **plugin_facts()}
-    cut = agreed_layout("shard_tensor", tensor, sharding_spec, group, **facts)
+    # With a source, the tensor goes to that rank's type of device.
+    here = getattr(tensor, "device", None) if src_rank is None or group in axes else None
+    cut = agreed_layout("shard_tensor", tensor, sharding_spec, group, here, **facts)
     layout = own.cut_by(sharding_spec, group) if own and own.without(group) else cut
     with torch.no_grad():
         if src_rank is None or group in axes:
@@ -84,21 +86,19 @@ def from_local(
     tracked = not refused and tensor.requires_grad and torch.is_grad_enabled()
     along = "a spec" if isinstance(dim, ShardingSpec) or size is not None else dim
     reports = group.exchange(
-        refused or [list(tensor.shape), [tensor.dtype, tensor.device.type], along, tracked]
+        refused or [list(tensor.shape), tensor.dtype, tensor.device.type, along, tracked]
     )
     if group.spot_checks:
         group.spot_checks.has_local_data = True
     for rank, report in enumerate(reports):
         if isinstance(report, str):
             raise TypeError(f"from_local needs a plain tensor, but rank {rank} passed {report}")
-    shapes, types, dims, tracking = zip(*reports, strict=True)
+    shapes, dtypes, kinds, dims, tracking = zip(*reports, strict=True)
     # A piece with nothing in it, such as torch.tensor([]), takes its shape and type from the rest.
     filled = [rank for rank, shape in enumerate(shapes) if shape != [0]]
-    dtype, kind = types[filled[0] if filled else 0]
+    tensor = pieces.on_common_device("from_local", tensor, shapes, kinds)
     if group.rank not in filled:
-        if tensor.device.type != kind:
-            tensor = torch.empty(0, device=kind, requires_grad=tracked).clone()
-        tensor = tensor.to(pieces.dtype_named(dtype))
+        tensor = tensor.to(pieces.dtype_named(dtypes[filled[0] if filled else 0]))
     if "a spec" in dims:
         with group.agreeing("from_local") as facts:
             whole = _size((size,))
@@ -111,7 +111,7 @@ def from_local(
             tensor = pieces.as_local_tensor(tensor, layout)
             facts.update(pieces.layout_facts(tensor, layout))
     else:
-        layout = pieces.joined_layout(shapes, types, dims, filled, group)
+        layout = pieces.joined_layout(shapes, dtypes, dims, filled, group)
         tensor = tensor if group.rank in filled else tensor.view(layout.local_shape)
     if not tracked and any(tracking):
         # Otherwise this rank would miss the collectives of the backward pass.
@@ -161,6 +161,13 @@ def init_from_local_shards(
             for shard in held:
                 layout.shard_in(local, shard.metadata).copy_(shard.tensor.detach())
         facts.update(pieces.layout_facts(local, layout), requires_grad=properties.requires_grad)
+        if has_idle_rank := given and not all(
+            layout.shape_on(r).numel() for r in range(group.size)
+        ):
+            del facts["the type of device"]
+    if has_idle_rank:  # the metadata need not tell it the device
+        shapes, kinds = zip(*group.exchange([list(local.shape), local.device.type]), strict=True)
+        local = pieces.on_common_device(what, local, shapes, kinds)
     return tag(local.requires_grad_(properties.requires_grad), layout)
 
 
@@ -198,9 +205,10 @@ def _factory(name: str, doc: str, fill: Callable[[Tensor], Tensor], draws: bool 
             whole = torch.empty(
                 _size(size), dtype=dtype, device="meta", memory_format=memory_format
             ).requires_grad_(requires_grad)
-        shards = agreed_layout(name, whole, sharding_spec, group, **plugin_facts())
+        default = torch.get_default_device()
+        shards = agreed_layout(name, whole, sharding_spec, group, default, **plugin_facts())
         shards = shards.with_strides(whole.stride()).fresh
-        device = shards.local_device(torch.get_default_device())
+        device = shards.local_device(default)
         local = torch.empty_strided(
             shards.local_shape, shards.local_strides, dtype=dtype, device=device
         )

@@ -21,7 +21,7 @@ from shardplug.errors import MismatchError
 
 def joined_layout(
     shapes: Sequence[list[int]],
-    types: Sequence[list[str]],
+    dtypes: Sequence[str],
     dims: Sequence[Any],
     filled: list[int],
     group: Group,
@@ -36,12 +36,12 @@ def joined_layout(
     def fits(rank: int) -> bool:
         other = shapes[rank]
         alike = len(other) == len(shape) and other == [*shape[:dim], other[dim], *shape[dim + 1 :]]
-        return alike and types[rank] == types[first] and dims[rank] in (dim, dim - len(shape))
+        return alike and dtypes[rank] == dtypes[first] and dims[rank] in (dim, dim - len(shape))
 
     if not all(map(fits, filled)):
         found = "; ".join(
-            f"rank {rank} has {dtype} of shape {shapes[rank]} and dim {dims[rank]}, on {kind}"
-            for rank, (dtype, kind) in enumerate(types)
+            f"rank {rank} has {dtype} of shape {shapes[rank]} and dim {dims[rank]}"
+            for rank, dtype in enumerate(dtypes)
         )
         raise MismatchError(f"from_local: pieces may differ only in size along dim {dim}: {found}")
     split = Split([(shapes[rank][dim], rank) for rank in filled], group)
@@ -58,6 +58,21 @@ def as_local_tensor(piece: Tensor, layout: Layout) -> Tensor:
             f"{list(layout.local_shape)}, but it passed one of shape {list(piece.shape)}"
         )
     return piece.to(layout.local_device(piece.device))
+
+
+def on_common_device(
+    what: str, piece: Tensor, shapes: Sequence[list[int]], kinds: Sequence[str]
+) -> Tensor:
+    """This rank's piece on the type of device of the ranks' pieces. Only an empty one may move."""
+    held = {kind for shape, kind in zip(shapes, kinds, strict=True) if 0 not in shape}
+    if len(held) > 1:
+        found = "; ".join(f"rank {rank} has {kind}" for rank, kind in enumerate(kinds))
+        raise MismatchError(f"{what}: the ranks disagree on the type of device: {found}")
+    # The CPU counts last, since that is where a piece such as torch.tensor([]) is by default.
+    kind = held.pop() if held else next((kind for kind in kinds if kind != "cpu"), "cpu")
+    if piece.is_meta and kind != "meta":
+        return torch.empty_like(piece, device=kind, requires_grad=piece.requires_grad).clone()
+    return piece if piece.device.type == kind else piece.to(kind)
 
 
 def check_shards(shards: Sequence[Shard], group: Group) -> None:

@@ -21,8 +21,18 @@ _HARMLESS = {
 CONVERT = "Leave it whole, or convert it first, as by dequantize(), to_dense() or from_dtensor"
 
 
-def agreed_layout(what: str, x: Tensor, spec: ShardingSpec, group: Group, **more: Any) -> Layout:
-    """Return the layout that `spec` gives `x`. Raise unless all ranks agree on it and on `more`."""
+def agreed_layout(
+    what: str,
+    x: Tensor,
+    spec: ShardingSpec,
+    group: Group,
+    device: torch.device | None = None,
+    **more: Any,
+) -> Layout:
+    """Return the layout that `spec` gives `x`. Raise unless all ranks agree on it and on `more`.
+
+    `device` is where this rank's part will be if the spec names none. Its type must agree too.
+    """
     others = (
         (axis for axis in x._layout.groups if axis is not group) if hasattr(x, "_layout") else ()
     )
@@ -37,7 +47,8 @@ def agreed_layout(what: str, x: Tensor, spec: ShardingSpec, group: Group, **more
         if more.get("src_rank") is not None:
             check_rank("src_rank", more["src_rank"], group)
         layout = Layout.of(spec, x.shape, group, TensorProperties.create_from_tensor(x))
-        layout.local_device(x.device)  # raises if the device does not exist
+        placed = layout.local_device(device or x.device)  # raises if the device does not exist
+        facts["the type of device"] = device and placed.type
         facts.update(shape=list(x.shape), dtype=x.dtype, requires_grad=x.requires_grad, **more)
         facts["the spec"] = f"{type(spec).__name__} with {list(layout.shards)}"
     return layout

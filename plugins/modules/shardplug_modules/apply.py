@@ -3,11 +3,12 @@
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 import shardplug
 from shardplug import Group, Layout, Sharder, ShardingPlan, ShardingSpec, layout_of, shard_tensor
-from shardplug_modules import aliases, axes, checks, edits, local, meta, paths, special
+from shardplug_modules import aliases, axes, checks, devices, edits, local, meta, paths, special
 from shardplug_modules.broadcast import broadcast_
 from shardplug_modules.edits import Editor
 from shardplug_modules.outputs import watch_output
@@ -37,10 +38,11 @@ def shard_parameter(
         aliases.refuse(aliases.between(target, tensors))
         facts.update(checks.ResolvedPlan(layouts).facts())
     checks.agree_across_axes("shard_parameter", target, layouts, group)
-    all_meta, _ = meta.find(target, group, src_rank)
+    all_meta, some_meta = meta.find(target, group, src_rank)
+    device = devices.chosen(layouts.values(), devices.in_use(target, some_meta))
     editor = Editor(module, group, src_rank)
     with editor.editing():
-        meta.initialise(editor.roots, _shard_tensors(editor, target, layouts, all_meta))
+        meta.initialise(editor.roots, _shard_tensors(editor, target, layouts, all_meta, device))
 
 
 def shard_module(
@@ -67,15 +69,19 @@ def shard_module(
     editor = Editor(module, group, src_rank)
     # If a sharder made this call, the outer call broadcasts and allocates for the whole module.
     outermost = editor.outer is None or editor.outer.group is not group
-    skipped = {*resolved.layouts, *all_meta, *some_meta, *local.per_rank_paths(module)}
+    uneven = {*some_meta, *local.per_rank_paths(module)}
+    skipped = {*resolved.layouts, *all_meta, *uneven}
     replicated = {path: x for path, x in tensors.items() if path not in skipped}
     if broadcasts := outermost and src_rank is not None:
         special.check(replicated, group)
-    device = meta.device_for(resolved.layouts.values(), tensors.values())
+    devices.agree("shard_module", {p: x for p, x in tensors.items() if p not in uneven}, group)
+    used = devices.in_use(tensors, some_meta)
+    device = devices.chosen(resolved.layouts.values(), used)
     targets = [*resolved.layouts, *resolved.sharders]
-    shared_rng = local.shared_rng_state(module, targets, group, src_rank or 0, device)
+    drawing = devices.accelerator_in([device, *used]) or device
+    shared_rng = local.shared_rng_state(module, targets, group, src_rank or 0, drawing)
     with editor.editing(), shared_rng if outermost else nullcontext():
-        blanks = _shard_tensors(editor, tensors, resolved.layouts, all_meta)
+        blanks = _shard_tensors(editor, tensors, resolved.layouts, all_meta, device)
         if broadcasts:  # before the sharders, so that they see the same values on every rank
             special.broadcast(editor, list(replicated.values()))
         for path, sharder in resolved.sharders.items():
@@ -83,6 +89,8 @@ def shard_module(
         if outermost and not meta.kept.get():
             blanks += _materialise(editor)
         meta.initialise(editor.roots, blanks)
+        if outermost and not devices.accelerator_in(used):  # otherwise it was placed by hand
+            devices.follow_placements(editor)
         for path, spec in resolved.outputs.items():
             watch_output(module.get_submodule(path), spec=spec, group=group)
         for path in resolved.local_outputs:
@@ -105,7 +113,11 @@ def _inherit(process_group: Any, src_rank: int | None) -> tuple[Group, int | Non
 
 
 def _shard_tensors(
-    editor: Editor, tensors: dict[str, Tensor], layouts: dict[str, Layout], all_meta: set[str]
+    editor: Editor,
+    tensors: dict[str, Tensor],
+    layouts: dict[str, Layout],
+    all_meta: set[str],
+    device: torch.device,
 ) -> list[Tensor]:
     """Give the tensors their layouts. Return those that still need to be initialised."""
     blanks = []
@@ -121,8 +133,8 @@ def _shard_tensors(
             first, *_, last = places.values()
             raise checks.conflict(last, layout, first, before)
         if path in all_meta:
-            device = meta.device_for([cut, *layouts.values()], tensors.values())
-            data = meta.blank_like(old, layout, old.device if meta.kept.get() else device)
+            place = old.device if meta.kept.get() else devices.named(cut, device) or device
+            data = meta.blank_like(old, layout, place)
         else:
             data = shard_tensor(old.detach(), cut.sharding_spec, editor.src_rank, editor.group)
         new = editor.replace(old, data)
@@ -208,10 +220,12 @@ def _materialise(editor: Editor) -> list[Tensor]:
     """Allocate what is still on the meta device. Return the tensors that no rank has values for."""
     tensors = paths.distinct_tensors(editor.root)
     all_meta, some_meta = meta.find(tensors, editor.group, editor.src_rank)
-    device = meta.device_for(filter(None, map(layout_of, tensors.values())), tensors.values())
+    device = devices.chosen(map(layout_of, tensors.values()), devices.in_use(tensors, some_meta))
     for path, x in tensors.items():
         if x.is_meta:
-            tensors[path] = editor.replace(x, meta.blank_like(x, layout_of(x), device))
+            kind = some_meta.get(path, device.type)  # one that is sent goes where its source is
+            place = device if kind == device.type else torch.device(kind)
+            tensors[path] = editor.replace(x, meta.blank_like(x, layout_of(x), place))
     if editor.src_rank is not None:
         sent = [x for path, x in tensors.items() if path in some_meta]
         parts = [y for x in sent for y in special.memory(x)] + axes.replicas(sent, editor.group)

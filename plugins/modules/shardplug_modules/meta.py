@@ -31,8 +31,11 @@ def keep_on_meta() -> Iterator[None]:
 
 def find(
     tensors: Mapping[str, Tensor], group: Group, src_rank: int | None
-) -> tuple[set[str], set[str]]:
-    """Return the paths that are on the meta device on all ranks, and then on only some."""
+) -> tuple[set[str], dict[str, str]]:
+    """Return the paths that are on the meta device on all ranks, and then on only some.
+
+    Each of the latter comes with the type of device that `src_rank` has it on.
+    """
     by_rank = [set(each) for each in group.exchange([p for p, x in tensors.items() if x.is_meta])]
     on_all, on_any = set.intersection(*by_rank), set.union(*by_rank)
     if unsendable := (on_any if src_rank is None else by_rank[src_rank]) - on_all:
@@ -42,7 +45,10 @@ def find(
             f"{path!r} has values on rank {holder}, but is on the meta device elsewhere, and "
             f"src_rank is {src_rank}. Pass src_rank={holder}"
         )
-    return on_all, on_any - on_all
+    some = sorted(on_any - on_all)
+    mine = [tensors[path].device.type for path in some if group.rank == src_rank]
+    kinds = group.exchange(mine)[src_rank or 0] if some else []
+    return on_all, dict(zip(some, kinds, strict=True))
 
 
 def blank_like(x: Tensor, layout: Layout | None, device: torch.device) -> Tensor:
@@ -51,14 +57,6 @@ def blank_like(x: Tensor, layout: Layout | None, device: torch.device) -> Tensor
     shape = layout.local_shape if layout else x.shape
     data = torch.full(shape, value, dtype=x.dtype, device=device)
     return from_layout(data, layout) if layout else data
-
-
-def device_for(layouts: Iterable[Layout], tensors: Iterable[Tensor]) -> torch.device:
-    """Return the device that the layouts' placements name, or else the one that the tensors use."""
-    devices = [*(x.device for x in tensors), torch.get_default_device(), torch.device("cpu")]
-    device = next(device for device in devices if device.type != "meta")
-    placed = (x for x in layouts if x.spec and any(each.placement.device() for each in x.shards))
-    return next((layout.local_device(device) for layout in placed), device)
 
 
 def initialise(roots: Sequence[nn.Module], blanks: Iterable[Tensor]) -> None:
