@@ -122,10 +122,10 @@ def test_the_generator_is_its_own():
 def test_a_graph_repeats_the_work_and_refuses_waits():
     x = ones(2)
     with sim.capture() as graph:
-        dist.all_reduce(y := x * 3)
-    x.fill_(2)
-    graph.replay()
-    assert y.tolist() == [12, 12]
+        dist.all_reduce(y := x.add_(1) * 3)
+    for _ in range(2):
+        graph.replay()
+    assert y.tolist() == [18, 18]
     with pytest.raises(RuntimeError, match="a graph cannot hold a wait"), sim.capture():
         x.sum().item()
 

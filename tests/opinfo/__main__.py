@@ -23,6 +23,7 @@ def main():
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--ranks", type=int, nargs="+", default=[2, 3], help="default: 2 3")
     where.add_argument("--mesh", action="store_true", help="on a 2 x 2 mesh of four ranks")
+    parser.add_argument("--device", choices=["cpu", "sim", "cuda"], default="cpu")
     parser.add_argument("--samples", type=int, default=6, help="for each entry (default: 6)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--show", type=int, default=2, help="failing cases to print for an entry")
@@ -39,7 +40,8 @@ def main():
 
     deadline = time.monotonic() + 60 * options.minutes
     mesh = sweep.MESH if options.mesh else None
-    pools = [sweep.new_pool(size) for size in ([math.prod(mesh)] if mesh else options.ranks)]
+    sizes = [math.prod(mesh)] if mesh else options.ranks
+    pools = [sweep.new_pool(size, options.device) for size in sizes]
     every, names = sweep.entry_names(pools[0]), set()
     for pattern in options.patterns or ["*"]:
         spelt = pattern.replace("F.", "nn.functional.")
@@ -67,7 +69,7 @@ def main():
     if len(found) < len(names):
         print(f"Time ran out with {len(names) - len(found)} entries left.")
         return True
-    if options.patterns:
+    if options.patterns or options.device != "cpu":
         return run < tried
     release = version("torch").partition("+")[0]
     if mesh:
@@ -83,7 +85,7 @@ def main():
 def _file_for(name, options):
     """Where an entry's result is kept. Sweeps with other options do not share it."""
     where = "mesh" if options.mesh else "-".join(map(str, options.ranks))
-    folder = options.keep / f"{where}_{options.samples}_{options.seed}"
+    folder = options.keep / f"{options.device}_{where}_{options.samples}_{options.seed}"
     folder.mkdir(parents=True, exist_ok=True)
     return folder / f"{name}.pickle"
 

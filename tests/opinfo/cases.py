@@ -25,19 +25,22 @@ from shardplug_testing._asserts import Difference
 from shardplug_testing._check.samples import doubled
 
 
-def run_entry(name, count, seed, mesh=None):
+def run_entry(name, count, seed, mesh=None, device="cpu"):
     """Every rank calls this, and gets the same answer."""
     with warnings.catch_warnings(action="ignore"):
         samples = entries.choose(name, count, seed)
         if isinstance(samples, str):
             return Result(name, left_out=samples)
+        if device != "cpu":
+            samples = list(entries.on_device(samples, device))
         rng = random.Random(f"{name} {seed} {dist.get_world_size()}")
 
         def layouts(sample):
             return _mesh_layouts(sample, rng, mesh) if mesh else _layouts(sample, rng)
 
         cases = [_run(s, cuts) for s in samples for cuts in layouts(s)]
-        cases += _with_other_numbers(name, samples, max(count // 3, 1), rng, layouts)
+        if device == "cpu":  # numbers reach the kernels in the same way on any device
+            cases += _with_other_numbers(name, samples, max(count // 3, 1), rng, layouts)
         return Result(name, cases)
 
 
@@ -132,7 +135,7 @@ def _run(sample, cuts):
         if isinstance(error, CollectiveError):
             raise
         # If only some ranks got here, this fails, and the pool starts afresh.
-        dist.barrier(async_op=True).wait(datetime.timedelta(seconds=10))
+        dist.all_reduce(torch.zeros(1), async_op=True).wait(datetime.timedelta(seconds=10))
         case.wrong = isinstance(error, Difference)
         frames = [] if case.wrong else traceback.format_tb(error.__traceback__)[-3:]
         case.error = f"{type(error).__name__}: {error}\n{''.join(frames)}".rstrip()

@@ -6,7 +6,7 @@ Importing the database takes seconds and changes torch's global settings, so onl
 import contextlib
 import functools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -107,6 +107,18 @@ def choose(name, count, seed):
         return RANDOM if RANDOM in reasons else DENSE_FAILS
     chosen += usable(large, "in-place", op.inplace_variant, few)
     return chosen + usable(large[::-1], "method", op.method_variant, 1)
+
+
+def on_device(samples, device):
+    """The samples that dense torch runs on a device, also with each operand left on the host."""
+    for sample in samples:
+        count = len(sample.tensors) if sample.variant == "op" else 0
+        for at in [None, *range(min(count, 4) if count > 1 else 0)]:
+            variant = sample.variant if at is None else f"{sample.variant} with {at} on the host"
+            with contextlib.suppress(Exception):
+                moved = replace(sample, inputs=shared.placed(sample.inputs, device, at))
+                moved.call(*rules.map_tensors(torch.clone, moved.inputs))
+                yield replace(moved, variant=variant)
 
 
 def _tensors(given):

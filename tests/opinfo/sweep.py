@@ -7,8 +7,8 @@ from shardplug.testing import RankError, RankPool
 MESH = (2, 2)
 
 
-def new_pool(size):
-    return RankPool(size, env={"SHARDPLUG_TIMEOUT": "30"}, timeout=300)
+def new_pool(size, device="cpu", env=()):
+    return RankPool(size, env={"SHARDPLUG_TIMEOUT": "30", **dict(env)}, timeout=300, device=device)
 
 
 def entry_names(pool):
@@ -20,7 +20,7 @@ def run_entry(pools, name, samples, seed, mesh=None):
     total = Result(name)
     for pool in pools:
         try:
-            result = pool.run(_run_entry, name, samples, seed, mesh)[0]
+            result = pool.run(_run_entry, name, samples, seed, mesh, pool.device)[0]
         except RankError as error:
             result = Result(name, [Case(f"on {pool.world_size} ranks", error=str(error))])
         total.cases += result.cases

@@ -28,18 +28,18 @@ def four():
 def test_slice_equals_dense(pools, part):
     pool = pools[part % 2]
     names = random.Random(0).sample(sweep.entry_names(pool), PARTS * PART_SIZE)[part::PARTS]
-    _assert_right([sweep.run_entry([pool], name, samples=2, seed=0) for name in names])
+    assert_right([sweep.run_entry([pool], name, samples=2, seed=0) for name in names])
 
 
 def test_slice_equals_dense_on_a_mesh(four):
     names = random.Random(1).sample(sweep.entry_names(four), MESH_SIZE)
     found = [sweep.run_entry([four], name, 2, 0, sweep.MESH) for name in names]
-    _assert_right(found)
+    assert_right(found)
     tried, _, sharded = results.shares(found)
     assert sharded > tried / 2
 
 
-def _assert_right(found):
+def assert_right(found):
     assert sum(bool(result.cases) for result in found) > len(found) / 2
     failed = [result.explain() for result in found if any(map(_has_failed, result.cases))]
     assert not failed, "\n".join(failed)

@@ -20,7 +20,7 @@ from shardplug_cli._output import print_table
 
 _FEW = 20  # ops, up to which each is checked more deeply and gets a line of its own
 _KINDS = ("op", "sharder", "transport")
-_SHARED_KEYS = ("source", "status", "cases", "gradients", "notes", "error")
+_SHARED_KEYS = ("source", "status", "cases", "gradients", "notes", "error", "device_cases")
 
 
 class _Job(NamedTuple):
@@ -65,6 +65,12 @@ def add_commands(commands: Any) -> None:
         help="default: 1 2 3 4. With 4, ops are also tried on a 2 x 2 mesh",
     )
     parser.add_argument(
+        "--device",
+        choices=("cpu", "sim"),
+        default="cpu",
+        help="with sim, also check on the simulated accelerator (default: cpu)",
+    )
+    parser.add_argument(
         "--timeout",
         type=positive_int,
         default=60,
@@ -91,7 +97,9 @@ def check(options: argparse.Namespace) -> int:
     try:
         with (
             contextlib.redirect_stdout(sys.stderr),  # what the plugin prints
-            testing.Checker(plugin, options.ranks, depth, options.timeout) as checker,
+            testing.Checker(
+                plugin, options.ranks, depth, options.timeout, options.device
+            ) as checker,
         ):
             outcomes = _check_each(_chosen(plugin, ops, checker, options))
     except PluginError as error:
@@ -176,7 +184,12 @@ def _print_json(
     outcomes: list[_Outcome],
     error: str | None = None,
 ) -> None:
-    asked = {"plugin": options.plugin, "ranks": options.ranks, "depth": depth}
+    asked = {
+        "plugin": options.plugin,
+        "ranks": options.ranks,
+        "depth": depth,
+        "device": options.device,
+    }
     rows: dict[str, list[dict[str, Any]]] = {f"{kind}s": [] for kind in _KINDS}
     for kind, result in outcomes:
         row = dataclasses.asdict(result)
@@ -204,6 +217,8 @@ def _print_text(options: argparse.Namespace, outcomes: list[_Outcome]) -> None:
     tally = ", ".join(f"{number} {status}" for status, number in _totals(outcomes).items())
     summary = f"{tally}, on {', '.join(map(str, options.ranks))} ranks"
     summary += " and a 2 x 2 mesh" * any(result.mesh_cases for _, result in outcomes)
+    on_device = sum(result.device_cases for _, result in outcomes)
+    summary += f", with {on_device} cases on {options.device}" * (options.device != "cpu")
     nothing = "it has no ops to check, and no sharders or transport"
     print(f"{options.plugin}: {summary if outcomes else nothing}")
 

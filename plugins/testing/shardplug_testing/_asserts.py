@@ -1,7 +1,7 @@
 """Assertions that run on the ranks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, get_args
 
 import numpy
@@ -179,7 +179,7 @@ class Calls:
     ) -> dict[str, Any]:
         """All that a call gives and does, as plain values under readable names."""
         try:
-            with torch.random.fork_rng(devices=_accelerators(self.tensors.values())):
+            with _forked_generators(self.tensors.values()):
                 return self._observe(case, convert or (lambda x: x))
         except Exception as error:
             error.add_note(f"This was {self._where(case) if any(case) else 'the dense call.'}")
@@ -190,8 +190,10 @@ class Calls:
         sources = self._sources(case, lambda x: x)
         copies = [writable(x, self.strides) for x in sources.values()]
         try:
-            with torch.random.fork_rng(devices=_accelerators(self.tensors.values())):
+            with _forked_generators(self.tensors.values()):
                 self._call(copies)
+            for device in {x.device for x in copies if not x.is_meta}:
+                torch.get_device_module(device).synchronize(device)  # for device-side assertions
         except CollectiveError:
             raise
         except Exception as error:
@@ -374,5 +376,7 @@ def _describe(spec: Cut | None, shape: Sequence[int], group: Group) -> str:
     return f"dim {layout.dim}, {layout.split}" if layout.split else repr(spec)
 
 
-def _accelerators(tensors: Iterable[Tensor]) -> list[torch.device]:
-    return list({x.device for x in tensors if x.device.type not in ("cpu", "meta")})
+def _forked_generators(tensors: Iterable[Tensor]) -> AbstractContextManager[Any]:
+    """Puts back the states of the CPU's generator, and of those of the tensors' accelerators."""
+    devices = list({x.device for x in tensors if x.device.type not in ("cpu", "meta")})
+    return torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu")

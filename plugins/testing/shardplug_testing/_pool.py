@@ -32,9 +32,10 @@ class RankPool:
     """`world_size` processes, joined in a default group, that run functions together.
 
     The ranks start on first use, and again after a call that failed or left them out of step.
-    `env` is added to their environment. `timeout` limits each call, in seconds. With a `device`
-    of "sim" or "cuda", the group has that device's backend, and gloo too if `cpu_backend`.
-    The modules in `preload` are imported once, before the ranks are forked.
+    `env` is added to their environment, with each rank's number in place of "{rank}". `timeout`
+    limits each call, in seconds. With a `device` of "sim" or "cuda", the group has that device's
+    backend, and gloo too if `cpu_backend`. The modules in `preload` are imported once, before the
+    ranks are forked.
     """
 
     def __init__(
@@ -53,8 +54,9 @@ class RankPool:
             raise TypeError(f"env must map strings to strings, but it is {env!r}")
         self.world_size = world_size
         self.timeout = timeout
+        self.device = device
         self._env = dict(env or {})
-        self._device = device, backend_for(device, cpu_backend)
+        self._backend = backend_for(device, cpu_backend)
         self._pids: list[int] = []
         self._connections: list[Connection] = []
         self._preload = (preload,) if isinstance(preload, str) else tuple(preload)
@@ -78,11 +80,11 @@ class RankPool:
         """
         call = dumps((function, args, kwargs))
         filters = [dumps(entry) for entry in warnings.filters]
-        request = ({**os.environ, **self._env}, os.getcwd(), sys.path, filters, call)
+        request = (os.getcwd(), sys.path, filters, call)
         try:
             if not self._pids or wait(self._connections, 0):  # a rank may have died while idle
                 self._start()
-            outcomes = self._ask([request] * self.world_size, self.timeout)
+            outcomes = self._ask([(env, *request) for env in self._environments()], self.timeout)
         except BaseException:
             self.close()
             raise
@@ -110,9 +112,14 @@ class RankPool:
             pid, connection = self._server.fork()
             self._pids.append(pid)
             self._connections.append(connection)
-        env = {**os.environ, **self._env}
-        shared = (self.world_size, *self._device, self._folder, env, sys.path)
-        self._ask([(rank, *shared) for rank in range(self.world_size)], _STARTUP)
+        shared = (self.world_size, self.device, self._backend, self._folder, sys.path)
+        self._ask([(*own, *shared) for own in enumerate(self._environments())], _STARTUP)
+
+    def _environments(self) -> list[dict[str, str]]:
+        return [
+            {**os.environ, **{k: v.replace("{rank}", str(rank)) for k, v in self._env.items()}}
+            for rank in range(self.world_size)
+        ]
 
     def _ask(self, requests: list[Any], timeout: float) -> list[Outcome]:
         """Send each rank its request and collect the answers. Raises unless all succeed in time."""

@@ -26,7 +26,7 @@ from shardplug_testing._report import Outcome
 
 def serve(connection: Connection) -> None:
     """Join the group, then answer calls until the connection closes."""
-    rank, size, device, backend, folder, env, sys.path[:] = connection.recv()
+    rank, env, size, device, backend, folder, sys.path[:] = connection.recv()
     _write_to(folder, rank)
     loopback = {"GLOO_SOCKET_IFNAME": os.environ["GLOO_SOCKET_IFNAME"]}
     _set_environment({**env, **loopback})

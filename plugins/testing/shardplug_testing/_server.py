@@ -37,7 +37,7 @@ class Server:
         self._lock = threading.Lock()
         self._connection, theirs = Pipe()
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-        arguments = str(theirs.fileno()), self.folder, " ".join(preload), *sys.path
+        arguments = [str(theirs.fileno()), str(self.folder), " ".join(preload), *sys.path]
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _MAIN, *arguments],

@@ -80,6 +80,15 @@ def busy(found: list[Case], shapes: Sequence[tuple[int, ...]], size: int) -> lis
     return list(filter(is_busy, found)) or found
 
 
+def names_device(case: Case, shapes: Sequence[tuple[int, ...]], size: int) -> bool:
+    """Whether a placement in one of the case's specs names a device."""
+    specs = (
+        (x, shape) for x, shape in zip(case, shapes, strict=True) if isinstance(x, ShardingSpec)
+    )
+    layouts = (Layout.of(spec, shape, Ranks(range(size))) for spec, shape in specs)
+    return any(shard.placement.device() for layout in layouts for shard in layout.shards)
+
+
 def narrowed(
     shapes: Sequence[tuple[int, ...]],
     size: int,

@@ -24,6 +24,7 @@ from shardplug_testing._report import RankError
 from shardplug_testing._sweep import Case, has_grid, spans_axes
 
 _CALLS = 3  # how often a repeated case runs, so that it also tests what dispatch has cached
+_MOST_ON_HOST = 4  # operands that take a turn on the host
 _SHRINK_DEPTH = 6  # the depth at which every kind of cut is tried
 # How many tries shrinking gets. After an error the ranks have to restart, and a hang is waited out.
 _SHRINK_TRIES = {"differs": 80, "raises": 8, "hangs": 0}
@@ -49,6 +50,8 @@ class CheckResult:
     """How many of the `cases` were on a 2 x 2 mesh."""
     gathered_cases: int = 0
     """How many of those it got with one axis gathered, because it does not know meshes."""
+    device_cases: int = 0
+    """How many of the `cases` were on the checker's `device`, if that is an accelerator."""
 
 
 @dataclass
@@ -74,13 +77,16 @@ class _Failure:
     @property
     def report(self) -> str:
         variant, mesh = self.sample.variant, "on a 2 x 2 mesh: " * self.on_mesh
-        return f"with {variant}: {mesh}{self.message}" if variant else mesh + self.message
+        text = f"with {variant}: {mesh}{self.message}" if variant else mesh + self.message
+        if (at := self.sample.on_host) is not None:
+            return f"on {self.sample.device}, but with inputs[{at}] on the CPU: {text}"
+        return text if self.sample.device == "cpu" else f"on {self.sample.device}: {text}"
 
 
 class Checker:
     """Compares a plugin's implementations with dense torch, as `shardplug check` does.
 
-    It keeps a pool for each number of `ranks`, so use it in a `with` block. `depth` and `timeout`
+    It keeps a pool for each number of `ranks`, so use it in a `with` block. The other arguments
     are the command's options. Raises `PluginError` if the plugin's `shardplug_samples` is faulty.
     """
 
@@ -90,11 +96,16 @@ class Checker:
         ranks: Sequence[int] = (1, 2, 3, 4),
         depth: int = 3,
         timeout: float = 60,
+        device: str = "cpu",
     ) -> None:
-        self._plugin, self._depth = plugin, depth
+        if device not in ("cpu", "sim"):
+            raise ValueError(f"device must be 'cpu' or 'sim', not {device!r}")
+        self._plugin, self._depth, self._device = plugin, depth, device
         # The group times out before the pool, because its error says who waits for whom.
         env = {"SHARDPLUG_FALLBACK": "warn", "SHARDPLUG_TIMEOUT": str(timeout / 2)}
-        self._pools = {size: RankPool(size, env=env, timeout=timeout) for size in sorted(ranks)}
+        self._pools = {
+            size: RankPool(size, env=env, timeout=timeout, device=device) for size in sorted(ranks)
+        }
         # Shrinking makes up arguments, on which a dense kernel may crash. They are tried here.
         self._scratch = RankPool(1, timeout=timeout)
         self._specs = plugin.hooks.get("shardplug_sample_specs")
@@ -215,6 +226,8 @@ class Checker:
             return failure
         if failure := self._explore_mesh(op, served or tried[:1], varied, result, sizes):
             return failure
+        if served and (failure := self._explore_device(op, served, varied, result)):
+            return failure
         result.gradients &= not unlike_dense
         # One rank holds the whole tensor, so being right there alone proves nothing.
         if sizes - {1} or sizes == set(self._pools):
@@ -296,6 +309,42 @@ class Checker:
             result.notes.append(f"on a mesh, it refused {refused} cases with NotImplementedError")
         return None
 
+    def _explore_device(
+        self, op: Implementation, served: list[Sample], varied: list[Sample], result: CheckResult
+    ) -> _Failure | None:
+        """Try the samples on the accelerator, and then with each operand left on the host."""
+        if self._device == "cpu":
+            return None
+        # On a device, half precision is the usual case.
+        halves = [x for x in varied if x.variant == "bfloat16 inputs" and not x.rejection]
+        moved = [replace(sample, device=self._device) for sample in (*served, *halves[:1])]
+        mixed = [
+            replace(sample, on_host=at)
+            for sample in moved[: len(served)]
+            if len(sample.tensors) > 1
+            for at in range(min(len(sample.tensors), _MOST_ON_HOST))
+        ]
+        choices, waits = [size for size in self._pools if size > 1] or [1], dict[str, None]()
+        for turn, sample in enumerate([*moved, *mixed]):
+            size = choices[turn % len(choices)]
+            layouts = self._cases(op, sample, size, self._depth, turn // len(choices))
+            verdict = self._run(op, sample, layouts, size)
+            if isinstance(verdict, _Failure):
+                return verdict
+            result.cases += verdict.passed
+            result.device_cases += verdict.passed
+            if verdict.passed and turn == 0:
+                for case in layouts[:: max(len(layouts) // 3, 1)]:
+                    found = self._pools[size].run(
+                        trial.added_waits, *self._address(op), sample, case
+                    )
+                    waits |= dict.fromkeys(itertools.chain(*found))
+        if not result.device_cases:
+            result.notes.append(f"it served no case on {self._device}")
+        if waits:
+            result.notes.append(f"it makes the host wait more than dense does: {', '.join(waits)}")
+        return None
+
     def _variants(
         self, op: Implementation, sample: Sample, kinds: Sequence[str] = tuple(variants.KINDS)
     ) -> list[Sample]:
@@ -330,6 +379,8 @@ class Checker:
                     None, f"shardplug_sample_specs, for {shapes}: {error!r}"
                 ) from error
         found = [case for case in found if not any(case[at] for at in sample.scalars)]
+        if sample.device != "cpu":  # a placement that names a device would move the tensor there
+            found = [case for case in found if not cases.names_device(case, shapes, size)]
         if sample.strides:
             found = [case for case in found if not has_grid(case, shapes, Ranks(range(size)))]
         if sample.rejection:
@@ -400,7 +451,7 @@ class Checker:
             except RankError:
                 continue
             if found:
-                yield found
+                yield replace(found, device=sample.device, on_host=sample.on_host)
 
     def _address(self, op: Implementation) -> tuple[str, int]:
         """How a rank finds the implementation in its own op table."""

@@ -1,8 +1,9 @@
 """Calls of modules to try a sharder on: torch's common layers, and those that the plugin gives."""
 
+import copy
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import nn
 import shardplug
 from shardplug import Sharder
 from shardplug.errors import PluginError
-from shardplug.rules import tensors_in
+from shardplug.rules import replace_tensors, tensors_in
 
 HOOK = "shardplug_sample_modules"
 # Pairs of sizes: ones that 1 to 4 ranks divide, ones that they do not, and ones below their number.
@@ -32,6 +33,14 @@ class ModuleSample:
     def module(self) -> nn.Module:
         assert isinstance(self.call.func, nn.Module)
         return self.call.func
+
+    def on(self, device: str) -> "ModuleSample":
+        """The same call, with a copy of the module and of its inputs on a device."""
+        if device == "cpu":
+            return self
+        moved = functools.cache(lambda x: x.detach().to(device).requires_grad_(x.requires_grad))
+        args, kwargs = replace_tensors((self.call.args, self.call.keywords), moved)
+        return replace(self, call=partial(copy.deepcopy(self.module).to(device), *args, **kwargs))
 
     def __str__(self) -> str:
         module = repr(self.module) if len(repr(self.module)) < 500 else type(self.module).__name__

@@ -144,7 +144,9 @@ class _Model:
         generator = torch.Generator().manual_seed(self.replicas.rank if self.replicas else 0)
         if ends := [x for x in seen.values() if isinstance(x, Tensor) and x.requires_grad]:
             weights = [torch.randn(x.shape, dtype=x.dtype, generator=generator) for x in ends]
-            torch.autograd.backward(ends, weights)
+            torch.autograd.backward(
+                ends, [w.to(x.device) for w, x in zip(weights, ends, strict=True)]
+            )
         if self.replicas:
             self._average_gradients()
         parameters = dict(self.module.named_parameters())

@@ -27,7 +27,7 @@ def is_rounding(calls: Calls, case: Case) -> bool:
         return x.double() if x.is_floating_point() else x
 
     def shaken(x: Tensor) -> Tensor:
-        noise = torch.rand(x.shape, generator=generator, dtype=torch.float64) - 0.5
+        noise = torch.rand(x.shape, generator=generator, dtype=torch.float64).to(x.device) - 0.5
         return x.double() * (1 + eps * noise) if x.is_floating_point() else x
 
     dense, found = calls.observe_dense(), calls.observe(case)
@@ -64,7 +64,8 @@ def _nearby_runs(calls: Calls, eps: float) -> Iterator[tuple[dict[str, Any], dic
         def changed(x: Tensor) -> Tensor:
             if not x.is_floating_point():
                 return x
-            x = (x * (1 + _MARGIN * eps * torch.rand(x.shape, generator=generator))).to(x.dtype)
+            noise = torch.rand(x.shape, generator=generator).to(x.device)
+            x = (x * (1 + _MARGIN * eps * noise)).to(x.dtype)
             return x.double() if wide else x
 
         return calls.observe_dense(changed)

@@ -51,6 +51,10 @@ class Sample:
     """The error that dense torch raises, if the call is invalid."""
     ties: bool = False
     """Whether the op picks among equal elements in an order that torch leaves unspecified."""
+    device: str = "cpu"
+    """Where the ranks put its tensors. `inputs` are on the CPU until then."""
+    on_host: int | None = None
+    """The index of a tensor that stays on the CPU all the same."""
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -92,6 +96,17 @@ def own_copy(x: Tensor) -> Tensor:
     """A contiguous copy, as `shard_tensor` makes, since `view` and `as_strided` depend on that."""
     options = {"memory_format": torch.contiguous_format} if x.layout is torch.strided else {}
     return x.detach().clone(**options).requires_grad_(x.requires_grad)
+
+
+def placed(inputs: Inputs, device: str, on_host: int | None = None) -> Inputs:
+    """The arguments with their tensors on a device, except for the one at the index `on_host`."""
+    places = itertools.count()
+
+    def place(x: Tensor) -> Tensor:
+        stays = next(places) == on_host
+        return x if stays else x.detach().to(device).requires_grad_(x.requires_grad)
+
+    return map_tensors(place, inputs)
 
 
 def doubled(x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Checks a sharder on each sample that suits it, by each plan that can lead to it."""
 
 import copy
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -37,14 +38,15 @@ def check(
     try:
         titles = teams(pools)[0].run(_titles, *address)[0]
         for team in teams(pools):
-            for number, title in enumerate(titles):
-                where = f"on {team}, with {title}"
-                verdict, *others = team.run(_try_sample, *address, number)
+            for device, (number, title) in itertools.product(team.devices, enumerate(titles)):
+                where = f"on {team}, with {title}" + f", on {device}" * (device != "cpu")
+                verdict, *others = team.run(_try_sample, *address, number, device)
                 if any(other.passed != verdict.passed for other in others):
                     raise Difference("some ranks took a module that others declined")
                 if verdict.flaw:
                     raise Difference(verdict.flaw)
                 result.cases += verdict.passed
+                result.device_cases += verdict.passed * (device != "cpu")
                 result.gradients |= verdict.gradients
                 refusals += [verdict.refusal] * bool(verdict.refusal)
                 sizes |= {len(team.ranks)} if verdict.passed else set()
@@ -71,11 +73,11 @@ def _titles(process_group: Any, plugin: str, index: int) -> list[str]:
     return list(map(str, samples_for(plugin, _kind(plugin, index))))
 
 
-def _try_sample(process_group: Any, plugin: str, index: int, number: int) -> Verdict:
+def _try_sample(process_group: Any, plugin: str, index: int, number: int, device: str) -> Verdict:
     """Try one sample on these ranks. Any error but a refusal or a difference escapes."""
     group, kind, verdict = shardplug.group_of(process_group), _kind(plugin, index), Verdict()
-    sample = samples_for(plugin, kind)[number]
-    own_batch = samples_for(plugin, kind, group.rank)[number].call
+    sample = samples_for(plugin, kind)[number].on(device)
+    own_batch = samples_for(plugin, kind, group.rank)[number].on(device).call
     for route, plan in _plans(kind, sample, group).items():
         trial = ModuleTrial(sample.call, plan, group, kind.rank_local, own_batch)
         try:

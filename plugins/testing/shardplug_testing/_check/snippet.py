@@ -41,8 +41,11 @@ def write(op: Implementation, sample: Sample, size: int, case: Case, calls: int)
         _layout(cut, name, x.shape, imports) if isinstance(cut, MeshSpec) else _spec(cut, imports)
         for cut, name, x in zip(case, names, sample.tensors, strict=True)
     )
+    device = "" if sample.device == "cpu" else f'device="{sample.device}"'
+    moved = [name for at, name in enumerate(names) if device and at != sample.on_host]
     body = [
         *(f"{name} = {_tensor(x)}" for name, x in zip(names, sample.tensors, strict=True)),
+        *(f"{name} = {name}.to({device})" for name in moved),
         *[f"{', '.join(_AXES)} = collectives.grid(group_of(), 2, 2)"] * spans_axes(case),
         f"specs = [{', '.join(cuts)}]",
         f"{assertion}(lambda {inputs}: {call}, {inputs}, {options})",
@@ -52,9 +55,8 @@ def write(op: Implementation, sample: Sample, size: int, case: Case, calls: int)
     head = sorted(imports, key=lambda line: (line.startswith("from"), line))
     suffix = f"_with_{sample.variant.replace(' ', '_')}" if sample.variant else ""
     test = f"def test_{op.name.rpartition('.')[2].strip('_')}{suffix}():"
-    return "\n".join(
-        [*head, "", "", f"@pytest.mark.ranks({size})", test, *(f"    {line}" for line in body)]
-    )
+    marker = f"@pytest.mark.ranks({size}, {device})" if device else f"@pytest.mark.ranks({size})"
+    return "\n".join([*head, "", "", marker, test, *(f"    {line}" for line in body)])
 
 
 def _function(op: Implementation, spelling: int, imports: set[str]) -> str:

@@ -27,6 +27,11 @@ class Team:
             return f"a subgroup with {name_ranks(self.ranks)} of {self.pool.world_size}"
         return f"{len(self.ranks)} rank{'s' * (len(self.ranks) > 1)}"
 
+    @property
+    def devices(self) -> list[str]:
+        """Where to try tensors: on the CPU, and then on the pool's accelerator if it has one."""
+        return list(dict.fromkeys(["cpu", self.pool.device]))
+
     def run(self, function: Callable[..., T], *args: Any) -> list[T]:
         """Each member's `function(process_group, *args)`. Raises `RankError` as a pool does."""
         results = self.pool.run(_as_member, self.ranks, function, *args)

@@ -50,6 +50,7 @@ class Collective:
     starters: tuple[int, ...] = ()
     """The ranks that start it and wait later. The others make the blocking call."""
     seed: int = 0
+    device: str = "cpu"
 
     def __str__(self) -> str:
         sizes = f"sizes {list(self.sizes)}"
@@ -58,7 +59,8 @@ class Collective:
         elif self.kind == "all_to_all":
             sizes = f"sizes {[self.sent_by(rank) for rank in range(len(self.sizes))]}"
         how = f", by start_collective on {name_ranks(self.starters)}" if self.starters else ""
-        return f"{self.kind} of {self.dtype} with {sizes}{how}"
+        where = f" on {self.device}" * (self.device != "cpu")
+        return f"{self.kind} of {self.dtype}{where} with {sizes}{how}"
 
     def sent_by(self, rank: int) -> list[int]:
         # Not symmetric, so that what a rank sends cannot be taken for what it receives.
@@ -67,7 +69,7 @@ class Collective:
     def buffer(self, rank: int) -> Tensor:
         """This rank's input, with a margin at both ends."""
         count = self.sizes[rank] if self.kind == "all_gather" else sum(self.sizes)
-        return _values(count + 2 * _MARGIN, self.dtype, 1000 * self.seed + rank)
+        return _values(count + 2 * _MARGIN, self.dtype, 1000 * self.seed + rank).to(self.device)
 
     def begin(self, group: Group, buffer: Tensor) -> Callable[[], Tensor]:
         """Call it on the part of `buffer` between the margins. The function gives the result."""
@@ -89,6 +91,7 @@ class _Offer:
 
     name: str | None = None
     dtypes: tuple[torch.dtype, ...] = ()
+    device: str = "cpu"
     starts: bool = False
     """Whether it overrides `start_collective`."""
 
@@ -102,7 +105,7 @@ def offered_name(plugin: str, pools: Mapping[int, RankPool]) -> str:
     for team in _teams(pools):
         with team.pool:
             try:
-                if name := team.run(_offer, plugin)[0][0].name:
+                if name := team.run(_offer, plugin, "cpu")[0][0].name:
                     return name
             except RankError:
                 break  # the check itself reports this
@@ -113,12 +116,12 @@ def check(plugin: str, pools: Mapping[int, RankPool], depth: int, result: "Check
     """Fill in `result`."""
     where, offered, reasons = "", False, dict[str, None]()
     try:
-        for team in _teams(pools):
+        for team, device in [(each, device) for each in _teams(pools) for device in each.devices]:
             # On new ranks, as the hook runs once for a group, and may already have run on these.
             team.pool.close()
             with team.pool:
                 where = f"on {team}, in {HOOK}"
-                offers, warned = zip(*team.run(_offer, plugin), strict=True)
+                offers, warned = zip(*team.run(_offer, plugin, device), strict=True)
                 reasons |= dict.fromkeys(warned[0])
                 if len(set(offers)) > 1:
                     each = (f"\n  rank {r}: {x}" for r, x in zip(team.ranks, offers, strict=True))
@@ -131,6 +134,7 @@ def check(plugin: str, pools: Mapping[int, RankPool], depth: int, result: "Check
                     where = f"on {team}, in {what}"
                     _judge(team, plugin, batch)
                     result.cases += len(batch)
+                    result.device_cases += len(batch) * (device != "cpu")
                 where = f"on {team}, in close"
                 team.run(_close, plugin)
     except (RankError, Difference) as error:
@@ -139,7 +143,8 @@ def check(plugin: str, pools: Mapping[int, RankPool], depth: int, result: "Check
     if result.cases:
         result.status = "passed"
     elif offered:
-        result.notes.append("it accepts no tensors on the CPU, where the check runs")
+        devices = " or ".join(_teams(pools)[0].devices).replace("cpu", "the CPU")
+        result.notes.append(f"it accepts no tensors on {devices}, where the check runs")
     elif _teams(pools):
         result.notes += [f"{HOOK} offered none to these CPU ranks", *reasons]
     else:
@@ -161,14 +166,14 @@ def _batches(offer: _Offer, size: int, depth: int) -> Iterator[list[Collective]]
     for starters, thorough in zip(ways, (depth, 1, 0), strict=False):
         for at, dtype in enumerate(dtypes):
             for sizes, kind in itertools.product(every if at < thorough else [unequal], kinds):
-                yield [Collective(kind, dtype, sizes, starters, next(seeds))]
+                yield [Collective(kind, dtype, sizes, starters, next(seeds), offer.device)]
     pick, mixed = random.Random(0).choice, [even, unequal, *sparse, (20_001,) * size]
     # Blocking calls alone, and then mostly started ones, so that several are in flight.
     mixtures = [ways[:1], [*ways, ranks, ranks]] if offer.starts else [ways]
     for choices in mixtures if dtypes else []:
         calls = [(pick(kinds), pick(dtypes[:depth]), pick(mixed), pick(choices)) for _ in range(20)]
         # Each comes twice, since a repeat is the likeliest to reuse what the last call left.
-        yield [Collective(*call, next(seeds)) for call in calls for _ in range(2)]
+        yield [Collective(*call, next(seeds), offer.device) for call in calls for _ in range(2)]
 
 
 def _judge(team: Team, plugin: str, batch: list[Collective]) -> None:
@@ -218,15 +223,15 @@ class _Soiling:
         return soiling if name in (*_SUMS, *_MOVES, "start_collective") else method
 
 
-def _offer(process_group: Any, plugin: str) -> tuple[_Offer, list[str]]:
+def _offer(process_group: Any, plugin: str, device: str) -> tuple[_Offer, list[str]]:
     """What the plugin offers here, and the warnings in which it may say why it offers nothing."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         transport = _groups(process_group, plugin)[2]
     if transport is None:
         return _Offer(), [str(warning.message) for warning in caught]
-    accepted = (dtype for dtype in _DTYPES if transport.accepts(torch.zeros(2, dtype=dtype)))
+    accepted = (x for x in _DTYPES if transport.accepts(torch.zeros(2, dtype=x, device=device)))
     starts = type(transport).start_collective is not Transport.start_collective
-    return _Offer(transport.name, tuple(accepted), starts), []
+    return _Offer(transport.name, tuple(accepted), device, starts), []
 
 
 def _close(process_group: Any, plugin: str) -> None:
@@ -247,7 +252,8 @@ def _try_batch(process_group: Any, plugin: str, batch: list[Collective]) -> list
     for call, buffer, result, after in zip(batch, buffers, results, afterwards, strict=True):
         if call.kind == "all_reduce":
             after[_MARGIN:-_MARGIN] = buffer[_MARGIN:-_MARGIN]
-        flaw = _flaw(result, replace(call, starters=()).begin(native, buffer.clone())(), call)
+        expected = replace(call, starters=()).begin(native, buffer.to("cpu", copy=True))()
+        flaw = _flaw(result.cpu(), expected, call)
         if shardplug.checksum(after) != shardplug.checksum(buffer):
             flaw = flaw or "it wrote to its input, or to the memory next to it"
         report.append((flaw, shardplug.checksum(result)))
@@ -260,6 +266,10 @@ def _flaw(ours: Tensor, native: Tensor, call: Collective) -> str:
     is_float = call.dtype.is_floating_point or call.dtype.is_complex
     # Only a sum of wide floats depends on its order: see `_values`.
     tolerance = None if is_float and call.dtype.itemsize > 2 and call.kind in _SUMS else 0
+    if is_float and tolerance == 0 and call.kind in _SUMS and call.device != "cpu":
+        # An accelerator may keep the sum in the dtype, which rounds it by up to 1 at each step.
+        gap = (ours.float() - native.float()).abs()
+        ours = ours.float().where(gap > len(call.sizes) ** 2, native.float())
     if not is_float or call.dtype.itemsize <= 2:  # torch cannot compare every dtype
         ours, native = (x.float() if is_float else x.long() for x in (ours, native))
     flaw = _first_flaw({"the result": ours}, {"the result": native}, tolerance, tolerance)

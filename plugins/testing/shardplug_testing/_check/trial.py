@@ -15,6 +15,7 @@ import shardplug
 from shardplug import Implementation
 from shardplug.errors import CollectiveError, MeshError
 from shardplug.rules import map_tensors, tensors_in
+from shardplug_testing import sim
 from shardplug_testing._asserts import (
     HALVES,
     Calls,
@@ -24,7 +25,7 @@ from shardplug_testing._asserts import (
     sharded,
 )
 from shardplug_testing._check import rounding, variants
-from shardplug_testing._check.samples import UNINITIALISED, Sample, doubled
+from shardplug_testing._check.samples import UNINITIALISED, Sample, doubled, placed
 from shardplug_testing._memory import Strides, writable
 from shardplug_testing._sweep import Case
 
@@ -58,9 +59,16 @@ class Verdict:
 
 def run(plugin: str, number: int, sample: Sample, cases: Sequence[Case]) -> Verdict:
     """Try `cases` with the plugin's op of this number. Any error but a difference escapes."""
-    trial = _Trial(_implementation(plugin, number), sample)
-    with warnings.catch_warnings(action="ignore"), trial:
+    with warnings.catch_warnings(action="ignore"), _Trial(plugin, number, sample) as trial:
         return trial.judge(cases)
+
+
+def added_waits(plugin: str, number: int, sample: Sample, case: Case) -> list[str]:
+    """Where a repeated call waits for the simulated accelerator, if it does more than dense."""
+    with warnings.catch_warnings(action="ignore"), _Trial(plugin, number, sample) as trial:
+        dense, ours = trial.waits((None,) * len(case)), trial.waits(case)
+    is_more = trial.served[-1] and len(ours) > len(dense)
+    return [f"{wait.reason} at {wait.place}" for wait in ours] if is_more else []
 
 
 def prepare(plugin: str, number: int, like: Sample, tensors: Sequence[Tensor]) -> Sample | None:
@@ -88,8 +96,9 @@ def _implementation(name: str, number: int) -> Implementation:
 class _Trial(shardplug.Observer):
     """Compares calls with dense torch, and notes which of them the implementation served."""
 
-    def __init__(self, op: Implementation, sample: Sample) -> None:
-        self.op, self.sample = op, sample
+    def __init__(self, plugin: str, number: int, sample: Sample) -> None:
+        self.op = op = _implementation(plugin, number)
+        self.sample = replace(sample, inputs=placed(sample.inputs, sample.device, sample.on_host))
         #: The implementations of the same plugin, in the order in which they are tried.
         self.own = [x for x in shardplug.op_table().all_implementations if x.plugin == op.plugin]
         #: For each call so far, the dense one first: whether the implementation took it.
@@ -183,6 +192,15 @@ class _Trial(shardplug.Observer):
                 return replace(verdict, failed=at, flaw=flaw)
         return verdict
 
+    def waits(self, case: Case) -> list[sim.Wait]:
+        """The waits of a call, once earlier ones have filled the caches."""
+        call = self._function(replace(self.sample, draws=False))
+        for _ in range(2):
+            tensors = _resharded([x.detach() for x in self.sample.tensors], case)
+            with sim.record() as seen, contextlib.suppress(NotImplementedError):
+                call(*tensors)
+        return seen.waits
+
     def _error_in(
         self, sample: Sample, cases: Sequence[Case], **tolerances: Any
     ) -> Exception | None:
@@ -212,7 +230,7 @@ class _Trial(shardplug.Observer):
                 tensors = _copies(tensors, sample.strides)
             result = self._call(sample, tensors)
             if sample.draws and self.served[-1] and len(self.served) > 1:
-                states = shardplug.group_of().exchange(shardplug.checksum(torch.get_rng_state()))
+                states = shardplug.group_of().exchange(_generators(sample.device))
                 if len(set(states)) > 1:
                     raise Difference(_GENERATORS)
             return result if self.reference is None else (result, tensors)
@@ -288,9 +306,15 @@ class _Trial(shardplug.Observer):
         return f"its random values have {moments[0]}, but dense's have {moments[1]}"
 
 
+def _generators(device: str) -> str:
+    """A checksum of the states of the CPU's generator and the device's."""
+    owners = [torch] if device == "cpu" else [torch, torch.get_device_module(device)]
+    return " ".join(shardplug.checksum(owner.get_rng_state()) for owner in owners)
+
+
 def _blank(x: Tensor) -> Tensor:
     """What is compared in place of a result whose values torch leaves unspecified."""
-    return torch.zeros(x.shape, dtype=x.dtype)
+    return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
 
 
 def _copies(tensors: Sequence[Tensor], strides: Strides | None) -> tuple[Tensor, ...]:

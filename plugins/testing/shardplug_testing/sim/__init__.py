@@ -9,7 +9,7 @@ import functools
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from shardplug_testing.sim import _collectives, _kernels, _memory, _module
+from shardplug_testing.sim import _autocast, _collectives, _kernels, _memory, _module
 from shardplug_testing.sim._queue import Activity, Collective, Graph, Wait, capture, record
 
 __all__ = ["Activity", "Collective", "Graph", "Wait", "capture", "install", "record"]
@@ -30,4 +30,5 @@ def install() -> None:
     _module.install()
     _memory.install()
     _kernels.install()
+    _autocast.install()
     _collectives.install()

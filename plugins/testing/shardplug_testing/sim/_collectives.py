@@ -22,6 +22,7 @@ _KINDS += ("gather", "scatter", "barrier")
 _BYTES = (torch.float8_e4m3fn, torch.float8_e5m2)  # NCCL moves these, and cannot always sum them
 _DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, *_BYTES)
 _DTYPES += (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_SHORT = 8192  # bytes
 _Op = dist.ReduceOp.RedOpType
 _REDUCTIONS = {
     _Op.SUM: torch.add,
@@ -122,28 +123,42 @@ class _Call:
         for activity in _queue.records:
             entry = _queue.Collective(kind, dtype, sum(sizes) if sent is None else sent)
             activity.collectives.append(entry)
-        expected = [x.nbytes for x in rooms]
-        self._compare(kind, dtype, sizes, expected)
-        data = torch.cat([_as_bytes(x) for x in runs])
+        expected, data = [x.nbytes for x in rooms], list(map(_as_bytes, runs))
+        header = [_KINDS.index(kind), _DTYPES.index(dtype), *sizes, *expected]
+        # Gloo aborts if sizes differ, so packets of one size go first. Short runs ride in them.
+        start = 8 * len(header)
+        packets = torch.zeros(self.size, start + _SHORT, dtype=torch.uint8, device=CPU)
+        packets[:, :start].view(torch.int64).copy_(torch.tensor(header, device=CPU))
+        for packet, run in zip(packets, data, strict=True):
+            packet[start : start + len(run)] = run[:_SHORT]
+        lengths = [start + _SHORT] * self.size
+        theirs = self._swap(packets.flatten(), lengths, lengths)
+        headers = [packet[:start].view(torch.int64).tolist() for packet in theirs]
+        _compare(headers)
+        arrived = [packet[start:] for packet in theirs]
+        if any(size > _SHORT for each in headers for size in each[2:]):
+            arrived = self._swap(torch.cat(data), sizes, expected)
+        for room, run in zip(rooms, arrived, strict=True):
+            _as_bytes(room).copy_(run[: room.nbytes])
+
+    def _swap(self, data: Tensor, sizes: list[int], expected: list[int]) -> list[Tensor]:
         arrived = data.new_empty(sum(expected))
         self.backend.alltoall_base(arrived, data, expected, sizes, dist.AllToAllOptions()).wait()
-        for room, run in zip(rooms, arrived.split(expected), strict=True):
-            _as_bytes(room).copy_(run)
+        return list(arrived.split(expected))
 
-    def _compare(self, kind: str, dtype: torch.dtype, sizes: list[int], rooms: list[int]) -> None:
-        """Raise on every rank unless their calls match. NCCL would hang, or give wrong values."""
-        mine = [_KINDS.index(kind), _DTYPES.index(dtype), *sizes, *rooms]
-        copies = torch.tensor([mine] * self.size, device=CPU)
-        theirs = torch.empty_like(copies)
-        self.backend.alltoall_base(theirs, copies, [], [], dist.AllToAllOptions()).wait()
-        sent, expected = theirs[:, 2:].chunk(2, dim=1)
-        if not (theirs[:, :2].equal(copies[:, :2]) and sent.equal(expected.T)):
-            calls = (
-                f"rank {rank} is in {_KINDS[row[0]]} of {_DTYPES[row[1]]}, sends "
-                f"{row[2 : 2 + self.size]} bytes and expects {row[2 + self.size :]}"
-                for rank, row in enumerate(theirs.tolist())
-            )
-            raise RuntimeError(f"the ranks' collectives do not match: {'; '.join(calls)}")
+
+def _compare(headers: list[list[int]]) -> None:
+    """Raise on every rank unless their calls match. NCCL would hang, or give wrong values."""
+    ranks = len(headers)
+    sent, expected = ([x[start : start + ranks] for x in headers] for start in (2, 2 + ranks))
+    arriving = [list(column) for column in zip(*sent, strict=True)]
+    if arriving != expected or any(x[:2] != headers[0][:2] for x in headers):
+        calls = (
+            f"rank {rank} is in {_KINDS[kind]} of {_DTYPES[dtype]}, sends {sent[rank]} bytes and "
+            f"expects {expected[rank]}"
+            for rank, (kind, dtype, *_) in enumerate(headers)
+        )
+        raise RuntimeError(f"the ranks' collectives do not match: {'; '.join(calls)}")
 
 
 def _as_bytes(x: Tensor) -> Tensor:
@@ -174,6 +189,7 @@ def _run(name: str, /, *args: Any, **kwargs: Any) -> Any:
             getattr(call, name)(*tensors)
 
     _queue.launch(name)
+    _queue.before_writing(tensors_in(tensors[0]))
     step()
     for graph in _queue.capturing:
         graph.steps.append(step)

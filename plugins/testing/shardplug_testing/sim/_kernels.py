@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,7 +23,12 @@ _NO_LAUNCH = {"empty", "empty_strided", "resize_", "_local_scalar_dense"}
 _libraries: list[torch.library.Library] = []  # a library takes its kernels away when it is freed
 
 
-def register(space: str, kernels: dict[str, Callable[..., Any]], key: str = _KEY) -> None:
+def register_fallback(kernel: Callable[..., Any], key: str = _KEY) -> None:
+    _libraries.append(library := torch.library.Library("_", "IMPL"))
+    library.fallback(kernel, key)
+
+
+def register(space: str, kernels: Mapping[str, Callable[..., Any]], key: str = _KEY) -> None:
     _libraries.append(library := torch.library.Library(space, "IMPL"))
     with warnings.catch_warnings(action="ignore"):  # torch warns when a kernel is replaced
         for name, kernel in kernels.items():
@@ -41,8 +46,7 @@ def install() -> None:
     del kernels["_fused_sdp_choice"]  # it would choose a kernel that only the CPU has
     register("aten", kernels)
     register("aten", {"_pin_memory": lambda tensor, device=None: tensor.clone()}, "CPU")
-    _libraries.append(others := torch.library.Library("_", "IMPL"))
-    others.fallback(_run, _KEY)
+    register_fallback(_run)
 
 
 @contextlib.contextmanager
@@ -57,11 +61,11 @@ def in_a_kernel() -> Iterator[None]:
 
 
 def _run_aten(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return _run(_aten(name), *args, **kwargs)
+    return _run(aten_op(name), *args, **kwargs)
 
 
 @functools.cache
-def _aten(name: str) -> OpOverload:
+def aten_op(name: str) -> OpOverload:
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
@@ -122,6 +126,7 @@ class _Kernel:
 
         items = [(name, mapped(down, value)) for name, value in arguments.items()]
         args, kwargs = [value for _, value in items[:positional]], dict(items[positional:])
+        _queue.before_writing([hosts[id(x)] for x in written if x.numel()])
         result = self._compute(args, kwargs)
         for graph in _queue.capturing:
             graph.steps.append(functools.partial(self._repeat, args, kwargs, result))

@@ -30,7 +30,9 @@ def on_host(tensor: Tensor) -> Tensor:
     if storage is None:  # torch makes some empty tensors without asking a kernel
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=CPU)
     host = torch.empty(0, dtype=tensor.dtype, device=CPU)
-    return _like(host.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride()), tensor)
+    # Not `Tensor.set_`, which shardplug wraps.
+    torch._C.TensorBase.set_(host, storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return _like(host, tensor)
 
 
 def on_device(host: Tensor) -> Tensor:

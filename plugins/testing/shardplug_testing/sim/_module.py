@@ -94,6 +94,7 @@ class DeviceModule:
 
     default_generators = (generator,)
     Event = Event
+    _initialized = True  # or activation checkpointing would not save the generator's state
 
     def is_available(self) -> bool:
         return True

@@ -55,6 +55,7 @@ class Graph:
 
     def __init__(self) -> None:
         self.steps: list[Callable[[], object]] = []
+        self.overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def replay(self) -> None:
         """Do the work again on the same memory, with none of the Python that asked for it."""
@@ -80,12 +81,24 @@ def record() -> Iterator[Activity]:
 
 @contextmanager
 def capture() -> Iterator[Graph]:
-    """Record a block as `torch.cuda.graph` does, so any wait in it raises. The block also runs."""
+    """Record a block as `torch.cuda.graph` does, so any wait in it raises.
+
+    As on a GPU, the block's writes take effect only in a replay.
+    """
     capturing.append(graph := Graph())
     try:
         yield graph
     finally:
         capturing.remove(graph)
+        with torch.inference_mode():
+            while graph.overwritten:
+                torch.Tensor.copy_(*graph.overwritten.pop())
+
+
+def before_writing(memory: list[torch.Tensor]) -> None:
+    """Keep the values that the end of a capture puts back."""
+    for graph in capturing:
+        graph.overwritten += [(x, x.clone()) for x in memory]
 
 
 def launch(name: str) -> None:
