@@ -8,7 +8,7 @@ TORCHREC := build/torchrec
 TORCH ?= torch
 OTHER := build/other-torch
 
-.PHONY: bench test test-slow test-torch check opinfo demo demo-plan pretrained lint format setup
+.PHONY: bench gpu test test-slow test-torch check opinfo demo demo-plan pretrained lint format setup
 
 # These start whole jobs, install packages or compile, which would take `make test` past ten minutes.
 SLOW := $(addprefix tests/,authors/test_check.py authors/test_tutorial.py checkpoint/test_interruptions.py \
@@ -47,6 +47,10 @@ check: $(READY)
 opinfo: $(READY)
 	$(BIN)/python -m tests.opinfo $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m tests.opinfo --mesh)
+
+# The device tests on CUDA and NCCL, and timings beside DTensor. With no card it says so and stops.
+gpu: $(READY)
+	$(BIN)/python -m tests.devices $(ARGS)
 
 # Add ARGS="--out docs" to refresh the manual's figures.
 bench: $(READY) $(TORCHREC)/.ready

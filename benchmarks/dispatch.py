@@ -26,17 +26,16 @@ OPS: dict[str, Callable[..., Any]] = {
 CALLS = 500
 
 
-def added(op: Callable[..., Any], operands: Any, local: Callable[[], Any]) -> float:
-    return 1e6 * (harness.seconds(partial(op, *operands), CALLS) - harness.seconds(local, CALLS))
+def added(op: Callable[..., Any], operands: Any, local: Callable[[], Any], calls: int) -> float:
+    return 1e6 * (harness.seconds(partial(op, *operands), calls) - harness.seconds(local, calls))
 
 
 @torch.no_grad()
-def main() -> None:
-    args = harness.options(__doc__, rounds=41).parse_args()
+def measure(device: str, rounds: int, calls: int = CALLS) -> list[harness.Result]:
     group = shardplug.group_of()
-    mesh = init_device_mesh("cpu", (group.size,))
+    mesh = init_device_mesh(device, (group.size,))
     torch.manual_seed(0)
-    x, weight = torch.randn(8, 8), torch.randn(8, 8)
+    x, weight = torch.randn(8, 8).to(device), torch.randn(8, 8).to(device)
     rows = shardplug.ChunkShardingSpec(0, group.ranks)
     ours = shardplug.shard_tensor(x, rows), x, shardplug.shard_tensor(weight, rows)
     placed = zip((x, x, weight), (Shard(0), Replicate(), Shard(0)), strict=True)
@@ -48,13 +47,18 @@ def main() -> None:
             torch.testing.assert_close(result, op(x, x, weight))
         on_local = (lambda x, whole, weight: x.view(-1, 2, 4)) if name == "view" else op
         turns = {
-            contender: partial(added, op, operands, partial(on_local, *local))
+            contender: partial(added, op, operands, partial(on_local, *local), calls)
             for contender, operands in {harness.OURS: ours, "DTensor": theirs}.items()
         }
         results.append(
-            harness.Result(f"Added to `{name}`", "µs", harness.take_turns(turns, args.rounds))
+            harness.Result(f"Added to `{name}`", "µs", harness.take_turns(turns, rounds))
         )
-    harness.report(results, args.json)
+    return results
+
+
+def main() -> None:
+    args = harness.options(__doc__, rounds=41).parse_args()
+    harness.report(measure("cpu", args.rounds), args.json)
 
 
 if __name__ == "__main__":

@@ -95,7 +95,8 @@ def with_dtensor(model: Any) -> Any:
     plan: dict[str, Any] = {f"model.layers.*.{name}_proj": ColwiseParallel() for name in BY_OUTPUT}
     plan |= {f"model.layers.*.{name}_proj": RowwiseParallel() for name in BY_INPUT}
     plan["lm_head"] = ColwiseParallel(output_layouts=Replicate())
-    return parallelize_module(model, init_device_mesh("cpu", (dist.get_world_size(),)), plan)
+    mesh = init_device_mesh(model.device.type, (dist.get_world_size(),))
+    return parallelize_module(model, mesh, plan)
 
 
 def with_fsdp2(model: Any) -> Any:

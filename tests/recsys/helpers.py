@@ -42,9 +42,10 @@ def random_batch(collection, samples, index_dtype=torch.int64):
         ids = torch.randint(table.num_embeddings, (int(offsets[-1]),))
         ids[::3] = ids[:1].clone()  # repeats, even in a large table
         offsets = offsets if table.include_last_offset else offsets[:-1]
-        batch[feature] = (ids.to(index_dtype), offsets.to(index_dtype))
+        device = table.weight.device
+        batch[feature] = (ids.to(device, index_dtype), offsets.to(device, index_dtype))
         if name in ("weighted", "learnt"):
-            weights = torch.randn(len(ids), dtype=table.weight.dtype)
+            weights = torch.randn(len(ids), dtype=table.weight.dtype).to(device)
             batch[feature] += (weights.requires_grad_(name == "learnt"),)
     return batch
 
@@ -105,7 +106,7 @@ def train_step(tables, dense, optimizer, samples, tolerance=1e-4, **options):
     mine = copy.deepcopy(batches[rank])
     output = tables(mine)
     assert type(output) is torch.Tensor
-    seeds = [torch.randn(count, output.shape[1], dtype=output.dtype) for count in samples]
+    seeds = [output.new_empty(count, output.shape[1]).normal_() for count in samples]
     tables.zero_grad()
     output.backward(seeds[rank])
 
