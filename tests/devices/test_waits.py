@@ -4,10 +4,13 @@ import copy
 
 import pytest
 import torch
+from tests.devices.hardware import DEVICE
 from torch import nn
 
 import shardplug
 from shardplug.testing import sim
+
+pytestmark = pytest.mark.skipif(DEVICE != "sim", reason="only the simulation counts waits")
 
 WAYS = {
     2: {

@@ -98,7 +98,7 @@ def capture() -> Iterator[Graph]:
 def before_writing(memory: list[torch.Tensor]) -> None:
     """Keep the values that the end of a capture puts back."""
     for graph in capturing:
-        graph.overwritten += [(x, x.clone()) for x in memory]
+        graph.overwritten += [(x.detach(), x.clone()) for x in memory]  # a kernel may resize `x`
 
 
 def launch(name: str) -> None:
