@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
@@ -40,6 +41,17 @@ def test_choosing_what_to_export(options, names, tmp_path):
     shardplug.save({"a": {"b": {"w": WEIGHT}}, "ab": [WEIGHT + 1], "step": 1}, tmp_path)
     assert export(tmp_path, tmp_path / "new" / "folder", *options) == 0
     assert sorted(load_file(tmp_path / "new/folder/model.safetensors")) == names
+
+
+def test_every_dtype_that_safetensors_has_is_exported(tmp_path):
+    data = torch.arange(48, dtype=torch.uint8).view(3, 16) % 2
+    tensors = {str(dtype): data.clone().view(dtype) for dtype in safetensors.torch._SIZE}
+    shardplug.save(tensors, tmp_path)
+    assert export(tmp_path, tmp_path) == 0
+    exported = load_file(tmp_path / "model.safetensors")
+    for name, x in tensors.items():
+        assert (exported[name].dtype, exported[name].shape) == (x.dtype, x.shape)
+        assert torch.equal(exported[name].view(torch.uint8), data)
 
 
 def test_a_failed_export_says_why_and_leaves_the_old_file(tmp_path, capsys):

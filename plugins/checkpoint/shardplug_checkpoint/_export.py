@@ -53,8 +53,11 @@ def _select(state: Any, key: str) -> dict[str, Stored]:
             name = name.removeprefix(prefix)
             if name in tensors or name == _safetensors.RESERVED:
                 raise ValueError(f"the name {name!r} would have two meanings: use --key")
-            if value.dtype not in _safetensors.CODES:
-                raise ValueError(f"{name!r} is {value.dtype}, for which safetensors has no type")
+            if not _safetensors.described(value.dtype, value.shape):
+                raise ValueError(
+                    f"{name!r} is {value.dtype} of shape {list(value.shape)}, which safetensors "
+                    "cannot hold: use --key to leave it out"
+                )
             tensors[name] = value
     if not tensors:
         holders = {str(path[0]) for path, x in leaves(state, Stored) if path and type(x) is Stored}

@@ -27,6 +27,8 @@ CODES = {
     torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
     torch.float8_e5m2: "F8_E5M2",
     torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.float4_e2m1fn_x2: "F4",
     torch.float16: "F16",
     torch.bfloat16: "BF16",
     torch.float32: "F32",
@@ -44,17 +46,21 @@ class Plan(NamedTuple):
     size: int
 
 
+def described(dtype: torch.dtype, shape: Sequence[int]) -> tuple[str, list[int]] | None:
+    """A tensor's type and shape in a header, or None if safetensors cannot describe it."""
+    if dtype is torch.float4_e2m1fn_x2:  # torch counts pairs of values, and safetensors values
+        return (CODES[dtype], [*shape[:-1], 2 * shape[-1]]) if shape else None
+    return (CODES[dtype], [*shape]) if dtype in CODES else None
+
+
 def plan(entries: Mapping[str, tuple[torch.dtype, Sequence[int]]]) -> Plan:
     """Lay out entries of these dtypes and shapes. The widest go first, so that all are aligned."""
     table: dict[str, object] = {RESERVED: {"format": "pt"}}
     starts, at = {}, 0
     for name, (dtype, shape) in sorted(entries.items(), key=lambda item: -item[1][0].itemsize):
         starts[name], at = at, at + torch.Size(shape).numel() * dtype.itemsize
-        table[name] = {
-            "dtype": CODES.get(dtype, "U8"),
-            "shape": [*shape] if dtype in CODES else [*shape, dtype.itemsize],
-            "data_offsets": [starts[name], at],
-        }
+        code, sizes = described(dtype, shape) or ("U8", [*shape, dtype.itemsize])
+        table[name] = {"dtype": code, "shape": sizes, "data_offsets": [starts[name], at]}
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     header = struct.pack("<Q", len(text)) + text
