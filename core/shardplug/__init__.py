@@ -31,7 +31,7 @@ _TOOLS = {
             "auto_plan keep_on_meta pre_load_state_dict_hook shard_module shard_parameter "
             "state_dict_hook"
         ),
-        "parallel": "parallelize",
+        "parallel": "module_groups parallelize",
     }.items()
     for name in names.split()
 }
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from shardplug_debug import *  # noqa: F403
     from shardplug_interop import *  # noqa: F403
     from shardplug_modules import *  # noqa: F403
+    from shardplug_parallel import module_groups as module_groups
     from shardplug_parallel import parallelize as parallelize
 else:
 

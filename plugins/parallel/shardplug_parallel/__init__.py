@@ -7,7 +7,7 @@ from typing import Any
 from shardplug import Sharder, hookimpl
 from shardplug_parallel import samples
 from shardplug_parallel.axes import Axes
-from shardplug_parallel.compose import axes_of, parallelize
+from shardplug_parallel.compose import axes_of, module_groups, parallelize
 from shardplug_parallel.context import Context
 from shardplug_parallel.data import Data
 from shardplug_parallel.experts import Experts
@@ -22,6 +22,7 @@ __all__ = [
     "FullySharded",
     "Sequence",
     "axes_of",
+    "module_groups",
     "parallelize",
 ]
 

@@ -17,7 +17,7 @@ from shardplug_parallel.context import Context
 from shardplug_parallel.data import Data, sum_in_buckets
 from shardplug_parallel.experts import Experts
 from shardplug_parallel.fully_sharded import FullySharded
-from shardplug_parallel.inputs import name_inputs
+from shardplug_parallel.inputs import cutting_groups, name_inputs
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _Inputs = Mapping[str, Mapping[str, int] | None]
@@ -105,6 +105,20 @@ def axes_of(module: nn.Module) -> Axes:
         raise ValueError(f"this {type(module).__name__} was not given to parallelize")
     axes: Axes = vars(module)[_ATTRIBUTE]
     return axes
+
+
+def module_groups(module: nn.Module) -> list[Group]:
+    """The groups that cut a module's tensors or inputs, however it was sharded. It sends nothing.
+
+    Their ranks must call it together, with the same inputs. Rank-local modules do not count.
+    """
+    rank_local = set(shardplug.rank_local_modules(module).values())
+    groups: list[Group] = []
+    for each in (each for each in module.modules() if each not in rank_local):
+        for x in (*each.parameters(recurse=False), *each.buffers(recurse=False)):
+            groups += shardplug.groups_of(x)
+        groups += cutting_groups(each)
+    return list(dict.fromkeys(groups))
 
 
 class _Together(Sharder):

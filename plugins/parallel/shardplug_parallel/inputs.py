@@ -40,6 +40,11 @@ def cut_inputs(
     vars(root)[_ATTRIBUTE] = _Cutter(cutter.names, {**cutter.axes, group: _Axis(dim, split)})
 
 
+def cutting_groups(module: nn.Module) -> list[Group]:
+    """The groups over which a call of this module cuts its inputs."""
+    return list(vars(module)[_ATTRIBUTE].axes) if _ATTRIBUTE in vars(module) else []
+
+
 def name_inputs(root: nn.Module, group: Group, dims: Mapping[str, int | None]) -> None:
     """After `cut_inputs`: cut these arguments on other dims over `group`. None means whole."""
     axes = vars(root)[_ATTRIBUTE].axes
