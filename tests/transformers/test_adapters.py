@@ -2,13 +2,17 @@
 
 import copy
 import json
+import shutil
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 from tests.sharding.helpers import assert_close, sharded_names
 from tests.transformers import zoo
-from tests.transformers.test_loading import on_one_rank
+from tests.transformers.test_commands import here
+from tests.transformers.test_hub import NAME, NEW, OLD, mock_hub
+from tests.transformers.test_loading import edit, load, on_one_rank, saved
 
 import shardplug
 
@@ -146,3 +150,109 @@ def test_the_adapters_of_transformers_itself(kind, split, tmp_path):
         each.load_adapter(str(tmp_path / "ours"))
     assert_same_logits(again, base)
     assert sharded_names(again) == sharded_names(model)
+
+
+def test_only_the_adapter_is_gathered_and_a_failure_reaches_every_rank(tmp_path):
+    model = adapted(zoo.sharded_copy(zoo.build("llama")), "dora")
+    with shardplug.count_collectives() as count:
+        model.save_pretrained(tmp_path)
+    assert 0 < count.bytes < (tmp_path / WEIGHTS).stat().st_size
+    assert sorted(x.name for x in tmp_path.iterdir()) == [
+        "README.md",
+        "adapter_config.json",
+        WEIGHTS,
+    ]
+    with pytest.raises(ValueError, match="which is a file"):
+        model.save_pretrained(tmp_path / WEIGHTS)
+    with pytest.raises(ValueError, match="invalid `selected_adapters`"):
+        model.save_pretrained(tmp_path, selected_adapters=["absent"])
+
+
+def test_an_adapter_with_no_shards_can_be_saved_on_one_rank(tmp_path):
+    model = adapted(zoo.sharded_copy(zoo.build("llama")), "lora")
+    model.add_adapter("other", config_of("lora", r=2))
+    model.save_pretrained(tmp_path / "none", is_main_process=False)
+    on_one_rank(lambda: model.save_pretrained(tmp_path / "one", safe_serialization=False))
+    assert [x.name for x in tmp_path.iterdir()] == ["one"]
+    assert (tmp_path / "one/other/adapter_model.bin").is_file()
+
+
+@pytest.mark.filterwarnings("ignore::shardplug.errors.FallbackWarning")
+def test_an_adapter_that_changes_the_base_is_converted(tmp_path):
+    base, draws = zoo.build("llama"), []
+    for model, name in (
+        (copy.deepcopy(base), f"dense{dist.get_rank()}"),
+        (zoo.sharded_copy(base), "ours"),
+    ):
+        model = adapted(model, "lora", init_lora_weights="olora", modules_to_save=["up_proj"])
+        model.peft_config["default"].init_lora_weights = True
+        model.save_pretrained(initial := tmp_path / f"{name}-initial")
+        train(model).save_pretrained(
+            tmp_path / name, path_initial_model_for_weight_conversion=str(initial)
+        )
+        draws.append(torch.rand(1))
+    assert_same_files(tmp_path / "ours", tmp_path / f"dense{dist.get_rank()}")
+    assert draws[0] == draws[1]
+
+
+def saved_adapter(folder, kind, **changes):
+    """A dense model with a trained adapter, which is saved beside its base."""
+    base = type(saved("llama", folder / "base")).from_pretrained(folder / "base")
+    dense = train(adapted(base, kind, **changes)).eval()
+    on_one_rank(lambda: dense.save_pretrained(folder / "adapter"))
+    return dense
+
+
+@pytest.mark.parametrize("kind", ["dora", "embeddings", "modules_to_save", "tied", "tokens"])
+def test_from_pretrained_opens_an_adapter(kind, tmp_path):
+    dense = saved_adapter(tmp_path, kind)
+    options = {"data": 2, "fully_shard": True} if kind == "modules_to_save" else {}
+    model = load(tmp_path / "adapter", **options)
+    assert type(model) is type(dense.get_base_model())
+    assert_same_logits(model, dense)
+    assert zoo.share_of(model) < 0.7
+
+
+def test_an_adapter_beside_its_base_and_bad_ones(tmp_path):
+    dense, folder = saved_adapter(tmp_path, "lora"), tmp_path / str(dist.get_rank())
+    assert (
+        here("plan", tmp_path / "adapter", "-n", 2)[1]
+        == here("plan", tmp_path / "base", "-n", 2)[1]
+    )
+    shutil.copytree(tmp_path / "adapter", folder)
+    config = folder / "adapter_config.json"
+    edit(config, base_model_name_or_path=None)
+    with pytest.raises(ValueError, match="has None as its model"):
+        load(folder)
+    shutil.copytree(tmp_path / "base", folder, dirs_exist_ok=True)
+    model = load(folder, adapter_name="mine")
+    assert model.active_adapters() == ["mine"]
+    assert_same_logits(model, dense)
+    for damage, kind, message in (
+        (lambda: edit(config, target_modules=[*LAYERS, "v_proj"]), ValueError, "lacks .*v_proj"),
+        (lambda: edit(config, r=4), ValueError, "cannot load .*adapter_model"),
+        (
+            lambda: config_of("prompt").save_pretrained(folder),
+            ValueError,
+            "PeftModel.from_pretrained",
+        ),
+        ((folder / WEIGHTS).unlink, FileNotFoundError, f"cannot find {WEIGHTS}"),
+        (lambda: config.write_text("{}"), ValueError, "cannot use the adapter_config"),
+    ):
+        damage()
+        with pytest.raises(kind, match=message):
+            load(folder)
+
+
+def test_an_adapter_on_the_hub_brings_its_own_head(tmp_path, monkeypatch):
+    import peft
+    import transformers
+
+    with mock_hub(tmp_path, monkeypatch) as hub:
+        hub.main = lambda: NEW
+        base = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / OLD)
+        config = peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False, revision=OLD)
+        dense = peft.get_peft_model(base, config).eval()
+        config.base_model_name_or_path = NAME
+        on_one_rank(lambda: dense.save_pretrained(tmp_path / NEW, save_embedding_layers=False))
+        assert_same_logits(load(NAME), dense)

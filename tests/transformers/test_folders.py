@@ -42,20 +42,12 @@ def test_what_is_not_read_is_refused_with_a_remedy(tmp_path):
     for file, message in (
         ("custom_generate/generate.py", "code of its own.*shard_module"),
         ("shard-00001-model-00001-of-00001.safetensors", "distributed checkpoint.*shard_module"),
-        ("adapter_config.json", r"has an adapter .*merge_and_unload"),
     ):
         if dist.get_rank():
             (folder / file).write_text("{}")
         with pytest.raises(ValueError, match=message):
             load(folder, trust_remote_code=True)
         (folder / file).unlink(missing_ok=True)
-    (folder / "adapter_config.json").write_text("{}")
-    with pytest.raises(ValueError, match=r"has an adapter \(\d/adapter_config"):
-        load(tmp_path, subfolder=folder.name)
-    assert "has an adapter" in here("generate", folder, "-n", 2, "--prompt", "a")[2]
-    (folder / "config.json").unlink()
-    with pytest.raises(ValueError, match="has an adapter"):
-        load(folder)
 
 
 def test_a_class_that_loads_in_its_own_way_is_refused(tmp_path):

@@ -25,6 +25,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, parts = self.server, self.path.partition("?")[0].strip("/").split("/")
+        hub.asked.append("/".join(parts))
         if parts[0] == "api":
             if not hub.has_api or parts[1] != "models":
                 return self.answer(404)
@@ -33,7 +34,7 @@ class Handler(BaseHTTPRequestHandler):
         commit, file = self.commit(parts[3:4]), "/".join(parts[4:])
         headers = {"X-Repo-Commit": commit}
         if file in hub.broken:
-            return self.answer(403)
+            return self.answer(hub.status)
         if not (path := hub.folder / commit / file).is_file():
             return self.answer(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
         data = path.read_bytes()
@@ -64,6 +65,7 @@ def mock_hub(tmp_path, monkeypatch):
 
     hub = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     hub.folder, hub.models, hub.broken, hub.has_api = tmp_path, {}, set(), True
+    hub.asked, hub.status = [], 403
     for number, commit in enumerate((OLD, NEW), 2):
         model = hub.models[commit] = zoo.build("llama", rms_norm_eps=10.0**-number)
         model.generation_config.num_beams = number
@@ -110,8 +112,8 @@ def test_all_files_on_all_ranks_are_of_one_commit(tmp_path, monkeypatch):
     from huggingface_hub import constants
 
     with mock_hub(tmp_path, monkeypatch) as hub:
-        # The first rank sees `main` move just after its probe and look-up. The other is too late.
-        hub.main = moving(0 if dist.get_rank() else 2)
+        # The first rank sees `main` move just after its look-up. The other is too late.
+        hub.main = moving(0 if dist.get_rank() else 1)
         assert_is_commit(load(NAME), hub, OLD)
         with monkeypatch.context() as offline:
             offline.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -141,10 +143,31 @@ def test_a_file_that_may_exist_is_not_done_without(tmp_path, monkeypatch):
             hub.broken = {file}
             with pytest.raises(OSError, match=f"cannot get {file}.*403.*HF_HUB_OFFLINE"):
                 load(NAME)
-        (tmp_path / NEW / "adapter_config.json").write_text("{}")
-        dist.barrier()
-        with pytest.raises(ValueError, match="has an adapter"):
-            load(NAME, revision=NEW)
+
+
+@pytest.mark.parametrize("has_api", [True, False])
+def test_the_hub_is_asked_for_the_commit_once(has_api, tmp_path, monkeypatch):
+    with mock_hub(tmp_path, monkeypatch) as hub:
+        hub.main, hub.has_api = lambda: OLD, has_api
+        load(NAME)
+        assert sum(path.startswith("api") for path in hub.asked) == (dist.get_rank() == 0)
+        hub.asked.clear()
+        load(NAME)
+        assert [path for path in hub.asked if OLD in path] == []  # the cache has all of that
+        assert len(hub.asked) == (0 if dist.get_rank() else 1 if has_api else 3)
+
+
+@pytest.mark.parametrize(
+    ("status", "kind"), [(401, PermissionError), (403, PermissionError), (400, OSError)]
+)
+def test_a_refusal_is_not_a_missing_file(status, kind, tmp_path, monkeypatch):
+    with mock_hub(tmp_path, monkeypatch) as hub:
+        hub.main, hub.status = lambda: OLD, status
+        for file in ("config.json", "model.safetensors"):
+            hub.broken = {file}
+            with pytest.raises(kind, match=f"cannot get {file}.*answered {status}") as caught:
+                load(NAME)
+            assert not isinstance(caught.value, FileNotFoundError)
 
 
 def test_generate_takes_the_tokenizer_from_the_commit_of_the_weights(tmp_path, monkeypatch):
@@ -159,7 +182,7 @@ def test_generate_takes_the_tokenizer_from_the_commit_of_the_weights(tmp_path, m
     monkeypatch.setattr(_generate, "_encode", lambda *a: prompts.append(encode(*a)) or prompts[-1])
     monkeypatch.setattr("shardplug.cli.main", run)  # these ranks stand in for new ones
     with mock_hub(tmp_path, monkeypatch) as hub:
-        hub.main = moving(2)
+        hub.main = moving(1)
         status, _, error = here(
             "generate", NAME, "-n", 2, "--prompt", "word", "--max-new-tokens", 1
         )

@@ -13,8 +13,11 @@ def adapt_libraries(root: nn.Module) -> None:
     """Adapt the libraries that a module which has just been sharded uses, or may come to use."""
     _adapt_peft()  # adapters go on any module, and often after it is sharded
     guard_stock_trainer()  # it trains any module too
-    if any(map(TransformersSharder.accepts, root.modules())):
+    if models := list(filter(TransformersSharder.accepts, root.modules())):
+        from shardplug_transformers._stopping import note_root
+
         _adapt_transformers()
+        note_root(root, models)
 
 
 @functools.cache
@@ -29,8 +32,10 @@ def _adapt_peft() -> None:
 
 @functools.cache
 def _adapt_transformers() -> None:
-    from shardplug_transformers import _replacing, _saving
+    from shardplug_transformers import _cache, _replacing, _saving, _stopping
 
+    _cache.split_static_caches()
+    _stopping.stop_together()
     _saving.gather_when_saving()
     _replacing.keep_resized_heads_split()
     _replacing.keep_loaded_tensors_split()

@@ -1,8 +1,8 @@
 """Reads a model's configs, and builds it on the meta device."""
 
-import json
+import copy
+import difflib
 import re
-import tempfile
 import traceback
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,14 @@ from transformers import initialization
 from transformers.configuration_utils import get_configuration_file
 from transformers.models.auto import modeling_auto
 
-from shardplug_transformers._files import USE_TRANSFORMERS, ModelFiles, read_settings, reason
+from shardplug_transformers._files import (
+    CONFIG,
+    USE_TRANSFORMERS,
+    ModelFiles,
+    in_plain_utf8,
+    read_settings,
+    reason,
+)
 
 _SIZES = ("_size", "_dim", "_heads", "_head", "_embd", "d_model")  # how such settings end
 
@@ -21,16 +28,24 @@ _SIZES = ("_size", "_dim", "_heads", "_head", "_embd", "d_model")  # how such se
 def read_config(
     files: ModelFiles,
     model_class: Any = None,
+    given: Any = None,
     trust_remote_code: bool | None = None,
     **changes: Any,
 ) -> Any:
-    """A model's config with these changes, each of which must name one of its settings."""
-    name, path = files.name, _config_file(files)
-    config = _parse(transformers.AutoConfig, path, changes)
-    # A model class reads the file as its own kind of config, with that kind's defaults.
-    kind = getattr(model_class or named_class(config), "config_class", None)
-    if kind is not None and not isinstance(config, kind):
-        config = _parse(kind, path, changes)
+    """A model's config with these changes, each of which must name one of its settings.
+
+    It is the one in `files`, unless a config or the `ModelFiles` of another is `given`.
+    """
+    name = files.name
+    if isinstance(given, transformers.PreTrainedConfig):
+        config = _changed(given, changes)
+    else:
+        path = _config_file(given or files)
+        config = _parse(transformers.AutoConfig, path, changes)
+        # A model class reads the file as its own kind of config, with that kind's defaults.
+        kind = getattr(model_class or named_class(config), "config_class", None)
+        if kind is not None and not isinstance(config, kind):
+            config = _parse(kind, path, changes)
     if trust_remote_code and (
         getattr(config, "auto_map", None) or files.find("custom_generate/generate.py")
     ):
@@ -39,9 +54,32 @@ def read_config(
         )
     parts = config, config.get_text_config(decoder=True)
     if any(getattr(part, "quantization_config", None) for part in parts):
-        raise ValueError(f"{name!r} is quantized, and only unquantized weights can be split")
+        raise ValueError(
+            f"{name!r} is quantized, and only unquantized weights can be split. Use the model that "
+            "it was made from"
+        )
     config.name_or_path = name
     return config
+
+
+def _changed(config: Any, changes: dict[str, Any]) -> Any:
+    """A copy of a config, with these changes."""
+    config = copy.deepcopy(config)
+    for key, value in changes.items():
+        if key in ("attn_implementation", "experts_implementation"):
+            key = f"_{key}"
+        elif not hasattr(config, key):
+            raise _no_setting(config, key)
+        setattr(config, key, value)
+    return config
+
+
+def _no_setting(config: Any, key: str) -> TypeError:
+    near = difflib.get_close_matches(key, [*config.to_dict(), "num_labels"], n=1, cutoff=0.8)
+    return TypeError(
+        f"{type(config).__name__} has no setting {key!r}, and from_pretrained has no such option"
+        + (f". Did you mean {near[0]!r}?" if near else "")
+    )
 
 
 def _config_file(files: ModelFiles) -> Path:
@@ -60,19 +98,16 @@ def _config_file(files: ModelFiles) -> Path:
 
 def _parse(kind: Any, path: Path, changes: dict[str, Any]) -> Any:
     """A file as one kind of config."""
-    # transformers takes only a file in plain UTF-8, which is not what every editor writes.
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as plain:
-        json.dump(settings := read_settings(path), plain)
-        plain.flush()
+    with in_plain_utf8(settings := read_settings(path), CONFIG) as plain:
         try:
             config, unknown = kind.from_pretrained(
-                plain.name, trust_remote_code=False, return_unused_kwargs=True, **changes
+                str(plain), trust_remote_code=False, return_unused_kwargs=True, **changes
             )
         except Exception as error:  # a config's own validation raises what it likes
-            text = _explain(error, settings | changes).replace(plain.name, str(path))
+            text = _explain(error, settings | changes).replace(str(plain), str(path))
             raise ValueError(f"cannot use {path}: {text}") from error
     if wrong := sorted(changes.keys() & unknown.keys()):
-        raise TypeError(f"{type(config).__name__} has no setting {wrong[0]!r}")
+        raise _no_setting(config, wrong[0])
     if not isinstance(config.architectures or [], list | tuple):
         raise ValueError(
             f"cannot use {path}: architectures must be a list of class names, not "
@@ -94,11 +129,16 @@ def _explain(error: Exception, settings: dict[str, Any]) -> str:
     return text
 
 
-def read_generation_config(files: ModelFiles) -> Any:
+def read_generation_config(files: ModelFiles, config: Any) -> Any:
     """A model's settings for `generate`. Older models keep them in their config."""
     if path := files.find("generation_config.json"):
-        return transformers.GenerationConfig.from_pretrained(path.parent)
-    return transformers.GenerationConfig.from_model_config(read_settings(files.config()))
+        with in_plain_utf8(read_settings(path), path.name) as plain:
+            try:
+                return transformers.GenerationConfig.from_pretrained(plain.parent)
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"cannot use {path}: {reason(error)}") from error
+    path = files.find(CONFIG)
+    return transformers.GenerationConfig.from_model_config(read_settings(path) if path else config)
 
 
 def as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

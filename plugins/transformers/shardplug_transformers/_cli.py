@@ -65,7 +65,7 @@ def _fail(command: str, problem: object) -> int:
 def _plan(options: argparse.Namespace) -> int:
     quieten_hub()
     try:
-        files = _files.ModelFiles(options.model, options.revision)
+        files = _files.ModelFiles(options.model, options.revision).base()
         _files.read_settings(files.config())  # fails before slow imports
         from shardplug_transformers._report import as_text, report
 
@@ -84,8 +84,9 @@ def _generate(options: argparse.Namespace) -> int:
     quieten_hub()
     try:
         files = _files.ModelFiles(options.model, options.revision)
-        named = _files.read_settings(files.config()).get("transformers_weights")
-        files.weights(named)  # one download, with one bar
+        base = files.base()
+        named = _files.read_settings(base.config()).get("transformers_weights")
+        base.weights(base.main_weights(named))  # one download, with one bar
     except (OSError, ValueError) as error:
         return _fail("generate", error)
     options.revision = files.commit  # the branch may have moved by the time the ranks look

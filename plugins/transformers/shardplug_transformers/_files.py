@@ -3,20 +3,28 @@
 import json
 import os
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+ADAPTER = "adapter_config.json"
 # The keywords of transformers' `from_pretrained` that it passes to the hub's client.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
 USE_TRANSFORMERS = "Load it with transformers, and then call shard_module"
+NO_GGUF = (
+    "GGUF files hold quantized blocks, which cannot be split. Load the model with transformers' "
+    "from_pretrained(name, gguf_file=...), which dequantizes it, and then call shard_module"
+)
 
-_ADAPTER = "adapter_config.json"
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _DISTRIBUTED = "shard-?????-model-?????-of-?????.safetensors"
 _SUFFIXES = (".safetensors", ".safetensors.index.json")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _LONG_LIST = re.compile(r"((?:[\w-]+, ){5})(?:[\w-]+, ){10,}")
 
 
@@ -36,8 +44,8 @@ def reason(error: BaseException) -> str:
 class ModelFiles:
     """The files of one model. `name` is a folder or a model on the hub.
 
-    A branch may move while its files download. So all files come from one `commit`, which the
-    first look-up settles if it is not yet set. A folder has none.
+    A branch may move while its files download. So all files come from one `commit`, for which the
+    hub is asked once. A folder has none.
     """
 
     def __init__(
@@ -45,9 +53,23 @@ class ModelFiles:
     ) -> None:
         self.name, self.revision, self._subfolder = os.path.expanduser(name), revision, subfolder
         self.commit: str | None = None
+        self._asked = False
         self._options = hub_options
         if cache := hub_options.get("cache_dir"):
             self._options["cache_dir"] = Path(os.path.expanduser(cache))
+
+    def elsewhere(self, name: str, revision: str | None, subfolder: str = "") -> "ModelFiles":
+        """The files of another model, which are fetched with the same options."""
+        return ModelFiles(name, revision, subfolder, **self._options)
+
+    def pin(self) -> None:
+        """Settle `commit` now. A mirror that serves only files names it when it serves one."""
+        if not Path(self.name).is_file() and not self.find(CONFIG):
+            self.find(ADAPTER)
+
+    def adopt(self, commit: str | None) -> None:
+        """Take the answer that another process had from the hub."""
+        self.commit, self._asked = commit, True
 
     def find(self, file: str, retry: bool = False) -> Path | None:
         """One of the files, downloaded if need be, or None if the model has no such file.
@@ -55,68 +77,87 @@ class ModelFiles:
         If the hub was out of reach from the start, only the cache is searched, unless `retry` says
         to keep trying.
         """
-        name = self.name
-        if Path(name).is_dir():
-            return path if (path := Path(name, self._within(file))).is_file() else None
-        from huggingface_hub import errors, is_offline_mode
-
-        cache_only = self._options.get("local_files_only")
-        outage = None if retry or cache_only or self._options.get("force_download") else self.outage
-        try:
-            return self._download(self._within(file), bool(cache_only or outage))
-        except errors.LocalEntryNotFoundError as error:
-            if file == CONFIG:
-                why = "the hub did not serve it. Check the name and the network"
-                why = "local_files_only is set" if cache_only else why
-                at = f" at commit {self.commit}" if self.commit else ""
-                detail = outage or (error.__cause__ and reason(error.__cause__))
-                raise FileNotFoundError(
-                    f"cannot get {name!r}{at}: it is no folder, is not in the cache, and {why}"
-                    + (f" ({detail})" if detail else "")
-                ) from error
-            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-            if cache_only or outage or is_offline_mode() or status == 404:
-                return None
-            # To go on without a file that may exist could give another model.
-            raise OSError(
-                f"cannot get {file} of {name!r}, or learn that it has none: "
-                f"{reason(error.__cause__ or error)}. Try again, or set HF_HUB_OFFLINE=1 to use "
-                "only the cache"
-            ) from error
-        except errors.EntryNotFoundError:
-            return None
-        except errors.GatedRepoError as error:
-            raise PermissionError(
-                f"the model {name!r} is gated: accept its terms on the hub, and run `hf auth login`"
-            ) from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise FileNotFoundError(
-                f"there is no folder or hub model named {name!r}. "
-                "For a private one, log in to the hub"
-            ) from error
-        except Exception as error:  # the HTTP client's errors share no base with OSError
-            raise OSError(f"cannot get {file} of {name!r}: {reason(error)}") from error
-
-    def _download(self, file: str, cache_only: bool) -> Path | None:
+        if Path(self.name).is_dir():
+            return path if (path := Path(self.name, self._within(file))).is_file() else None
         import huggingface_hub as hub
 
-        cache, token = self._options.get("cache_dir"), self._options.get("token")
-        if not (self.commit or cache_only or hub.is_offline_mode()):
-            with suppress(Exception):  # the download will meet the same refusal
-                self.commit = hub.resolve_revision(
-                    self.name, revision=self.revision, cache_dir=cache, token=token
-                ).resolved
-        revision = self.revision
-        if self.commit:
-            revision = hub.ResolvedRevision(self.commit, revision)
-            known = hub.try_to_load_from_cache(self.name, file, cache, self.commit)
-            if known is hub._CACHED_NO_EXIST and not self._options.get("force_download"):
-                return None
+        self._ask_for_commit()
+        forced, cache_only = (self._options.get(k) for k in ("force_download", "local_files_only"))
+        if self.commit and not forced:
+            cache = self._options.get("cache_dir")
+            if known := hub.try_to_load_from_cache(
+                self.name, self._within(file), cache, self.commit
+            ):
+                return None if known is hub._CACHED_NO_EXIST else Path(known)
+        cache_only = bool(cache_only or (not forced and self.outage and not retry))
+        try:
+            return self._download(self._within(file), cache_only)
+        except Exception as error:  # the HTTP client's errors share no base with OSError
+            if failure := self._failure(file, error, cache_only or hub.is_offline_mode()):
+                raise failure from error
+            return None
+
+    def _ask_for_commit(self) -> None:
+        import huggingface_hub as hub
+
+        if self.commit or self._asked:
+            return
+        self._asked = True
+        with suppress(Exception):  # the first download will meet the same refusal
+            self.commit = hub.resolve_revision(
+                self.name,
+                revision=self.revision,
+                cache_dir=self._options.get("cache_dir"),
+                token=self._options.get("token"),
+                local_files_only=self._options.get("local_files_only") or hub.is_offline_mode(),
+            ).resolved
+
+    def _download(self, file: str, cache_only: bool) -> Path:
+        import huggingface_hub as hub
+
+        revision = (
+            hub.ResolvedRevision(self.commit, self.revision) if self.commit else self.revision
+        )
         options: dict[str, Any] = self._options | {"local_files_only": cache_only}
         path = Path(hub.hf_hub_download(self.name, file, revision=revision, **options))
         # The cache has a folder for each commit, which names it even where the hub did not.
         self.commit = path.parents[file.count("/")].name
         return path
+
+    def _failure(self, file: str, error: BaseException, cache_only: bool) -> OSError | None:
+        """What to raise for a download that failed, or None if the model just has no such file."""
+        from huggingface_hub import errors
+
+        name, uncached = self.name, isinstance(error, errors.LocalEntryNotFoundError)
+        if not hasattr(
+            error, "response"
+        ):  # the client may have put the hub's answer behind its own
+            error = error.__cause__ or error
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.GatedRepoError):
+            return PermissionError(
+                f"the model {name!r} is gated: accept its terms on the hub, and run `hf auth login`"
+            )
+        # The hub gives one answer for a model that is private and one that does not exist.
+        unknown = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
+        if unknown and not self.commit:
+            return FileNotFoundError(
+                f"there is no folder or hub model named {name!r}, or none that you may see"
+                + (f" (the hub answered {status})" if status else "")
+                + ". For a private one, log in to the hub or pass token="
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return OSError(f"{name!r} has no branch, tag or commit {self.revision!r}")
+        if (status == 404 and not unknown) or (uncached and cache_only):
+            return None
+        # To go on without a file that may exist could give another model.
+        refused = status in (401, 403) or unknown
+        return (PermissionError if refused else OSError)(
+            f"cannot get {file} of {name!r}, or learn that it has none: "
+            + (f"the hub answered {status}. " if status else "")
+            + f"{reason(error).rstrip('.')}. {'Check your token' if refused else 'Try again'}, "
+            "or set HF_HUB_OFFLINE=1 to use only the cache"
+        )
 
     @cached_property
     def outage(self) -> str | None:
@@ -136,22 +177,45 @@ class ModelFiles:
 
     def config(self) -> Path:
         """The config of a folder or of a model on the hub, or else `name` if it is a file."""
+        self._refuse_gguf(self.name)
         if Path(self.name).is_file():
             return Path(self.name)
         if (path := self.find(CONFIG)) is None:
-            self._refuse_adapter()
-            raise FileNotFoundError(
-                f"{self.name!r} has no {self._within(CONFIG)}, so it is not a transformers model"
-            )
+            text = f"{self.name!r} has no {self._within(CONFIG)}, so it is not a transformers model"
+            raise self._missing(self._within(CONFIG), text)
         return path
 
-    def weights(self, named: str | None = None, extra: Iterable[str] = ()) -> dict[Path, set[str]]:
-        """Each safetensors file, with the tensors that an index says it holds.
+    def adapter(self) -> dict[str, Any] | None:
+        """The settings of the PEFT adapter among these files, if there is one."""
+        path = None if Path(self.name).is_file() else self.find(ADAPTER)
+        return None if path is None else read_settings(path)
 
-        A config may have `named` the file or index to read, and may have `extra` files beside it.
+    def base(self) -> "ModelFiles":
+        """The files of the model itself, which an adapter names unless they share a folder."""
+        adapter = self.adapter()
+        if adapter is None or (Path(self.name).is_dir() and self.find(CONFIG)):
+            return self
+        name = adapter.get("base_model_name_or_path")
+        is_path = isinstance(name, str) and not _HUB_NAME.fullmatch(name)
+        if not isinstance(name, str) or (is_path and not os.path.isdir(os.path.expanduser(name))):
+            raise ValueError(
+                f"the adapter in {self.name!r} has {name!r} as its model, which is no folder or "
+                f"name on the hub. Set base_model_name_or_path in its {ADAPTER}, or load the model "
+                "and then call its load_adapter"
+            )
+        return self.elsewhere(name, adapter.get("revision"))
+
+    def adapter_weights(self) -> Path:
+        """The file that holds the adapter's weights."""
+        return self._first_of(_ADAPTER_WEIGHTS)
+
+    def weights(self, main: Path | None = None, extra: Iterable[str] = ()) -> dict[Path, set[str]]:
+        """Each file of weights, with the tensors that an index says it holds.
+
+        `main` is what `main_weights` gave. A config may have `extra` files beside it.
         """
         files = {}
-        path = self.main_weights(named)
+        path = main or self.main_weights()
         if path.suffix != ".json":
             files[path] = set[str]()
         else:
@@ -164,40 +228,68 @@ class ModelFiles:
             files.setdefault(found, set())
         return files
 
-    def main_weights(self, named: str | None) -> Path:
-        """The safetensors file or index that transformers would load, if it loads no more."""
+    def main_weights(
+        self,
+        named: str | None = None,
+        variant: str | None = None,
+        use_safetensors: bool | None = None,
+    ) -> Path:
+        """The file or index that transformers would load. A config may have `named` it."""
+        self._refuse_gguf(self.name)
         if Path(self.name).is_file():
             raise NotADirectoryError(
                 f"{self.name!r} is a file: give the folder that holds the model"
             )
-        self._refuse_adapter()
         if shard := min(Path(self.name, self._subfolder).glob(_DISTRIBUTED), default=None):
             raise ValueError(
                 f"{shard} belongs to a distributed checkpoint, which transformers would load and "
                 f"which is not read here. {USE_TRANSFORMERS}"
             )
-        names = [SINGLE, INDEX] if named is None else [named]
-        if not str(names[0]).endswith(_SUFFIXES) or _is_outside(names[0]):
-            raise ValueError(
-                f"the config of {self.name!r} has {named!r} as its transformers_weights, which "
-                "must be a safetensors file or index inside the model's folder"
-            )
+        if named is not None:
+            if not str(named).endswith(_SUFFIXES) or _is_outside(named):
+                raise ValueError(
+                    f"the config of {self.name!r} has {named!r} as its transformers_weights, which "
+                    "must be a safetensors file or index inside the model's folder"
+                )
+            return self._first_of([named], ", which its config names")
+        names = [] if use_safetensors is False else [SINGLE, INDEX]
+        names += [] if use_safetensors else _PICKLES
+        if variant is not None:
+            names = [f".{variant}.".join(name.rsplit(".", 1)) for name in names]
+        given = {"variant": variant, "use_safetensors": use_safetensors}
+        limits = " and ".join(f"{key}={x!r}" for key, x in given.items() if x is not None)
+        return self._first_of(names, limits and f", given {limits}")
+
+    def _first_of(self, names: Sequence[str], hint: str = "") -> Path:
         if (path := next(filter(None, map(self.find, names)), None)) is None:
-            hint = "" if Path(self.name).is_dir() else ". If the hub has one, check the network"
-            raise FileNotFoundError(
-                f"cannot find {' or '.join(map(self._within, names))} for {self.name!r}. "
-                f"Only safetensors files are read{hint}"
-            )
+            files = " or ".join(map(self._within, names))
+            raise self._missing(files, f"cannot find {files} for {self.name!r}{hint}")
         return path
 
-    def _refuse_adapter(self) -> None:
-        if self.find(_ADAPTER):
-            raise ValueError(
-                f"{self.name!r} has an adapter ({self._within(_ADAPTER)}), which is not loaded "
-                "here, so the model would be the base one. Load it with peft and call "
-                "merge_and_unload(). Then call shard_module, or save_pretrained to a new folder. "
-                "For the base model alone, use a folder without the adapter's files"
+    def _missing(self, files: str, text: str) -> FileNotFoundError:
+        """The error for files that were not found. `text` is for when they do not exist."""
+        cache_only = self._options.get("local_files_only")
+        if Path(self.name).is_dir():
+            for file in sorted(Path(self.name, self._subfolder).glob("*.gguf")):
+                self._refuse_gguf(str(file))
+        elif cache_only or self.outage or not self.commit:
+            at = f" at commit {self.commit}" if self.commit else ""
+            why = "local_files_only is set"
+            if not cache_only:
+                why = "the hub did not serve it. Check the name and the network"
+                why += f" ({self.outage})" if self.outage else ""
+            text = (
+                f"cannot get {files} of {self.name!r}{at}: it is no folder, is not in the cache, "
+                f"and {why}"
             )
+        elif "gguf" in self.name.lower():
+            text += f". {NO_GGUF}"
+        return FileNotFoundError(text)
+
+    @staticmethod
+    def _refuse_gguf(file: str) -> None:
+        if file.lower().endswith(".gguf") and not Path(file).is_dir():
+            raise ValueError(f"cannot load {file!r}: {NO_GGUF}")
 
     def _within(self, file: str) -> str:
         return Path(self._subfolder, file).as_posix()
@@ -212,6 +304,14 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise ValueError(f"cannot use {path}: a config is a JSON object of settings, in braces")
     return settings
+
+
+@contextmanager
+def in_plain_utf8(settings: dict[str, Any], name: str) -> Iterator[Path]:
+    """A temporary config file. transformers and PEFT do not read all that editors write."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, name)).write_text(json.dumps(settings))
+        yield path
 
 
 def read_dtype(index: Path) -> str | None:

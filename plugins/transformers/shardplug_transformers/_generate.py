@@ -25,9 +25,12 @@ def main(job: Path) -> None:
         with group.agreeing("generate"):
             device = _device(options)
             files = _files.ModelFiles(options.model, options.revision)
-            config = _build.read_config(files)
+            base = files.base()
+            config = _build.read_config(base)
             model_class = _model_class(config)
-            tokenizer, prompt = _encode(options, files)
+            # An adapter has a tokenizer of its own if the one that it was trained with was saved.
+            own = files is not base and files.find("tokenizer_config.json")
+            tokenizer, prompt = _encode(options, files if own else base)
             room = _room(config, prompt["input_ids"].shape[1])
         if options.seed is not None:
             torch.manual_seed(options.seed)

@@ -1,13 +1,10 @@
 """`from_pretrained`: each rank reads only its own slices of the weights."""
 
+import copy
 import gc
 import inspect
-import itertools
 import os
-import re
-import warnings
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,11 +16,10 @@ from tqdm.auto import tqdm
 
 import shardplug
 from shardplug import Group, Layout, ShardingPlan, ShardingSpec, collectives, layout_of
-from shardplug.errors import MismatchError
-from shardplug_transformers import _build, _files, _names
+from shardplug_transformers import _adapters, _build, _commits, _files, _fit, _keywords, _names
 from shardplug_transformers._stored import Stored
 
-_LAYER_NUMBER = re.compile(r"\.\d+\.")
+_CONFIGS = transformers.PreTrainedConfig | str | os.PathLike
 
 
 def from_pretrained(
@@ -37,12 +33,24 @@ def from_pretrained(
     revision: str | None = None,
     subfolder: str | None = None,
     progress: bool = True,
+    config: Any = None,
+    generation_config: Any = None,
+    variant: str | None = None,
+    use_safetensors: bool | None = None,
+    weights_only: bool = True,
+    key_mapping: dict[str, str] | None = None,
+    ignore_mismatched_sizes: bool = False,
+    adapter_name: str = "default",
+    output_loading_info: bool = False,
     **config_changes: Any,
 ) -> Any:
     """A model from the hub or a folder, sharded by `auto_plan`, in eval mode. All ranks call it.
 
     `model_class` is a class such as `AutoModelForCausalLM`; by default, the one that the config
-    names. `token`, `cache_dir`, `local_files_only` and `force_download` go to the hub's client.
+    names. If `name` holds a PEFT adapter, that is loaded into the model which it names. `config`
+    and the arguments after it mean what they do in transformers, and so do `token`, `cache_dir`,
+    `local_files_only` and `force_download`.
+
     Given any option of `parallelize`, such as `data` or `fully_shard`, the model is split by that.
     Other keywords, such as `attn_implementation` or `num_labels`, change the config.
     """
@@ -55,41 +63,44 @@ def from_pretrained(
         )
     groups, name = _groups(process_group, options.get("mesh")), os.fspath(name)
     hub_options = {k: config_changes.pop(k) for k in _files.HUB_OPTIONS if k in config_changes}
-    for option in ("low_cpu_mem_usage", "use_safetensors"):
-        if config_changes.get(option):  # it asks for what always happens
-            del config_changes[option]
     older_name = config_changes.pop("torch_dtype", None)
     dtype = older_name if dtype in (None, "auto") else dtype
-    files = _files.ModelFiles(name, revision, subfolder or "", **hub_options)
-    for group in groups:
-        _share_commit(files, group, looks=not any(each.rank for each in groups))
     with collectives.agreeing(groups, "from_pretrained") as facts:
         facts["the options of parallelize"] = sorted(options)
+        config_changes = _keywords.without_foreign(config_changes)
+        if not (config is None or isinstance(config, _CONFIGS)):
+            raise TypeError(f"config must be a config of transformers or a path, not {config!r}")
+        facts["whether the config has a path of its own"] = isinstance(config, str | os.PathLike)
+    named = _files.ModelFiles(name, revision, subfolder or "", **hub_options)
+    files, adapter = _base_and_adapter(named, groups)
+    if isinstance(config, str | os.PathLike):
+        config = _commits.share(named.elsewhere(os.fspath(config), None), groups)
+
+    with collectives.agreeing(groups, "from_pretrained") as facts:
         wanted, device = _build.as_dtype(dtype), torch.device(device)
-        config = _build.read_config(files, model_class, **config_changes)
-        named = getattr(config, "transformers_weights", None)
-        where = files.main_weights(named)
-        stored = _names.stored_tensors(files.weights(named, type(config).extra_files))
+        model_class = model_class or (adapter and adapter.model_class)
+        config = _build.read_config(files, model_class, config, **config_changes)
+        own_file = getattr(config, "transformers_weights", None)
+        where = files.main_weights(own_file, variant, use_safetensors)
+        stored = _names.stored_tensors(files.weights(where, type(config).extra_files), weights_only)
         wanted = wanted or config.dtype or _stored_dtype(where, stored)
         model = _build.build(config, model_class, wanted)
         _build.check_usual_loading(model)
-        sources, unused = _names.match(model, stored)
+        sources, unused = _names.match(model, stored, key_mapping, check_shapes=False)
+        mismatched = _fit.take_mismatched(model, sources, ignore_mismatched_sizes)
         _untie_what_differs(model, sources)
-        _check_missing(model, sources, where)
-        _check_unused(model, unused, where)
+        missing = _fit.missing(model, sources, mismatched)
+        unfilled = [path for path in missing if not (adapter and adapter.saves(path))]
+        _fit.check_missing(model, unfilled, sources, where)
+        _fit.check_unused(model, unused, where)
         facts["the model"] = f"{type(model).__name__} in {wanted}"
+        facts["the variant"] = variant
         facts.update(_settings("the config", config))
         if model.can_generate():
-            model.generation_config = _build.read_generation_config(files)
+            own = copy.deepcopy(generation_config)
+            model.generation_config = own or _build.read_generation_config(files, config)
             facts.update(_settings("the generation config", model.generation_config))
-    commits = {files.commit} if files.commit else set()
-    for group in groups:
-        commits = set(itertools.chain(*group.exchange(sorted(commits))))
-    if len(commits) > 1:
-        raise MismatchError(
-            f"from_pretrained: the ranks have different commits of {name!r}, {sorted(commits)}. "
-            "Give every rank the same name and revision"
-        )
+    _commits.require_one(files, groups)
 
     tensors = _tensors(model)
     loaded = {id(tensors[key]) for key in sources if key in tensors}
@@ -106,7 +117,17 @@ def from_pretrained(
         parts = _parts(model, sources, plan, groups[0])
         values = _read(parts, device, quiet=not shows or any(each.rank for each in groups))
     _assign(model, values)
-    return shardplug.shard_module(model, plan, None if options else 0, groups[0])
+    shardplug.shard_module(model, plan, None if options else 0, groups[0])
+    if adapter:
+        with collectives.agreeing(groups, "from_pretrained"):
+            adapter.load(model, adapter_name)
+    info = {
+        "missing_keys": set(missing),
+        "unexpected_keys": set(_fit.unexpected(model, unused)),
+        "mismatched_keys": {(key, *shapes) for key, shapes in mismatched.items()},
+        "error_msgs": [],
+    }
+    return (model, info) if output_loading_info else model
 
 
 def _groups(process_group: Any, mesh: Any) -> Sequence[Group]:
@@ -118,19 +139,26 @@ def _groups(process_group: Any, mesh: Any) -> Sequence[Group]:
     return [shardplug.group_of(process_group)]
 
 
-def _share_commit(files: _files.ModelFiles, group: Group, looks: bool) -> None:
-    """Give all ranks the commit that the first finds, in case a branch moves between look-ups."""
-    if looks:
-        with suppress(OSError, ValueError):  # each rank will meet this error when it looks itself
-            files.config()
-    *asked, commit = group.exchange([files.name, files.revision, files.commit])[0]
-    if asked == [files.name, files.revision]:
-        files.commit = commit
+def _base_and_adapter(
+    named: _files.ModelFiles, groups: Sequence[Group]
+) -> tuple[_files.ModelFiles, _adapters.Adapter | None]:
+    """The files of the model that `named` is or adapts, and the adapter if there is one."""
+    _commits.share(named, groups)
+    with collectives.agreeing(groups, "from_pretrained") as facts:
+        base, adapter = named.base(), _adapters.find(named)
+        facts["the adapter"] = adapter and adapter.facts
+        facts["whether the adapter is apart from its model"] = base is not named
+    if base is not named:
+        _commits.require_one(named, groups)
+        _commits.share(base, groups)
+    return base, adapter
 
 
 def _stored_dtype(where: Path, stored: dict[str, Stored]) -> torch.dtype:
     """The model's type if its config has none: the index's, or the first weight's."""
-    floats = (x.dtype for x in stored.values() if x.dtype.is_floating_point)
+    floats = (
+        x.dtype for x in stored.values() if x.dtype.is_floating_point and x.dtype.itemsize > 1
+    )
     return _build.as_dtype(_files.read_dtype(where)) or next(floats, torch.float32)
 
 
@@ -228,37 +256,3 @@ def _untie_what_differs(model: Any, sources: dict[str, Stored]) -> None:
         if first is not source and not first.equals(source):
             _set(model, path, nn.Parameter(torch.empty_like(x), x.requires_grad))
             model.all_tied_weights_keys.pop(path, None)
-
-
-def _check_missing(model: Any, sources: dict[str, Stored], where: Path) -> None:
-    """Warn if the files lack a head that the saved model did not have. Raise if they lack more."""
-    state = model.state_dict(keep_vars=True)
-    loaded = {id(state[key]) for key in sources if key in state}
-    missing = [
-        path
-        for path, x in model.named_parameters()
-        if id(x) not in loaded and not _matches(path, model._keys_to_ignore_on_load_missing)
-    ]
-    if not missing:
-        return
-    more = f" and {len(missing) - 1} more" if missing[1:] else ""
-    text, kind = f"{where} lacks {missing[0]!r}{more}", type(model).__name__
-    same_class = kind in (model.config.architectures or [kind])
-    if same_class or not loaded or any(map(_LAYER_NUMBER.search, missing)):
-        raise ValueError(f"{text}, which {kind} needs")
-    warnings.warn(f"{text}. They start from random values, so train them", stacklevel=3)
-
-
-def _check_unused(model: Any, unused: list[str], where: Path) -> None:
-    """Warn of a stored tensor that differs from one of the model's only in its layer's number."""
-    unnumbered = {_LAYER_NUMBER.sub(".*.", key) for key in model.state_dict()}
-    ignored = model._keys_to_ignore_on_load_unexpected
-    for key in unused:
-        if _LAYER_NUMBER.sub(".*.", key) in unnumbered and not _matches(key, ignored):
-            text = f"{where} has more layers than the config: {key!r} is unused"
-            warnings.warn(text, stacklevel=3)
-            return
-
-
-def _matches(key: str, patterns: Iterable[str] | None) -> bool:
-    return any(re.search(pattern, key) for pattern in patterns or ())

@@ -11,27 +11,32 @@ from torch import Tensor
 from transformers import conversion_mapping, core_model_loading
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from shardplug_transformers._stored import Stored, read_header
+from shardplug_transformers._stored import Stored, copy_box, read_header, read_pickle
 
 #: The tensors that a conversion reads, each with its key and the pattern that it matched.
 _Sources = list[tuple[str, str, Stored]]
 
 
-def stored_tensors(files: dict[Path, set[str]]) -> dict[str, Stored]:
+def stored_tensors(files: dict[Path, set[str]], weights_only: bool = True) -> dict[str, Stored]:
     """The tensors in all the files. Of two with one name the later counts, as in transformers."""
     found: dict[str, Stored] = {}
     for path, listed in files.items():
-        header = read_header(path)
+        header = read_pickle(path, weights_only) if path.suffix == ".bin" else read_header(path)
         if absent := listed - header.keys():
             raise ValueError(f"{path} lacks {min(absent)!r}, which the index says it holds")
         found |= sorted(header.items())
     return found
 
 
-def match(model: Any, stored: dict[str, Stored]) -> tuple[dict[str, Stored], list[str]]:
+def match(
+    model: Any,
+    stored: dict[str, Stored],
+    key_mapping: dict[str, str] | None = None,
+    check_shapes: bool = True,
+) -> tuple[dict[str, Stored], list[str]]:
     """What to load for each key of the state dict, and the stored keys that have no place."""
     state, prefix = model.state_dict(), model.base_model_prefix
-    rules = conversion_mapping.get_model_conversion_mapping(model)
+    rules = conversion_mapping.get_model_conversion_mapping(model, key_mapping)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
@@ -48,13 +53,20 @@ def match(model: Any, stored: dict[str, Stored]) -> tuple[dict[str, Stored], lis
             merges.setdefault(name, []).append((key, pattern, stored[key]))
     for name, sources in merges.items():
         found |= _converted(model, name, by_pattern[sources[0][1]], sources)
-    for name, x in found.items():
-        if name in state and x.shape != state[name].shape:
-            raise ValueError(
-                f"{x.where} gives {name!r} the shape {list(x.shape)}, but the config asks for "
-                f"{list(state[name].shape)}"
-            )
+    if check_shapes and (wrong := mismatches(model, found)):
+        raise ValueError(next(iter(wrong.values())))
     return found, unused
+
+
+def mismatches(model: Any, sources: dict[str, Stored]) -> dict[str, str]:
+    """Each key whose source has another shape than the model's tensor, with a text that says so."""
+    state = model.state_dict()
+    return {
+        name: f"{x.where} gives {name!r} the shape {list(x.shape)}, but the config asks for "
+        f"{list(state[name].shape)}"
+        for name, x in sources.items()
+        if name in state and x.shape != state[name].shape
+    }
 
 
 def _converted(model: Any, name: str, rule: Any, sources: _Sources) -> dict[str, Stored]:
@@ -78,8 +90,7 @@ def _converted(model: Any, name: str, rule: Any, sources: _Sources) -> dict[str,
         raise ValueError(f"cannot make {name!r} from {first.where}: {error}") from error
 
     def fill(key: str, out: Tensor, at: Sequence[int]) -> None:
-        box = tuple(slice(start, start + size) for start, size in zip(at, out.shape, strict=True))
-        out.copy_(convert(Stored.read)[key][box])
+        copy_box(convert(Stored.read)[key], out, at)
 
     return {
         key: Stored(x.shape, x.dtype, first.where, functools.partial(fill, key))

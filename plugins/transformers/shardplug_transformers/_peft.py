@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -19,6 +19,8 @@ import peft
 
 from shardplug import collectives, layout_of
 from shardplug_transformers._gather import gathered, groups_in
+
+_INITIAL = "path_initial_model_for_weight_conversion"
 
 
 def adapt_peft() -> None:
@@ -50,22 +52,27 @@ def _gathering(save: Callable[..., None]) -> Callable[..., None]:
         # With nothing to gather, a program may save on one rank only, so no rank can wait.
         groups = groups_in(*states.values())
         writes = options["is_main_process"] and not any(group.rank for group in groups)
-        states = {name: gathered(state, keep=writes) for name, state in states.items()}
+        # To convert an adapter such as PiSSA's, PEFT loads its initial values into the model,
+        # which takes every rank. Those that do not write throw their files away.
+        converts = options[_INITIAL] is not None and bool(writes or groups)
+        states = {name: gathered(state, keep=writes or converts) for name, state in states.items()}
 
         def whole_state(*_: Any, adapter_name: str, **__: Any) -> dict[str, Any]:
             return states[adapter_name]
 
         def save_in(folder: str) -> None:
-            options["save_directory"] = folder
+            options.update(save_directory=folder, is_main_process=True)
             with mock.patch.object(peft.peft_model, "get_peft_model_state_dict", whole_state):
                 save(*call.args, **call.kwargs)
 
-        with collectives.agreeing(groups, "save_pretrained"):
+        with collectives.agreeing(groups, "save_pretrained"), ExitStack() as stack:
+            if converts:  # PEFT rewrites that folder's config, which other ranks may be reading
+                scratch = stack.enter_context(tempfile.TemporaryDirectory())
+                options[_INITIAL] = shutil.copytree(options[_INITIAL], f"{scratch}/initial_values")
             if writes:
                 _write_atomically(Path(options["save_directory"]), save_in)
-        if options["path_initial_model_for_weight_conversion"] is not None:
-            for group in groups:  # the writer made a temporary adapter, with random values
-                group.broadcast_rng_state(0, next(self.parameters()).device)
+            elif converts:
+                save_in(scratch)
 
     return save_pretrained
 

@@ -32,6 +32,7 @@ def gather_when_saving() -> None:
         state = self.state_dict(keep_vars=True) if state_dict is None else state_dict
         if not (groups := groups_in(state)):
             return save(self, save_directory, is_main_process, state_dict, *args, **kwargs)
+        groups += shardplug.module_groups(self)  # those of a data axis wait for the files too
         writes = dist.get_rank() == 0  # the only rank on which transformers writes
         # Of a model with an adapter, transformers saves only that, so no more is gathered.
         has_adapter = getattr(self, "_hf_peft_config_loaded", False)

@@ -1,9 +1,11 @@
-"""Tensors in safetensors files, of which any box can be read without the rest."""
+"""Tensors in files of weights, of which any box can be read without the rest."""
 
 import itertools
 import json
 import math
 import os
+import pickle
+import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,16 +16,27 @@ import safetensors
 import torch
 from torch import Tensor
 
+import shardplug
+
 _BUFFER_BYTES = 2**21
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "C64": torch.complex64,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
     "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
@@ -64,7 +77,7 @@ class Stored:
 
 
 def read_header(path: Path) -> dict[str, Stored]:
-    """A file's tensors, by name."""
+    """The tensors in a safetensors file, by name."""
     try:
         # The library checks the whole layout, but it does not give out the offsets.
         with safetensors.safe_open(path, "pt"), path.open("rb") as file:
@@ -76,12 +89,49 @@ def read_header(path: Path) -> dict[str, Stored]:
     for key, entry in header.items():
         if key == "__metadata__":
             continue
-        if (dtype := _DTYPES.get(entry["dtype"])) is None:
-            raise ValueError(f"cannot read {key!r} in {path}: its type is {entry['dtype']}")
         shape, start = torch.Size(entry["shape"]), 8 + length + entry["data_offsets"][0]
-        fill = partial(_read_box, path, start, shape, dtype)
-        tensors[key] = Stored(shape, dtype, f"{key!r} in {path}", fill)
+        where = f"{key!r} in {path}"
+        if dtype := _DTYPES.get(entry["dtype"]):
+            tensors[key] = Stored(
+                shape, dtype, where, partial(_read_box, path, start, shape, dtype)
+            )
+        else:  # which matters only if the model uses this tensor
+            tensors[key] = Stored(
+                shape, torch.uint8, where, partial(_refuse, where, entry["dtype"])
+            )
     return tensors
+
+
+def _refuse(where: str, kind: str, out: Tensor, at: Sequence[int]) -> None:
+    raise ValueError(
+        f"cannot read {where}: its type is {kind}, whose values are smaller than a byte. Only "
+        "unquantized weights can be split"
+    )
+
+
+def read_pickle(path: Path, weights_only: bool) -> dict[str, Stored]:
+    """The tensors in a `.bin` file, by name. One from before torch 1.6 cannot be mapped."""
+    try:
+        state = torch.load(path, "cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # a damaged pickle raises what it likes
+        if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
+            raise ValueError(
+                f"{path} holds more than tensors, and reading it would run code. If you trust it, "
+                "pass weights_only=False"
+            ) from error
+        raise OSError(f"cannot read {path}, which may be cut short or damaged: {error}") from error
+    if not isinstance(state, dict):
+        raise ValueError(f"{path} holds a {type(state).__name__}, and not a state dict")
+    return {
+        key: Stored(x.shape, x.dtype, f"{key!r} in {path}", partial(copy_box, x.detach()))
+        for key, x in state.items()
+        if isinstance(x, Tensor)
+    }
+
+
+def copy_box(whole: Tensor, out: Tensor, at: Sequence[int]) -> None:
+    """Fill `out` with the box of `whole` that starts at these offsets."""
+    out.copy_(shardplug.Box(tuple(at), tuple(out.shape)).of(whole))
 
 
 def _read_box(
