@@ -5,29 +5,28 @@ import copy
 import pytest
 import torch
 from tests.devices.hardware import DEVICE
+from tests.recsys import helpers as recsys
 from torch import nn
 
 import shardplug
-from shardplug.testing import sim
+from shardplug import rules
+from shardplug.testing import assert_collectives, sim
+from shardplug_recsys import EmbeddingBagCollection
 
 pytestmark = pytest.mark.skipif(DEVICE != "sim", reason="only the simulation counts waits")
 
 WAYS = {
-    2: {
-        "a plan": None,
-        "data": {"data": 2},
-        "fully_shard": {"data": 2, "fully_shard": True},
-        "context": {"context": 2},
-        "sequence": {"sequence_parallel": True},
-    },
-    4: {"a mesh": {"data": 2, "fully_shard": True, "sequence_parallel": True}},
+    "a plan": None,
+    "data": {"data": 2},
+    "fully_shard": {"data": 2, "fully_shard": True},
+    "context": {"context": 2},
+    "sequence": {"sequence_parallel": True},
 }
 
 
-def waits(function, *args, **kwargs):
-    with sim.record() as seen:
-        function(*args, **kwargs)
-    return seen.waits
+def on_ranks(*sizes):
+    """With no CPU backend, whatever the ranks compare on the host makes it wait, and so shows."""
+    return pytest.mark.ranks(*sizes, device="sim", cpu_backend=False, timeout=300)
 
 
 def llamas(options):
@@ -44,22 +43,21 @@ def llamas(options):
     return dense, shardplug.parallelize(copy.deepcopy(dense), **options)
 
 
-def train(model, ids):
-    """The waits of each part of two training steps, and the last loss."""
-    optimizer, found = torch.optim.AdamW(model.parameters(), 0.01), []
-    for _ in range(2):
-        with sim.record() as seen:
-            loss = model(ids, labels=ids).loss
-            loss.backward()
-        found.append(seen.waits)
-        found.append(waits(nn.utils.clip_grad_norm_, model.parameters(), 1.0))
-        found.append(waits(optimizer.step))
-        optimizer.zero_grad()
-    return found, loss.item()
+def train(model, ids, axes):
+    """The waits of two training steps, and the last loss. `axes` is how many cut the weights."""
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    with sim.record() as seen:
+        for _ in range(2):
+            (loss := model(ids, labels=ids).loss).backward()
+            with assert_collectives(all_gather=axes):
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+    return seen.waits, loss.item()
 
 
 def decode(model, ids):
-    """How often one more token waits, and the tokens."""
+    """How often `generate` waits for two tokens and for three, and the tokens."""
     counts = []
     for count in (2, 3):
         with sim.record() as seen:
@@ -70,20 +68,68 @@ def decode(model, ids):
 
 def assert_waits_like_dense(options):
     dense, model = llamas(options)
-    assert all(group.spot_checks for group in shardplug.groups_of(list(model.parameters())))
+    assert shardplug.group_of().spot_checks
     ids = torch.randint(1, 41, (3, 5)).to("sim")
     assert decode(model, ids) == decode(dense, ids)
-    (expected, dense_loss), (found, loss) = train(dense, ids), train(model, ids)
-    assert found == expected == [[]] * 6
+    axes = len(shardplug.groups_of(list(model.parameters())))
+    (expected, dense_loss), (found, loss) = train(dense, ids, 0), train(model, ids, axes)
+    assert found == expected == []
     assert loss == pytest.approx(dense_loss, rel=1e-3)
 
 
-@pytest.mark.ranks(2, device="sim", cpu_backend=False)
-@pytest.mark.parametrize("way", WAYS[2])
+@on_ranks(2)
+@pytest.mark.parametrize("way", WAYS)
 def test_a_llama(way):
-    assert_waits_like_dense(WAYS[2][way])
+    assert_waits_like_dense(WAYS[way])
 
 
-@pytest.mark.ranks(4, device="sim", cpu_backend=False)
+@on_ranks(4)
 def test_a_llama_on_a_mesh():
-    assert_waits_like_dense(WAYS[4]["a mesh"])
+    assert_waits_like_dense({"data": 2, "fully_shard": True, "sequence_parallel": True})
+
+
+@on_ranks(2)
+def test_a_training_step_in_a_graph():
+    dense = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7)).to("sim")
+    rows = shardplug.Budget((0, 1), [0, 0]).spec([7, 4], 0, [2, 2, 2, 1])  # two runs on each rank
+    plan = shardplug.ShardingPlan({"0.weight": rows, "1.weight": rows})
+    model, ids = shardplug.shard_module(copy.deepcopy(dense), plan), torch.arange(3, device="sim")
+
+    def step(model):
+        model.zero_grad()
+        nn.functional.cross_entropy(model(ids), ids).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        torch.optim.SGD(model.parameters(), 1.0).step()
+
+    step(model), step(dense)  # this leaves spot checks unread
+    with sim.capture() as graph:
+        step(model)
+    step(dense)
+    ids.add_(4)
+    graph.replay(), step(dense)
+    state = rules.map_tensors(shardplug.full_tensor, dict(model.state_dict()))
+    torch.testing.assert_close(state, dict(dense.state_dict()))
+
+
+def recommender_waits(copies, rule):
+    """The reasons for the waits in one step, with `copies` of three kinds of row-wise table."""
+    kinds = {"sum": None, "mean": 1, "max": 1}
+    tables = {
+        f"{mode} {number}": nn.EmbeddingBag(9, 2, mode=mode, padding_idx=padding)
+        for mode, padding in kinds.items()
+        for number in range(copies)
+    }
+    dense = EmbeddingBagCollection(tables)
+    batch = rules.map_tensors(lambda x: x.to("sim"), recsys.random_batch(dense, 4))
+    tables = recsys.sharded(dense.to("sim"), placement="row_wise", **recsys.options_for(rule))
+    with sim.record() as seen:
+        tables(batch).sum().backward()
+    return [wait.reason for wait in seen.waits]
+
+
+@pytest.mark.ranks(2, 4, device="sim")
+@pytest.mark.parametrize("rule", [None, "rowwise_adagrad"])
+def test_a_recommenders_waits_do_not_grow(rule):
+    few, many = recommender_waits(1, rule), recommender_waits(3, rule)
+    assert few == many
+    assert len(many) == 8

@@ -11,7 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import Group, ShardedTensor, checksum, collectives, groups_of, op_name, sharded_op
+from shardplug import (
+    Group,
+    ShardedTensor,
+    checksum,
+    collectives,
+    groups_of,
+    op_name,
+    rules,
+    sharded_op,
+)
 from shardplug_ops._family import Op
 
 Axes = Sequence[Group]
@@ -32,8 +41,8 @@ def check_range(
     are_indices = local is x and not x.is_floating_point()
     if not local.is_cpu:
         problem = f"{what}: a value is out of range. All must be from {low} to {high}"
-        if not x.is_floating_point():  # or torch would wrap the bounds around
-            low, high = max(low, torch.iinfo(x.dtype).min), min(high, torch.iinfo(x.dtype).max)
+        if x.dtype is torch.int32:  # torch would wrap a larger bound around
+            low, high = max(low, -(2**31)), min(high, 2**31 - 1)
         assert_on_device((local >= low) & (local <= high), problem)
         if are_indices:
             compare_later(x, axes)
@@ -68,14 +77,18 @@ def check_index(
     check_range("indexing", index, -size if negative else 0, size - 1, axes, error, message)
 
 
-def fallible(rule: Op) -> Op:
-    """Adapt a rule to an op whose kernel may reject the values in only some of the shards."""
+def fallible(rule: Op, only_on_cpu: bool = False) -> Op:
+    """Adapt a rule to an op whose kernel may reject the values in only some of the shards.
+
+    With `only_on_cpu`, its other kernels raise nothing on the host, so the ranks need not meet.
+    """
 
     def apply(op: Op, *rule_args: Any, priority: int = 0, **options: Any) -> Op:
         implementation = rule(op, *rule_args, **options)
 
         def together(types: Any, args: Any, kwargs: Any, process_group: Any) -> Any:
-            with collectives.agreeing(groups_of(args, kwargs), op_name(op)):
+            may_raise = not only_on_cpu or all(x.is_cpu for x in rules.tensors_in((args, kwargs)))
+            with collectives.agreeing(groups_of(args, kwargs) if may_raise else (), op_name(op)):
                 return implementation(types, args, kwargs, process_group)
 
         return sharded_op(op, priority=priority, mesh=True)(together)

@@ -61,7 +61,9 @@ def write_held(
     def only(live: Tensor, values: Tensor) -> Tensor:
         # The rest must be finite, or their zero gradients could turn into NaN.
         values = flat(values)
-        return values.masked_fill(~live.view(len(live), *[1] * (values.ndim - front - 1)), 1)
+        return values.where(
+            live.view(len(live), *[1] * (values.ndim - front - 1)), values.new_ones(())
+        )
 
     moved = [index % local.shape[dim] * held for dim, index in positions.items()]
     elsewhere = torch.stack(moved).any(0)

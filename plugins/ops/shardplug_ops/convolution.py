@@ -103,7 +103,9 @@ for _core, _names in {
     2: "F.max_unpool2d nn.max_unpool2d",
     3: "F.max_unpool3d nn.max_unpool3d",
 }.items():
-    family.rule(fallible(rules.labelled), _names, functools.partial(_spatial, _core))
+    family.rule(
+        fallible(rules.labelled, only_on_cpu=True), _names, functools.partial(_spatial, _core)
+    )
 
 
 @family.describes("F.interpolate")

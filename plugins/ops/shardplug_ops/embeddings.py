@@ -158,7 +158,7 @@ def _embedding(
         rows, table = rows.masked_fill(~held, len(table)), with_extra_slice(table, 0)
     found = look_up(rows, never_empty(table, 0))
     # Adding -0.0 changes nothing, not even the sign of a zero.
-    return meeting.result(torch.where(held.unsqueeze(-1), found, -0.0))
+    return meeting.result(torch.where(held.unsqueeze(-1), found, found.new_full((), -0.0)))
 
 
 def _own_row(split: Split, row: int | None) -> int | None:

@@ -32,7 +32,8 @@ def gather_and_run(func: Op, args: Any, kwargs: dict[str, Any], process_group: A
         result.wait()  # what a collective writes later would not reach the shards
     for copy in copies.values():
         copy.check(func)
-    for copy in copies.values():
+    # Operands may share memory, and one that was only read must not undo a write to another.
+    for copy in sorted(copies.values(), key=_Copy.was_written):
         copy.write_back()
 
     def returned(out: Tensor) -> Tensor:
@@ -71,8 +72,11 @@ class _Copy:
                 "sharded tensor cannot follow. Use an op that returns a new tensor"
             )
 
+    def was_written(self) -> bool:
+        return self.whole._version != self.version
+
     def write_back(self) -> None:
-        if self.whole._version != self.version:
+        if self.was_written():
             # A write that autograd did not follow, as under no_grad, must not be followed here.
             written = self.whole.grad_fn is not self.grad_fn
             with torch.set_grad_enabled(written and torch.is_grad_enabled()):
@@ -81,7 +85,7 @@ class _Copy:
             # Some kernels, such as batch norm, write without counting it.
             mine = shardplug.to_local(self.whole.detach(), self.layout)
             local = shardplug.to_local(self.source.data, self.layout)
-            if not bool(((mine == local) | (mine != mine)).all()):
+            if _may_differ(local, mine):
                 local.copy_(mine)
 
     def view(self, out: Tensor, name: str) -> Tensor:
@@ -95,6 +99,14 @@ class _Copy:
         same_kind = out.dtype == self.whole.dtype and not (out.is_conj() or out.is_neg())
         write = functools.partial(_write_through, self.source, place)
         return rules.guarded_copy(copy, self.source, name, write if same_kind else None)
+
+
+def _may_differ(local: Tensor, values: Tensor) -> bool:
+    """To look would make the host wait for an accelerator, so there it is any that takes writes."""
+    if local.is_cpu:
+        return not bool(((values == local) | (values != values)).all())
+    expanded = any(n > 1 and not step for n, step in zip(local.shape, local.stride(), strict=True))
+    return not expanded and (torch.is_inference_mode_enabled() or not local.is_inference())
 
 
 def _write_through(base: Tensor, place: Any, copy: Tensor) -> None:

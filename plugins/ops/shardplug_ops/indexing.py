@@ -302,7 +302,7 @@ def _write(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> None
         if value.is_cpu:
             x.masked_fill_(mask, value)
         else:
-            x.copy_(torch.where(mask, value, x))
+            x.copy_(torch.where(mask, value.to(x.dtype), x))
         return
     indices, value = _unmasked(x, indices), _on_device(value, x.device)
     dims, layout = tuple(indices), layout_of(x)

@@ -22,6 +22,7 @@ from shardplug_ops._shapes import (
     local_and_layout,
     moved_to,
     recut,
+    splits_on,
     spread,
     with_cuts,
     wrap_dim,
@@ -150,17 +151,27 @@ def _repeat_interleave(
     finish = unviewed if isinstance(repeats, Tensor) else viewed
     if not axes_on(layout, [dim]):
         return finish(with_cuts(op(local, repeats, dim, output_size=output_size), layout))
-    counts = torch.as_tensor(repeats, device=local.device)
-    if counts.numel() not in (1, size) or counts.ndim > 1 or bool((counts < 0).any()):
-        raise RuntimeError(f"repeats must be one count or {size}, and none negative")
-    counts = counts.expand(size)
-    before = F.pad(counts.cumsum(0), [1, 0])  # how many come before each position
-    if output_size is not None and output_size != int(before[-1]):
+    cuts = [cut for split in splits_on(layout, dim) for cut in split.cuts]
+    if not isinstance(repeats, Tensor):
+        least, *ends = repeats, *(cut * repeats for cut in cuts)
+    else:
+        if repeats.numel() not in (1, size) or repeats.ndim > 1:
+            raise RuntimeError(f"repeats must be one count or {size}, not {list(repeats.shape)}")
+        counts = repeats.to(local.device).expand(size)
+        before = F.pad(counts.cumsum(0), [1, 0])  # how many come before each position
+        # All the numbers are read at once, so that the host waits once, as it does in dense torch.
+        numbers = [F.pad(counts, [0, 1]).min(), *(before[cut] for cut in cuts)]
+        least, *ends = torch.stack(numbers).tolist()
+        repeats = counts[layout.positions(dim, local.device)]
+    new_cut = dict(zip(cuts, ends, strict=True))
+    if least < 0:
+        raise RuntimeError(f"repeats cannot be negative, but one is {least}")
+    if output_size not in (None, new_cut[size]):
         raise RuntimeError(f"output_size is {output_size}, which is not the sum of the repeats")
 
     def repeated(split: Split) -> Split:
-        sizes = before[list(split.cuts)].diff().tolist()
-        return Split(zip(sizes, split.owners, strict=True), split.group)
+        return Split(((new_cut[b] - new_cut[a], owner) for a, b, owner in split), split.group)
 
-    local = op(local, counts[layout.positions(dim, local.device)], dim)
+    own = sum(new_cut[stop] - new_cut[start] for start, stop in layout.spans(dim))
+    local = op(local, repeats, dim, output_size=own)
     return finish(with_cuts(local, layout, changed_on(layout.cuts, [dim], repeated)))

@@ -31,15 +31,17 @@ _fallible = fallible(rules.batched)
 family.rule(
     _fallible,
     """
-    cholesky cholesky_inverse matrix_power pinverse svd triangular_solve
+    cholesky cholesky_inverse matrix_power pinverse svd
     linalg.eig linalg.eigh linalg.eigvals linalg.eigvalsh linalg.matrix_power linalg.svd
     linalg.svdvals
     """,
     2,
 )
 family.rule(_fallible, "linalg.matrix_rank linalg.pinv", (2, 0, 0))
-family.rule(_fallible, "linalg.ldl_solve linalg.lu_solve", (2, 1, 2))
-family.rule(_fallible, "lu_solve", (2, 2, 1))
+_fallible_on_cpu = fallible(rules.batched, only_on_cpu=True)
+family.rule(_fallible_on_cpu, "triangular_solve", 2)
+family.rule(_fallible_on_cpu, "linalg.ldl_solve linalg.lu_solve", (2, 1, 2))
+family.rule(_fallible_on_cpu, "lu_solve", (2, 2, 1))
 
 # For an empty batch these give no gradient or a constant one, where the other ranks' is tracked.
 family.rule(rules.batched, "det linalg.det", 2, pad=True)
@@ -61,7 +63,7 @@ def _lu_unpack(
     return Dims({LU_data: batch, LU_pivots: batch if unpack_pivots else []}, outputs=outputs)
 
 
-family.rule(fallible(rules.labelled), "lu_unpack", _lu_unpack)
+family.rule(fallible(rules.labelled, only_on_cpu=True), "lu_unpack", _lu_unpack)
 
 
 def _check_status(name: str, info: Tensor) -> None:
