@@ -8,8 +8,7 @@ import pytest
 DEVICE = os.environ.get("TEST_DEVICE", "sim")
 MOST = int(os.environ.get("TEST_RANKS", "4"))
 """How many ranks the device's backend can serve."""
-# TF32 would round a shard's products differently from the whole's, by more than the tolerances.
-ENV = {"NVIDIA_TF32_OVERRIDE": "0", **json.loads(os.environ.get("TEST_RANK_ENV", "{}"))}
+ENV = json.loads(os.environ.get("TEST_RANK_ENV", "{}"))
 SIZES = sorted({min(2, MOST), MOST}) if "TEST_RANKS" in os.environ else [2]
 
 

@@ -26,6 +26,8 @@ from typing import NoReturn
 
 # Optimizers and backward passes import dynamo on first use, which would take each rank seconds.
 _PRELOAD = ("torch", "torch._dynamo", "shardplug_testing._rank")
+# The usual way to ask whether there is a card starts CUDA, which a forked rank could not then use.
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 _MAIN = "import sys; sys.path[:] = sys.argv[4:]; import shardplug_testing._server as s; s.main()"
 
 
@@ -41,7 +43,7 @@ class Server:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _MAIN, *arguments],
-                env={**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback},
+                env={**os.environ, **_ENVIRONMENT, "GLOO_SOCKET_IFNAME": loopback},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
