@@ -102,6 +102,16 @@ def test_ranks_with_data_on_different_types_of_device_are_refused(device, make):
     assert shardplug.ones(on(device), 4).sum().item() == 4
 
 
+def test_writing_values_that_need_gradients_to_a_tensor_that_does_not(device):
+    ids = torch.tensor([4, 0, 2], device=device)
+
+    def function(x, rows):
+        return x.clone().index_add_(0, ids, rows), written(x, ids, rows)
+
+    x, rows = torch.randn(5, 3, device=device), torch.randn(3, 3, device=device)
+    assert_equals_dense(function, x, rows.requires_grad_(), specs=[(chunks(0), None)])
+
+
 MASK, IDS = torch.tensor([True, False, True, True, False]), torch.tensor([4, 0, 2])
 
 

@@ -67,13 +67,13 @@ def write_held(
 
     moved = [index % local.shape[dim] * held for dim, index in positions.items()]
     elsewhere = torch.stack(moved).any(0)
-    first, corner, dim = held & ~elsewhere, local, next(iter(positions))
-    for each in positions:
-        corner = corner.narrow(each, 0, 1)
-    small = with_extra_slice(corner, dim)
+    first, dim = held & ~elsewhere, next(iter(positions))
+    corner = tuple(slice(1 if each in positions else None) for each in range(local.ndim))
+    small = with_extra_slice(local[corner], dim)
     write(small, [(~first).long(), *map(torch.zeros_like, moved[1:])], partial(only, first))
     write(local, moved, partial(only, elsewhere))
-    corner.copy_(small.narrow(dim, 0, 1))
+    # A new view, as autograd takes one from before `local` required a gradient for a leaf.
+    local[corner].copy_(small.narrow(dim, 0, 1))
 
 
 def cat_local(parts: Sequence[Tensor], dim: int) -> Tensor:
