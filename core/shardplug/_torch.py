@@ -25,7 +25,6 @@ dispatching: Callable[[], bool] = torch._C._is_torch_function_enabled
 profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 # A dispatch mode, such as selective checkpointing's, sees each op's result and may keep it.
 has_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
-without_dispatch_modes: Any = _python_dispatch._disable_current_modes
 has_function_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 wrap_dim: Callable[[int, int], int] = canonicalize_dim  # with the dense error for a bad dim
@@ -47,13 +46,17 @@ FunctionNode: Any = function.BackwardCFunction
 _CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """A context in which no dispatch mode is active. Torch's own is slow even if there is none."""
+    if has_dispatch_modes():
+        return _python_dispatch._disable_current_modes()
+    return contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     """A context for shardplug's own work on plain tensors, of which no mode is to hear."""
-    with (
-        torch._C.DisableTorchFunction(),
-        without_dispatch_modes() if has_dispatch_modes() else contextlib.nullcontext(),
-    ):
+    with torch._C.DisableTorchFunction(), without_dispatch_modes():
         yield
 
 

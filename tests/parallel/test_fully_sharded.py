@@ -236,6 +236,8 @@ def _selective():
     ids=["reentrant", "plain", "selective"],
 )
 @pytest.mark.parametrize("where", ["around", "inside", "segment"])
+# Torch 2.14 warns that what selective checkpointing keeps does not pass through a layer's hooks.
+@pytest.mark.filterwarnings("ignore:A saved_tensors_hooks context")
 def test_activation_checkpointing(where, options):
     again = partial(checkpoint, **options)
 

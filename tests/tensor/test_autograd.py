@@ -224,6 +224,18 @@ def test_selective_checkpointing_keeps_terms_and_not_their_sums(kept):
 
 
 @pytest.mark.ranks(2)
+def test_selective_checkpointing_does_not_keep_what_a_first_call_works_out():
+    def body(x):
+        return x.t().reshape(-1).sin().view(23, 2, 7).sum(1).cos()
+
+    def selective(x):
+        contexts = create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+        return checkpoint(body, x, use_reentrant=False, context_fn=lambda: contexts)
+
+    assert_equals_dense(selective, torch.randn(14, 23), specs=[[ChunkShardingSpec(1, [0, 1])]])
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("through", ["seed", "hook", "hook's result", "module hook"])
 def test_accumulation_leaves_alone_the_gradients_that_the_user_holds(through):
     x, held = shardplug.ones(ROWS, 3, requires_grad=True), [shardplug.ones(ROWS, 3)]

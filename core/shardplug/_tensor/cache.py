@@ -44,7 +44,11 @@ def runner_for(rule: Any, args: Args, kwargs: Kwargs) -> Any:
     with _torch.as_local():
         key = call_key(rule, args, kwargs, rule.reads_numbers)
     runner = _cache.get(key, NotImplemented)
-    return remember(_cache, key, rule.prepare(args, kwargs)) if runner is NotImplemented else runner
+    if runner is not NotImplemented:
+        return runner
+    # Selective checkpointing expects the same ops when it recomputes, and these run only once.
+    with _torch.without_dispatch_modes():
+        return remember(_cache, key, rule.prepare(args, kwargs))
 
 
 def allow_repeats(
