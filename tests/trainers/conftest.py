@@ -11,6 +11,7 @@ SLOW = [
     "shardplug_transformers._trainer.trainer",
     "trl.trainer.sft_trainer",
     "trl.trainer.dpo_trainer",
+    "trl.trainer.grpo_trainer",
 ]
 
 

@@ -43,7 +43,7 @@ def assert_continues(found, expected):
     ("first", "step", "second"),
     [
         ((2, PLAN), 2, (3, PLAN)),
-        ((3, {"data": 3}), 4, (2, {"data": 2, "fully_shard": True})),  # at the end of an epoch
+        ((3, {"data": 3, "fully_shard": True}), 4, (1, {})),  # at the end of an epoch
         ((4, {"data": 2, "tensor": 2, "fully_shard": True}), 5, (2, {"context": 2})),
     ],
     ids=str,
@@ -91,6 +91,8 @@ def test_an_interrupted_save_is_skipped_and_bad_checkpoints_raise(on_ranks, tmp_
         with pytest.raises(ValueError, match=r"lacks 'model\.layers\.1"):
             trainer.train(True)
         assert_alike(runs.weights(trainer.model), before, tolerance=0)
+        with pytest.raises(ValueError, match=r"has 'model\.layers\.0.*another model"):
+            make_trainer(folder, PLAN, runs.build(num_hidden_layers=0)).train(True)
 
     on_ranks(2, fail)
     for found in on_ranks(2, resume, folder, PLAN):

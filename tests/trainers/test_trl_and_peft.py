@@ -1,5 +1,7 @@
 """TRL's trainers through `TrainerMixin`, and PEFT's adapters in the Trainer."""
 
+import functools
+
 import datasets
 import peft
 import pytest
@@ -22,6 +24,10 @@ class SFTTrainer(shardplug_transformers.TrainerMixin, trl.SFTTrainer):
 
 
 class DPOTrainer(shardplug_transformers.TrainerMixin, trl.DPOTrainer):
+    pass
+
+
+class GRPOTrainer(shardplug_transformers.TrainerMixin, trl.GRPOTrainer):
     pass
 
 
@@ -114,6 +120,31 @@ def test_dpo(compare):
         return runs.outcome(trainer)
 
     compare(run, 2, {"data": 2}, tolerance=1e-3)
+
+
+def test_grpo_which_samples_its_own_data(compare):
+    def length(completions, **_):
+        return [float(len(text)) for text in completions]
+
+    def run(folder, how):
+        options = {**runs.ARGUMENTS, "bf16": False, "max_steps": 2, "max_completion_length": 4}
+        config = trl.GRPOConfig(str(folder), num_generations=3, **options)
+        make = functools.partial(
+            trl.GRPOTrainer if how is DENSE else GRPOTrainer,
+            reward_funcs=length,
+            args=config,
+            train_dataset=datasets.Dataset.from_dict({"prompt": texts(6)}),
+            processing_class=runs.tokenizer(),
+        )
+        if how is not DENSE:
+            with pytest.raises(ValueError, match=r"generation_batch_size is 6.*\(3\)"):
+                make(runs.build())
+            config.generation_batch_size = 3
+        trainer = make(runs.spread(runs.build(), how))
+        trainer.train()
+        return runs.outcome(trainer)
+
+    compare(run, 2, PLAN, tolerance=1e-3)
 
 
 @pytest.mark.parametrize("how", [PLAN, {"data": 2, "fully_shard": True}], ids=str)

@@ -47,7 +47,22 @@ def check(args: Any) -> None:
                 "a sharded model cannot be trained with dataloader_in_order=False: every rank must "
                 "get the batches in the same order"
             )
+        _check_generation_batch(args)
         for field in dataclasses.fields(args):
             value = getattr(args, field.name, None)
             if field.name not in _MAY_DIFFER and isinstance(value, int | float | str | None):
                 facts[f"the argument {field.name}"] = value
+
+
+def _check_generation_batch(args: Any) -> None:
+    """TRL's `GRPOConfig` and its like multiply a batch size by the ranks as they are made."""
+    steps = getattr(args, "steps_per_generation", None)
+    if steps and (size := getattr(args, "generation_batch_size", None)):
+        whole, samples = args.per_device_train_batch_size * steps, args.num_generations
+        if size != whole or size % samples:
+            raise ValueError(
+                f"generation_batch_size is {size}, but must be a multiple of num_generations "
+                f"({samples}) and equal to per_device_train_batch_size * steps_per_generation "
+                f"({whole}). {type(args).__name__} counts a batch for each rank, and here all "
+                "share one. So set generation_batch_size on the config once it is made"
+            )

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers.trainer import TRAINER_STATE_NAME
 
 import shardplug
@@ -20,9 +21,10 @@ def last_whole_checkpoint(output_dir: str) -> str:
     return str(steps[max(steps)])
 
 
-def has_weights(folder: str) -> bool:
-    """Whether `save_pretrained` has written a whole model there, and not only an adapter."""
-    return any(Path(folder, name).is_file() for name in (_files.SINGLE, _files.INDEX))
+def can_load_in_slices(model: Any, folder: str) -> bool:
+    """Whether it is a model of transformers' own, and the folder has more than an adapter."""
+    has_weights = any(Path(folder, name).is_file() for name in (_files.SINGLE, _files.INDEX))
+    return has_weights and isinstance(model, transformers.PreTrainedModel)
 
 
 @torch.no_grad()
@@ -30,7 +32,9 @@ def load_weights(model: Any, folder: str) -> None:
     """Fill a model from the files of `save_pretrained`. Each rank reads only its own slices."""
     with shardplug.group_of().agreeing("loading a checkpoint"):
         stored = _names.stored_tensors(_files.ModelFiles(folder).weights())
-        sources, _ = _names.match(model, stored)
+        sources, unused = _names.match(model, stored)
+        if unused:
+            raise ValueError(f"{folder} has {unused[0]!r}, so it is a checkpoint of another model")
         state = model.state_dict(keep_vars=True)
         found = {id(state[key]): (state[key], x) for key, x in sources.items() if key in state}
         unsaved = model._keys_to_ignore_on_save or ()

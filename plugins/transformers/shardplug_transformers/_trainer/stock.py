@@ -3,29 +3,14 @@
 import functools
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
 import shardplug
-from shardplug import collectives
 
 _USE_OURS = (
     "Use shardplug_transformers.Trainer, which takes the same arguments. For a subclass, write "
     "`class MyTrainer(shardplug_transformers.TrainerMixin, {name})`"
 )
-
-
-def is_spread(model: nn.Module) -> bool:
-    """Whether the ranks must call this model together, with the same batch."""
-    rank_local = set(shardplug.rank_local_modules(model).values())
-    for module in set(model.modules()) - rank_local:
-        tensors = *module.parameters(recurse=False), *module.buffers(recurse=False)
-        # With `data` alone, parallelize shards no tensor. It does give the model this method.
-        if vars(module).get("no_sync") is collectives.no_sync or any(
-            map(shardplug.layout_of, tensors)
-        ):
-            return True
-    return False
 
 
 @functools.cache
@@ -41,7 +26,7 @@ def _guard(module: Any) -> None:
     def _wrap_model(
         self: Any, model: nn.Module, training: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
-        if not getattr(self, "serves_sharded_models", False) and is_spread(model):
+        if not getattr(self, "serves_sharded_models", False) and shardplug.module_groups(model):
             _check(self, training)
         return wrap_model(self, model, training, *args, **kwargs)
 
@@ -51,13 +36,10 @@ def _guard(module: Any) -> None:
 def _check(trainer: Any, training: bool) -> None:
     """Without checkpoints it is right if it sees one process, as on CPUs without `use_cpu`."""
     args, name = trainer.args, type(trainer).__name__
-    saves = training and args.save_strategy != "no" and not args.save_only_model
     if args.world_size > 1:
         why = "it would give each rank a batch of its own, and the ranks must all get the same"
-    elif saves and (
-        dist.get_world_size() > 1 or any(map(shardplug.layout_of, trainer.model.parameters()))
-    ):
-        why = "it cannot save the optimizer in a checkpoint"
+    elif training and args.save_strategy != "no" and not args.save_only_model:
+        why = "it cannot save a checkpoint of one"
     else:
         return
     raise RuntimeError(f"{name} cannot run a sharded model: {why}. {_USE_OURS.format(name=name)}")

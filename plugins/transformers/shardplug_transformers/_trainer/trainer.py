@@ -4,6 +4,7 @@ import functools
 import os
 import warnings
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -15,7 +16,6 @@ from transformers.trainer_utils import _is_peft_model
 import shardplug
 from shardplug_transformers._gather import gathered
 from shardplug_transformers._trainer import accelerator, arguments, control, fused_head, resuming
-from shardplug_transformers._trainer.stock import is_spread
 
 # With this in its name, transformers' own Trainer fails to load it rather than go on without it.
 _OPTIMIZER_FOLDER = "optimizer"
@@ -44,7 +44,7 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
 
     def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         accelerator.check_one_process()
-        if shardplug.group_of().size > 1 and not is_spread(model):
+        if shardplug.group_of().size > 1 and not shardplug.module_groups(model):
             warnings.warn(
                 "the model is not sharded, so every rank does all of the work. Give it to "
                 "shardplug.parallelize first",
@@ -89,25 +89,18 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         group = shardplug.group_of()
-        with group.agreeing("saving the model"):
+        output_dir = self.args.output_dir if output_dir is None else output_dir
+        with group.agreeing("saving the model"):  # before the other ranks start to gather
             if self.args.should_save:
-                os.makedirs(
-                    self.args.output_dir if output_dir is None else output_dir, exist_ok=True
-                )
+                os.makedirs(output_dir, exist_ok=True)
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         if not (isinstance(model, transformers.PreTrainedModel) or _is_peft_model(model)):
             state = model.state_dict() if state_dict is None else state_dict
             state_dict = gathered(state, keep=self.args.should_save)
         # With this flag the other ranks call `save_pretrained` too, which gathers the weights.
-        before, self.is_distributed_loading_by_transformers = (
-            self.is_distributed_loading_by_transformers,
-            True,
-        )
-        try:
-            with group.agreeing("saving the model"):
-                super()._save(output_dir, state_dict)
-        finally:
-            self.is_distributed_loading_by_transformers = before
+        all_save = mock.patch.object(self, "is_distributed_loading_by_transformers", True)
+        with all_save, group.agreeing("saving the model"):
+            super()._save(output_dir, state_dict)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         try:
@@ -118,9 +111,8 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
         self.accelerator.wait_for_everyone()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        shardplug.save(
-            {"optimizer": self._own_optimizer}, os.path.join(output_dir, _OPTIMIZER_FOLDER)
-        )
+        folder = os.path.join(output_dir, _OPTIMIZER_FOLDER)
+        shardplug.save({"optimizer": self._own_optimizer}, folder)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), os.path.join(output_dir, SCHEDULER_NAME))
 
@@ -130,16 +122,13 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         model = self.model if model is None else model
-        if isinstance(model, transformers.PreTrainedModel) and resuming.has_weights(
-            resume_from_checkpoint
-        ):
+        if resuming.can_load_in_slices(model, resume_from_checkpoint):
             resuming.load_weights(model, resume_from_checkpoint)
         else:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
-        best = self.state.best_model_checkpoint
-        if isinstance(self.model, transformers.PreTrainedModel) and resuming.has_weights(best):
+        if resuming.can_load_in_slices(self.model, best := self.state.best_model_checkpoint):
             resuming.load_weights(self.model, best)
         else:
             super()._load_best_model()
