@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 import shardplug
 from shardplug import ChunkShardingSpec, full_tensor, layout_of
@@ -20,7 +21,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning:torch"),
 ]
-BATCH, HEADS, TOKENS = range(3)
+BATCH, HEADS = range(2)
 
 
 def operands(batch=3, heads=6, groups=None, key_batch=None, tokens=8):
@@ -77,7 +78,7 @@ def test_every_layout(name):
     sizes, options = CALLS[name]
     with untraced():
         call = functools.partial(flex_attention, **options())
-        assert_equals_dense(call, *operands(**sizes), gradients=False, limit=20)
+        assert_equals_dense(call, *operands(**sizes), gradients=False, limit=12)
 
 
 @pytest.mark.ranks(4)
@@ -92,7 +93,7 @@ def test_on_a_mesh():
 
     inputs = *operands(groups=3), torch.randn(3, 6, 8)
     with untraced():
-        assert_equals_dense(call, *inputs, gradients=False, mesh=(2, 2), limit=30)
+        assert_equals_dense(call, *inputs, gradients=False, mesh=(2, 2), limit=16)
 
 
 @pytest.mark.ranks(3)
@@ -136,6 +137,47 @@ def test_gradients_reach_captured_tensors():
     ]
     with with_backward():
         assert_equals_dense(call, *inputs, specs=specs)
+
+
+@pytest.mark.ranks(3)
+def test_under_activation_checkpointing():
+    def call(query, key, value, slopes):
+        return flex_attention(query.sin(), key, value, lambda s, b, h, q, kv: s * slopes[h])
+
+    def checkpointed(*inputs):
+        return (
+            checkpoint(call, *inputs, use_reentrant=False)
+            if layout_of(inputs[0])
+            else call(*inputs)
+        )
+
+    with with_backward():
+        specs = [[on(HEADS, 2, 0)] * 3 + [None]]
+        assert_equals_dense(checkpointed, *operands(2, 4), torch.randn(4), specs=specs)
+
+
+class Biases(torch.nn.Module):
+    """Reaches its tensors through attributes, and uses many spellings of ops."""
+
+    def __init__(self, table, limits):
+        super().__init__()
+        self.table, self.limits = table, limits
+
+    def scored(self, score, b, h, q, kv, cap):
+        near = ~((q - kv).abs() // 2 > self.limits[b]) | q.new_zeros((), dtype=torch.bool)
+        score = cap * torch.tanh(score / cap) + (1 - 2.0**-h).to(score.device, score.dtype)
+        score = score - 1 / (1 + (5 % (kv + 1)) + 7 // (q + 1) + (1 << h) + (3 & kv))
+        score += self.table[h][0][kv] ** 2 * self.table.sum()
+        return torch.where(near, score, torch.finfo(score.dtype).min)
+
+
+@pytest.mark.ranks(3)
+def test_a_recorded_function_does_what_the_users_does():
+    def call(query, key, value, *captured):
+        return flex_attention(query, key, value, functools.partial(Biases(*captured).scored, cap=3))
+
+    inputs = *operands(), torch.randn(6, 1, 8) / 4, torch.arange(3)
+    assert_equals_dense(call, *inputs, specs=[[on(HEADS)] * 3 + [on(0)] * 2], gradients=False)
 
 
 @pytest.mark.ranks(3)

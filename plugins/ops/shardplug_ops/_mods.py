@@ -20,6 +20,14 @@ from shardplug.errors import UnsupportedOpError
 _Function = Callable[..., Tensor]
 LABELS = "batch", "heads"
 
+# The compiler knows these methods only as operators.
+_BINARY = "sub", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
+_REFLECTED = {getattr(Tensor, f"__r{name}__"): getattr(operator, f"__{name}__") for name in _BINARY}
+_OPERATORS = {
+    getattr(Tensor, f"__{name}__"): getattr(operator, f"__{name}__")
+    for name in (*_BINARY, "ipow", "getitem")
+}
+
 
 def is_plain(x: Tensor) -> bool:
     return not (layout_of(x) or pending_groups(x))
@@ -141,8 +149,10 @@ class _Recorder(TorchFunctionMode):
 
     def _step(self, func: Any, args: Any, kwargs: Any) -> fx.Node:
         name = getattr(func, "__name__", "")
-        if name == "__getitem__":
-            return self.graph.call_function(operator.getitem, args)
+        if func in _OPERATORS:
+            return self.graph.call_function(_OPERATORS[func], args)
+        if func in _REFLECTED:
+            return self.graph.call_function(_REFLECTED[func], args[::-1])
         if name == "__get__":
             return self.graph.call_function(getattr, (args[0], func.__self__.__name__))
         if func in (getattr(Tensor, name, None), getattr(Tensor.__base__, name, None)):

@@ -6,6 +6,8 @@ functions that it is given. So it is made to call an op here, which has them all
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -15,6 +17,7 @@ from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch._functorch.autograd_function import custom_function_call
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import wrap_torch_function
 
 from shardplug import PartialTensor, ShardedTensor, full_tensor, rules, sharded_op, when_imported
@@ -24,6 +27,8 @@ from shardplug_ops.attention import parts_groups
 
 family = Family()
 
+_Blocks = dict[str, Tensor]  # the attributes of a block mask
+_Captured = dict[str, list[Tensor]]  # those of `score_mod`, and of `mask_mod`
 _torchs_own: Any = None  # torch's function as it was, once its module has been imported
 
 
@@ -80,6 +85,10 @@ class _Kernel:
             eval_frame.set_eval_frame(outer)
 
 
+# As an argument of the rule, each new kernel would have the rule decide anew.
+_running: ContextVar[_Kernel] = ContextVar("flex_kernel")
+
+
 @torch._disable_dynamo
 def _with_operands(
     compiler: Any,
@@ -108,32 +117,55 @@ def _with_operands(
         return kernel.run(query, key, value, score_mod=score_mod, block_mask=block_mask)
     if not query.ndim == key.ndim == value.ndim == 4:
         raise NotImplementedError("flex_attention needs a query, a key and a value of 4 dims")
-    if parts_groups(query, key) and query.shape[1] % key.shape[1] == 0 and _may_group(kernel):
-        key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
-    numbers = [torch.arange(size, device=query.device) for size in query.shape[:2]]
-    return flex_attention(query, key, value, numbers, blocks, captured, kernel)
-
-
-def _may_group(kernel: _Kernel) -> bool:
-    return bool(kernel.args[1] if len(kernel.args) > 1 else kernel.options.get("enable_gqa"))
+    return flex_attention(query, key, value, blocks, captured, kernel)
 
 
 @wrap_torch_function(lambda *args: list(rules.tensors_in(args)))
 def flex_attention(
+    query: Tensor, key: Tensor, value: Tensor, blocks: _Blocks, captured: _Captured, kernel: _Kernel
+) -> Any:
+    """Torch's function, with the block mask's tensors and the captured ones as operands."""
+    return _attend(query, key, value, blocks, captured, kernel)
+
+
+@sharded_op(flex_attention, priority=PRIORITY, mesh=True)
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, blocks: _Blocks, captured: _Captured, kernel: _Kernel
+) -> Any:
+    grouped = bool(kernel.args[1] if len(kernel.args) > 1 else kernel.options.get("enable_gqa"))
+    heads, groups = query.shape[1], key.shape[1]
+    if grouped and groups < heads and heads % groups == 0 and parts_groups(query, key):
+        key, value = (x.repeat_interleave(heads // groups, 1) for x in (key, value))
+    numbers = [torch.arange(size, device=query.device) for size in query.shape[:2]]
+    labels = [each for mod in kernel.mods.values() for each in mod.labels or ()]
+    token = _running.set(kernel)
+    try:
+        return _on_parts(query, key, value, numbers, blocks, captured, labels, grouped)
+    finally:
+        _running.reset(token)
+
+
+def _on_part(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     numbers: list[Tensor],
-    blocks: dict[str, Tensor],
-    captured: dict[str, list[Tensor]],
-    kernel: _Kernel,
+    blocks: _Blocks,
+    captured: _Captured,
+    *_: Any,
 ) -> Any:
     """Attention for the samples and the heads that have these global `numbers`."""
+    kernel = _running.get()
     mods = {name: mod.on_part(captured[name], *numbers) for name, mod in kernel.mods.items()}
     if (block_mask := copy.copy(kernel.block_mask)) is not None:
         vars(block_mask).update({name: x.contiguous() for name, x in blocks.items()})
         block_mask.mask_mod = mods["mask_mod"]
-    return kernel.run(query, key, value, score_mod=mods.get("score_mod"), block_mask=block_mask)
+    # An eager call traces the gradient of `score_mod`. A checkpoint's hooks would see that, and run
+    # the whole block again inside the trace. So there the kernel keeps what it saves.
+    autograd: Any = torch._C._autograd
+    keeps = not kernel.compiler and autograd._top_saved_tensors_default_hooks(False)
+    with saved_tensors_hooks(Tensor.detach, lambda x: x) if keeps else nullcontext():
+        return kernel.run(query, key, value, score_mod=mods.get("score_mod"), block_mask=block_mask)
 
 
 def _describe(
@@ -141,15 +173,15 @@ def _describe(
     key: Tensor,
     value: Tensor,
     numbers: list[Tensor],
-    blocks: dict[str, Tensor],
-    captured: dict[str, list[Tensor]],
-    kernel: _Kernel,
+    blocks: _Blocks,
+    captured: _Captured,
+    labels: list[list[str | None]],
+    grouped: bool,
 ) -> rules.Dims:
     """A dim stays whole if the sizes do not simply match, so that torch judges them as in dense."""
     (batch, heads), groups = query.shape[:2], key.shape[1]
     inputs: dict[Tensor, Any] = {query: LABELS, numbers[0]: ["batch"], numbers[1]: ["heads"]}
-    for name, mod in kernel.mods.items():
-        inputs |= zip(captured[name], mod.labels or (), strict=True)
+    inputs |= zip(rules.tensors_in(captured), labels, strict=True)
     whole = set()
     for x in blocks.values():
         sizes = list(zip(LABELS, x.shape, (batch, heads), strict=False))
@@ -161,7 +193,7 @@ def _describe(
     shares_keys = key.shape[0] == 1 and blocks and len(blocks["kv_num_blocks"]) == batch
     if key.shape[0] != value.shape[0] or not (key.shape[0] == batch or shares_keys):
         whole.add("batch")
-    is_grouped = _may_group(kernel) and 0 < groups <= heads and heads % groups == 0
+    is_grouped = grouped and 0 < groups <= heads and heads % groups == 0
     if groups != value.shape[1] or not (groups == heads or is_grouped):
         whole.add("heads")
     per_group = rules.Ratio("heads", per=heads // groups if is_grouped else 1)
@@ -170,6 +202,9 @@ def _describe(
         per_group if groups > 1 or heads == 1 else None,
     ]
     return rules.Dims(inputs, LABELS, like=query, pad=True).keeping_whole(whole)
+
+
+_on_parts = rules.lift(_on_part, _describe)
 
 
 @sharded_op(custom_function_call, priority=PRIORITY, mesh=True)
@@ -186,5 +221,5 @@ def _look_up(types: Any, args: Any, kwargs: Any, process_group: Any) -> Any:
     return function.apply(*operands)
 
 
-family.implementations += [rules.labelled(flex_attention, _describe, priority=PRIORITY), _look_up]
+family.implementations += [_attend, _look_up]
 when_imported("torch.nn.attention.flex_attention", _install)
