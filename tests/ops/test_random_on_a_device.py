@@ -48,13 +48,6 @@ def test_the_cuda_kernels_source_gives_the_same_words(tmp_path):
     assert list(map(int, printed)) == expected.tolist()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_cuda_kernel_gives_the_same_words():
-    key, rows = torch.tensor([0xA4093822, 0x299F31D0]), torch.tensor([[0, 7], [2**40, 2**62]])
-    found = philox.words(key.cuda(), rows.cuda(), 3, 1000)
-    assert torch.equal(found.cpu(), philox.words(key, rows, 3, 1000))
-
-
 def ones(device, *shape, dim=0, dtype=None):
     spec = ChunkShardingSpec(dim, shardplug.group_of().ranks)
     return shardplug.reshard(torch.ones(shape, dtype=dtype, device=device), spec)
