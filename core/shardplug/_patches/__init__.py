@@ -6,10 +6,19 @@ def install() -> None:
     # These load the whole core. `restarts` is imported alone, and must not.
     from shardplug import _torch
     from shardplug._collectives import group
-    from shardplug._patches import backward, data_parallel, dcp, ddp, functions, intakes, self_test
+    from shardplug._patches import (
+        backward,
+        data_parallel,
+        dcp,
+        ddp,
+        functions,
+        intakes,
+        self_test,
+        state_dicts,
+    )
     from shardplug._tensor.sharded import ShardedTensor
 
-    for patch in (backward, data_parallel, dcp, ddp, functions, intakes):
+    for patch in (backward, data_parallel, dcp, ddp, functions, intakes, state_dicts):
         patch.install()
     for types in _torch.FOREACH_TYPES:
         types.append(ShardedTensor)

@@ -163,6 +163,12 @@ def _ddp(x: Tensor) -> bool:
     return all(map(_is_ours, methods)) and _uses("nn/parallel/distributed.py", "self.module = ")(x)
 
 
+def _optimizer_state(x: Tensor) -> bool:
+    name = "_process_value_according_to_param_policy"
+    gathers = _raises(Reached, getattr(torch.optim.Optimizer, name), _plain(), x, 0, [])
+    return gathers and _uses("optim/optimizer.py", f"Optimizer.{name}(")(x)
+
+
 PROBES: dict[str, Probe] = {
     "custom autograd Functions": _function(_Recording),
     "custom autograd Functions with setup_context": _function(_RecordingWithSetup),
@@ -199,5 +205,13 @@ PROBES: dict[str, Probe] = {
         "self._local_step(",
     ),
     "async_save": _uses("distributed/checkpoint/_state_dict_stager.py", "self._offload_tensor("),
+    "Optimizer.load_state_dict": _optimizer_state,
+    "get_state_dict and set_state_dict": _uses(
+        "distributed/checkpoint/state_dict.py",
+        "return _gather_state_dict(",
+        "= _verify_options(",
+        "return _load_model_state_dict(",
+        " _load_optim_state_dict(model, optimizers, ",
+    ),
     "torch.compile": _uses("_dynamo/variables/builder.py", "nontraceable_tensor_subclasses"),
 }

@@ -65,7 +65,7 @@ class Lookalikes:
     """Guesses parameters for an optimizer's `state_dict()`, which only numbers them.
 
     State is saved with the shape and cut of its parameter, and optimizers mostly keep the model's
-    order. A wrong guess costs communication at each step, but changes no value.
+    order. A wrong guess costs one move in `load_state_dict`, and changes no value.
     """
 
     def __init__(self, loaded: list[tuple[Stored, Tensor]]) -> None:
