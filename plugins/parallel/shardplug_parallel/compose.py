@@ -18,6 +18,7 @@ from shardplug_parallel.data import Data, sum_in_buckets
 from shardplug_parallel.experts import Experts
 from shardplug_parallel.fully_sharded import FullySharded
 from shardplug_parallel.inputs import cutting_groups, name_inputs
+from shardplug_parallel.libraries import copies
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _Inputs = Mapping[str, Mapping[str, int] | None]
@@ -96,6 +97,7 @@ def parallelize(
     # the outermost call of `shard_module` does, and that one had a wrapper.
     for group in groups[:1] if source is None else groups:
         shardplug.shard_module(module, ShardingPlan({}), source, group)
+    copies.note_groups(axes)
     return module
 
 
