@@ -12,7 +12,7 @@ OTHER := build/other-torch
 
 # These start whole jobs, install packages or compile, which would take `make test` past ten minutes.
 SLOW := $(addprefix tests/,authors/test_check.py authors/test_tutorial.py checkpoint/test_interruptions.py \
-	cli/test_restarts.py cli/test_run.py drift/test_trainer.py trainers clusters hosts kit/test_pool.py opinfo \
+	cli/test_restarts.py cli/test_run.py drift/test_trainer.py loops trainers clusters hosts kit/test_pool.py opinfo \
 	packaging/test_ring.py shm/test_jobs.py tensor/test_compile_module.py transformers/test_commands.py verify/test_jobs.py \
 	ops/test_flex.py ops/test_random_on_a_device.py \
 	transformers/test_adapters.py transformers/test_generating.py transformers/test_keywords.py \

@@ -24,6 +24,8 @@ RUN_BY = {
     "collectives.md": "test_differentiable.py::test_expert_routing_in_the_manual",
     "debugging.md": "authors/test_seeing.py::test_the_page_prints_what_it_shows",
     "interop.md": "interop/test_dcp.py::test_the_examples_in_the_docs",
+    "lightning.md": "loops/test_lightning.py::test_the_examples_in_the_docs",
+    "loaders.md": "loops/test_loaders.py::test_the_page_gives_what_one_process_gives",
     "meshes.md": "test_manual.py::test_the_page_on_meshes",
     "migrating.md": "authors/test_migrating.py::test_the_code_runs",
     "modules.md": "sharding/test_docs.py::test_the_modules_page",

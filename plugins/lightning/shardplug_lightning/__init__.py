@@ -1,1 +1,5 @@
-"""Trains sharded models with Lightning's Trainer and with Fabric."""
+"""A strategy that runs shardplug's sharded models in Lightning's Trainer and in Fabric."""
+
+from shardplug_lightning._strategy import ShardplugStrategy
+
+__all__ = ["ShardplugStrategy"]
