@@ -1,10 +1,13 @@
-"""A sharded model makes the host wait for an accelerator exactly as often as the dense one does."""
+"""A sharded model makes the host wait for an accelerator exactly as often as the dense one does.
+
+Most of these have no CPU backend, so that whatever the ranks compare on the host shows as a wait.
+"""
 
 import copy
 
 import pytest
 import torch
-from tests.devices.hardware import DEVICE
+from tests.devices.hardware import DEVICE, on_ranks
 from tests.recsys import helpers as recsys
 from torch import nn
 
@@ -22,11 +25,6 @@ WAYS = {
     "context": {"context": 2},
     "sequence": {"sequence_parallel": True},
 }
-
-
-def on_ranks(*sizes):
-    """With no CPU backend, whatever the ranks compare on the host makes it wait, and so shows."""
-    return pytest.mark.ranks(*sizes, device="sim", cpu_backend=False, timeout=300)
 
 
 def llamas(options):
@@ -77,18 +75,18 @@ def assert_waits_like_dense(options):
     assert loss == pytest.approx(dense_loss, rel=1e-3)
 
 
-@on_ranks(2)
+@on_ranks(2, cpu_backend=False)
 @pytest.mark.parametrize("way", WAYS)
 def test_a_llama(way):
     assert_waits_like_dense(WAYS[way])
 
 
-@on_ranks(4)
+@on_ranks(4, cpu_backend=False)
 def test_a_llama_on_a_mesh():
     assert_waits_like_dense({"data": 2, "fully_shard": True, "sequence_parallel": True})
 
 
-@on_ranks(2)
+@on_ranks(2, cpu_backend=False)
 def test_a_training_step_in_a_graph():
     dense = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7)).to("sim")
     rows = shardplug.Budget((0, 1), [0, 0]).spec([7, 4], 0, [2, 2, 2, 1])  # two runs on each rank
@@ -104,7 +102,6 @@ def test_a_training_step_in_a_graph():
     step(model), step(dense)  # this leaves spot checks unread
     with sim.capture() as graph:
         step(model)
-    step(dense)
     ids.add_(4)
     graph.replay(), step(dense)
     state = rules.map_tensors(shardplug.full_tensor, dict(model.state_dict()))
@@ -127,7 +124,7 @@ def recommender_waits(copies, rule):
     return [wait.reason for wait in seen.waits]
 
 
-@pytest.mark.ranks(2, 4, device="sim")
+@on_ranks(2, 4, cpu_backend=True)
 @pytest.mark.parametrize("rule", [None, "rowwise_adagrad"])
 def test_a_recommenders_waits_do_not_grow(rule):
     few, many = recommender_waits(1, rule), recommender_waits(3, rule)

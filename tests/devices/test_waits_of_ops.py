@@ -8,14 +8,14 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.devices.hardware import DEVICE
+from tests.devices.hardware import DEVICE, ENV
 
 import shardplug
 from shardplug import rules
 from shardplug.testing import assert_equals_dense, sample_specs, sim
 
 pytestmark = [
-    pytest.mark.ranks(2, device="sim", cpu_backend=False, timeout=900),
+    pytest.mark.ranks(2, device="sim", cpu_backend=False, env=ENV, timeout=900),
     pytest.mark.skipif(DEVICE != "sim", reason="only the simulation counts waits"),
 ]
 
