@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 import shardplug
 from shardplug import ShardingPlan, layout_of, parallelize
 from shardplug.errors import MismatchError
-from shardplug_parallel import axes_of
+from shardplug_parallel import Data, axes_of
 
 
 class Calls(nn.Module):
@@ -261,3 +261,16 @@ def test_changes_to_an_input_that_cannot_be_passed_back_raise():
     model.function = lambda x, _: x.unsqueeze_(0)
     with pytest.raises(RuntimeError, match="an input's shape"):
         model(x)
+
+
+@pytest.mark.ranks(2)
+def test_the_groups_of_a_module():
+    world, layer = shardplug.group_of(), nn.Linear(4, 4)
+    assert shardplug.module_groups(shardplug.shard_module(layer, shardplug.ShardingPlan({}))) == []
+    shardplug.shard_parameter(layer, "weight", shardplug.ChunkShardingSpec(0, world.ranks))
+    assert shardplug.module_groups(nn.Sequential(layer)) == [world]
+    layer.rank_local = True
+    assert shardplug.module_groups(layer) == []
+    assert shardplug.module_groups(Data().shard(nn.Linear(4, 4))) == [world]
+    model = shardplug.parallelize(nn.LayerNorm(4))  # of which nothing is split
+    assert shardplug.module_groups(model) == [axes_of(model).tensor]

@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,6 +49,7 @@ ADAPTERS = {
 }
 SPLITS = {
     "plan": lambda model: shardplug.shard_module(model, shardplug.auto_plan(model)),
+    "mesh": lambda model: shardplug.parallelize(model, data=2, tensor=2),
     "data": lambda model: shardplug.parallelize(model, data=2),
     "fully": lambda model: shardplug.parallelize(model, data=2, fully_shard=True),
 }
@@ -128,6 +130,12 @@ def test_an_adapter_trains_saves_loads_and_merges(kind, when, split, tmp_path):
         assert split == "data" or zoo.share_of(merged) < 0.65
 
 
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(("kind", "when"), [("dora", "before"), ("modules_to_save", "after")])
+def test_an_adapter_on_a_mesh(kind, when, tmp_path):
+    test_an_adapter_trains_saves_loads_and_merges(kind, when, "mesh", tmp_path)
+
+
 @pytest.mark.parametrize(
     ("kind", "split"),
     [
@@ -162,6 +170,11 @@ def test_only_the_adapter_is_gathered_and_a_failure_reaches_every_rank(tmp_path)
         "adapter_config.json",
         WEIGHTS,
     ]
+    dist.barrier()
+    rank = dist.get_rank()
+    model.save_pretrained(tmp_path / f"default-{rank}")
+    model.save_pretrained(tmp_path / f"picked-{rank}", is_main_process=rank == 1)
+    assert sorted(x.parent.name for x in tmp_path.glob(f"*/{WEIGHTS}")) == ["default-0", "picked-1"]
     with pytest.raises(ValueError, match="which is a file"):
         model.save_pretrained(tmp_path / WEIGHTS)
     with pytest.raises(ValueError, match="invalid `selected_adapters`"):
@@ -195,17 +208,21 @@ def test_an_adapter_that_changes_the_base_is_converted(tmp_path):
     assert draws[0] == draws[1]
 
 
-def saved_adapter(folder, kind, **changes):
+def saved_adapter(folder, kind, tokens=None):
     """A dense model with a trained adapter, which is saved beside its base."""
     base = type(saved("llama", folder / "base")).from_pretrained(folder / "base")
-    dense = train(adapted(base, kind, **changes)).eval()
+    base.resize_token_embeddings(tokens, mean_resizing=False)
+    dense = train(adapted(base, kind)).eval()
     on_one_rank(lambda: dense.save_pretrained(folder / "adapter"))
     return dense
 
 
-@pytest.mark.parametrize("kind", ["dora", "embeddings", "modules_to_save", "tied", "tokens"])
-def test_from_pretrained_opens_an_adapter(kind, tmp_path):
-    dense = saved_adapter(tmp_path, kind)
+@pytest.mark.parametrize(
+    ("kind", "tokens"),
+    [("dora", 60), ("embeddings", 60), ("modules_to_save", None), ("tied", None), ("tokens", None)],
+)
+def test_from_pretrained_opens_an_adapter(kind, tokens, tmp_path):
+    dense = saved_adapter(tmp_path, kind, tokens)
     options = {"data": 2, "fully_shard": True} if kind == "modules_to_save" else {}
     model = load(tmp_path / "adapter", **options)
     assert type(model) is type(dense.get_base_model())
@@ -237,11 +254,32 @@ def test_an_adapter_beside_its_base_and_bad_ones(tmp_path):
             "PeftModel.from_pretrained",
         ),
         ((folder / WEIGHTS).unlink, FileNotFoundError, f"cannot find {WEIGHTS}"),
+        (lambda: edit(config, peft_type="lora"), ValueError, "peft_type is 'lora'"),
         (lambda: config.write_text("{}"), ValueError, "cannot use the adapter_config"),
     ):
         damage()
         with pytest.raises(kind, match=message):
             load(folder)
+
+
+def test_the_command_generates_with_an_adapter(tmp_path, monkeypatch):
+    import tokenizers
+    import transformers
+
+    from shardplug_transformers import _generate
+
+    dense = saved_adapter(tmp_path, "embeddings")
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(zoo.VOCABULARY)}, "w0")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    on_one_rank(lambda: tokenizer.save_pretrained(tmp_path / "adapter"))
+    # These ranks stand in for new ones.
+    monkeypatch.setattr("shardplug.cli.main", lambda words: _generate.main(Path(words[-1])) or 0)
+    status, out, error = here(
+        "generate", tmp_path / "adapter", "-n", 2, "--prompt", "w4", "--max-new-tokens", 4
+    )
+    expected = dense.generate(torch.tensor([[4]]), max_new_tokens=4)[0, 1:]
+    assert status == 0, error
+    assert out.split() == ([] if dist.get_rank() else tokenizer.decode(expected).split())
 
 
 def test_an_adapter_on_the_hub_brings_its_own_head(tmp_path, monkeypatch):

@@ -135,6 +135,7 @@ def test_a_bad_config_is_refused_with_the_whole_reason(tmp_path):
         (LARGE | {"dtype": "bf16"}, "self.dtype"),
         (LARGE | {"architectures": "LlamaModel"}, "architectures must be a list"),
         (LARGE | {"hidden_act": "siluu"}, "KeyError: 'siluu'"),
+        (LARGE | {"hidden_act": "SILU"}, "hidden_act is 'SILU'"),
         (LARGE | {"model_type": "lama"}, "pip install --upgrade transformers"),
         ({"hidden_size": 8}, f"Unrecognized model in {config}"),
         ([], "a config is a JSON object"),

@@ -110,7 +110,7 @@ def axes_of(module: nn.Module) -> Axes:
 
 
 def module_groups(module: nn.Module) -> list[Group]:
-    """The groups that cut a module's tensors or inputs, however it was sharded. It sends nothing.
+    """The groups over which a module is spread, however it was sharded. It sends nothing.
 
     Their ranks must call it together, with the same inputs. Rank-local modules do not count.
     """
@@ -120,6 +120,7 @@ def module_groups(module: nn.Module) -> list[Group]:
         for x in (*each.parameters(recurse=False), *each.buffers(recurse=False)):
             groups += shardplug.groups_of(x)
         groups += cutting_groups(each)
+        groups += axes_of(each).in_use if _ATTRIBUTE in vars(each) else []
     return list(dict.fromkeys(groups))
 
 

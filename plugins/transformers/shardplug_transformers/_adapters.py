@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from torch import Tensor, nn
 
-from shardplug_transformers import _names
-from shardplug_transformers._files import ADAPTER, ModelFiles, in_plain_utf8, reason
+from shardplug_transformers import _build, _names
+from shardplug_transformers._files import ADAPTER, ModelFiles, in_plain_utf8
 
 _TASKS = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -36,7 +37,8 @@ def find(files: ModelFiles) -> "Adapter | None":
             config = peft.PeftConfig.from_pretrained(str(plain.parent))
         peft.PeftType(config.peft_type)  # raises if the file has none
     except Exception as error:  # a config's own validation raises what it likes
-        raise ValueError(f"cannot use the {ADAPTER} of {files.name!r}: {reason(error)}") from error
+        text = _build.explain(error, settings)
+        raise ValueError(f"cannot use the {ADAPTER} of {files.name!r}: {text}") from error
     return Adapter(config, settings, files.adapter_weights())
 
 
@@ -73,12 +75,20 @@ class Adapter:
             key + ".weight" * key.endswith("lora_magnitude_vector"): x.read()
             for key, x in _names.stored_tensors({path: set()}).items()
         }
+        _fit_vocabulary(model, state)
+        # Every rank would show a progress bar of its own.
+        hook = transformers.logging.set_tqdm_hook(
+            lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
+        )
         try:
             info = model.load_adapter(None, name, self._config, state)
         except Exception as error:
             raise ValueError(
-                f"cannot load {path} into {type(model).__name__}: {reason(error)}"
+                f"cannot load {path} into {type(model).__name__} as its {ADAPTER} says: "
+                + _build.explain(error, self.facts)
             ) from error
+        finally:
+            transformers.logging.set_tqdm_hook(hook)
         if info.missing_keys:
             raise ValueError(
                 f"{path} lacks {min(info.missing_keys)!r}, so it is not an adapter of this "
@@ -87,3 +97,16 @@ class Adapter:
         if info.unexpected_keys:
             text = f"{path} has {min(info.unexpected_keys)!r}, which {type(model).__name__} lacks"
             warnings.warn(text, stacklevel=3)
+
+
+def _fit_vocabulary(model: Any, state: dict[str, Tensor]) -> None:
+    """Resize the model as it was for training, after which PEFT saves the whole embedding."""
+    try:
+        table = model.get_input_embeddings()
+    except NotImplementedError:
+        return
+    path = next((path for path, each in model.named_modules() if each is table), None)
+    for name in ("weight", "base_layer.weight") if isinstance(table, nn.Embedding) else ():
+        saved = state.get(f"base_model.model.{path}.{name}")
+        if saved is not None and len(saved) != table.num_embeddings:
+            model.resize_token_embeddings(len(saved), mean_resizing=False)

@@ -3,6 +3,7 @@
 import copy
 import difflib
 import re
+import sys
 import traceback
 from pathlib import Path
 from typing import Any
@@ -104,7 +105,7 @@ def _parse(kind: Any, path: Path, changes: dict[str, Any]) -> Any:
                 str(plain), trust_remote_code=False, return_unused_kwargs=True, **changes
             )
         except Exception as error:  # a config's own validation raises what it likes
-            text = _explain(error, settings | changes).replace(str(plain), str(path))
+            text = explain(error, settings | changes).replace(str(plain), str(path))
             raise ValueError(f"cannot use {path}: {text}") from error
     if wrong := sorted(changes.keys() & unknown.keys()):
         raise _no_setting(config, wrong[0])
@@ -116,16 +117,25 @@ def _parse(kind: Any, path: Path, changes: dict[str, Any]) -> Any:
     return config
 
 
-def _explain(error: Exception, settings: dict[str, Any]) -> str:
+def explain(error: Exception, settings: dict[str, Any]) -> str:
     """Why a config failed. Python's own errors name no setting, so the likely ones are added."""
     text = reason(error)
+    libraries = tuple(
+        sys.modules[x].__path__[0] for x in ("transformers", "peft") if x in sys.modules
+    )
     frames = traceback.extract_tb(error.__traceback__)
-    frames[:] = [each for each in frames if each.filename.startswith(transformers.__path__[0])]
+    frames[:] = [each for each in frames if each.filename.startswith(libraries)]
     if frames and isinstance(error, TypeError | AttributeError | LookupError | ArithmeticError):
         text += f" (in {frames[-1].name}: `{frames[-1].line}`)"
-    sizes = {key: value for key, value in settings.items() if key.endswith(_SIZES)}
-    if empty := [f"{key} is {n}" for key, n in sizes.items() if type(n) is int and n <= 0]:
-        text = f"{text.rstrip('.')}. In the config, {' and '.join(empty)}"
+    unknown = error.args[:1] if isinstance(error, KeyError) else ()
+    suspects = [
+        f"{key} is {x!r}"
+        for key, x in settings.items()
+        if (key.endswith(_SIZES) and type(x) is int and x <= 0)
+        or (isinstance(x, str) and x in unknown)
+    ]
+    if suspects:
+        text = f"{text.rstrip('.')}. In the config, {' and '.join(suspects)}"
     return text
 
 
@@ -136,7 +146,7 @@ def read_generation_config(files: ModelFiles, config: Any) -> Any:
             try:
                 return transformers.GenerationConfig.from_pretrained(plain.parent)
             except (TypeError, ValueError) as error:
-                raise ValueError(f"cannot use {path}: {reason(error)}") from error
+                raise ValueError(f"cannot use {path}: {explain(error, {})}") from error
     path = files.find(CONFIG)
     return transformers.GenerationConfig.from_model_config(read_settings(path) if path else config)
 
@@ -196,7 +206,7 @@ def build(config: Any, model_class: Any, dtype: torch.dtype) -> Any:
     except Exception as error:
         raise ValueError(
             f"cannot build {config.name_or_path!r} as {model_class.__name__}: "
-            + _explain(error, vars(config))
+            + explain(error, vars(config))
         ) from error
     # Some models overflow unless certain weights stay in float32.
     for pattern, wide in model._get_dtype_plan(dtype).items():

@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from unittest import mock
 
 import peft
 
-from shardplug import collectives, layout_of
+from shardplug import Group, collectives, layout_of
 from shardplug_transformers._gather import gathered, groups_in
 
 _INITIAL = "path_initial_model_for_weight_conversion"
@@ -51,7 +51,7 @@ def _gathering(save: Callable[..., None]) -> Callable[..., None]:
         }
         # With nothing to gather, a program may save on one rank only, so no rank can wait.
         groups = groups_in(*states.values())
-        writes = options["is_main_process"] and not any(group.rank for group in groups)
+        writes = _is_writer(bool(options["is_main_process"]), groups)
         # To convert an adapter such as PiSSA's, PEFT loads its initial values into the model,
         # which takes every rank. Those that do not write throw their files away.
         converts = options[_INITIAL] is not None and bool(writes or groups)
@@ -75,6 +75,14 @@ def _gathering(save: Callable[..., None]) -> Callable[..., None]:
                 save_in(scratch)
 
     return save_pretrained
+
+
+def _is_writer(is_main_process: bool, groups: Sequence[Group]) -> bool:
+    """The first rank writes, unless the program picks its own, such as one on each host."""
+    picks = not is_main_process
+    for group in groups:
+        picks = any(group.exchange(picks))
+    return is_main_process and (picks or not any(group.rank for group in groups))
 
 
 def _write_atomically(folder: Path, save_in: Callable[[str], None]) -> None:
