@@ -100,7 +100,6 @@ class DeviceModule:
         return True
 
     is_initialized = is_available
-    _initialized = True  # without this, activation checkpointing does not replay the generator
 
     def _is_in_bad_fork(self) -> bool:
         return False
