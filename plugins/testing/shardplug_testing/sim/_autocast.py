@@ -9,7 +9,7 @@ from torch import Tensor
 from shardplug_testing.sim._kernels import aten_op, register, register_fallback
 from shardplug_testing.sim._memory import is_on_device, mapped, tensors_in
 
-_KEY = torch._C.DispatchKey.AutocastPrivateUse1
+_KEY = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 _KEYS = torch._C.DispatchKeySet(_KEY)
 # CUDA runs the ops that are in neither set in float32.
 _IN_HALF = {

@@ -11,20 +11,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from shardplug_testing.sim import _memory, _queue
 from shardplug_testing.sim._kernels import in_a_kernel, register
 from shardplug_testing.sim._memory import CPU, mapped, tensors_in
 
-_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce")
-_KINDS += ("gather", "scatter", "barrier")
+_KINDS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce"]
+_KINDS += ["gather", "scatter", "barrier"]
 _BYTES = (torch.float8_e4m3fn, torch.float8_e5m2)  # NCCL moves these, and cannot always sum them
-_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, *_BYTES)
-_DTYPES += (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, *_BYTES]
+_DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 _SHORT = 8192  # bytes
-_Op = dist.ReduceOp.RedOpType
-_REDUCTIONS = {
+_Op: Any = dist.ReduceOp.RedOpType
+_REDUCTIONS: dict[Any, Callable[[Tensor, Tensor], Tensor]] = {
     _Op.SUM: torch.add,
     _Op.AVG: torch.add,
     _Op.PRODUCT: torch.mul,

@@ -39,7 +39,7 @@ def on_device(host: Tensor) -> Tensor:
     """A device tensor that takes over a new CPU tensor's memory."""
     if host.layout is not torch.strided:
         raise NotImplementedError(f"the simulated accelerator has no tensors of {host.layout}")
-    tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)  # type: ignore[attr-defined]
+    tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
     point(tensor, host)
     return _like(tensor, host)
 
