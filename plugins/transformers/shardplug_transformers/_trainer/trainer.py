@@ -99,7 +99,9 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
             state_dict = gathered(state, keep=self.args.should_save)
         # With this flag the other ranks call `save_pretrained` too, which gathers the weights.
         all_save = mock.patch.object(self, "is_distributed_loading_by_transformers", True)
-        with all_save, group.agreeing("saving the model"):
+        # Every rank is known to be here, so a wait for the one that writes is no mistake.
+        patient = warnings.catch_warnings(action="ignore", category=shardplug.errors.WaitWarning)
+        with all_save, patient, group.agreeing("saving the model"):
             super()._save(output_dir, state_dict)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
