@@ -98,7 +98,8 @@ def _norms(op: Op, input: Any, ord: float = 2, dtype: Any = None) -> tuple[Tenso
         by_rank = group.all_gather(torch.stack([norms[at] for at in cut])).view(group.size, -1)
         for at, norm in zip(cut, torch.linalg.vector_norm(by_rank, ord, 0), strict=True):
             norms[at] = norm
-    return tuple(torch.unbind_copy(torch.stack(norms).to(dtype or input[0].dtype)))
+    stacked = torch.stack(norms).to(dtype or input[0].dtype)
+    return tuple(torch.ops.aten.unbind_copy(stacked))
 
 
 def _are_simple(tensors: Any, dtype: Any) -> bool:

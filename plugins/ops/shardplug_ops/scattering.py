@@ -174,7 +174,7 @@ def _index_write(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **k
     def write(target: Tensor, positions: list[Tensor], chosen: Op) -> None:
         rest, named = sources if fills else rules.map_tensors(chosen, sources)
         if "reduce" in op.__name__:  # it saves its operand and its result for backward
-            target.copy_(target.clone().index_reduce(dim, *positions, *rest, **named))
+            target.copy_(target.clone().index_reduce(dim, positions[0], *rest, **named))
         else:
             getattr(target, f"{op.__name__.rstrip('_')}_")(dim, *positions, *rest, **named)
 

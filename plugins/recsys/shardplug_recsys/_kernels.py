@@ -57,8 +57,8 @@ def select(bags: Bags, rows: range, skip: int | None = None) -> Reading[Bags]:
         keep &= ids != skip
     offsets = F.pad(keep.cumsum(0), (1, 0))[offsets]
     (count,) = yield offsets[-1:]
-    kept = _true_places(keep, count)
-    return Bags(ids[kept] - rows.start, offsets, None if weights is None else weights[kept])
+    places = _true_places(keep, count)
+    return Bags(ids[places] - rows.start, offsets, None if weights is None else weights[places])
 
 
 def distinct(ids: Tensor) -> Reading[tuple[Tensor, Tensor, Tensor]]:
