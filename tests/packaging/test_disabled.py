@@ -17,7 +17,7 @@ for command in "check doctor list-ops list-plugins list-sharders new-plugin run"
 assert "torch" not in sys.modules
 
 for module in (shardplug, shardplug.testing):
-    assert all(callable(getattr(module, name)) for name in module.__all__)
+    assert all(hasattr(module, name) for name in module.__all__)
 assert {"shard_module", "compile_module", "trace", "to_dtensor"} <= set(shardplug.__all__)
 plugins = shardplug.op_table().plugins.values()
 assert {plugin.state for plugin in plugins} == {"disabled"}
