@@ -8,21 +8,28 @@ TORCHREC := build/torchrec
 TORCH ?= torch
 OTHER := build/other-torch
 
-.PHONY: bench gpu test test-slow test-torch check opinfo demo demo-plan pretrained lint format setup
+.PHONY: bench gpu test test-slow test-long test-torch check opinfo demo demo-plan pretrained lint format setup
 
-# These start whole jobs, install packages or compile, which would take `make test` past ten minutes.
-SLOW := $(addprefix tests/,authors/test_check.py authors/test_tutorial.py checkpoint/test_interruptions.py \
-	cli/test_restarts.py cli/test_run.py drift/test_trainer.py loops trainers clusters hosts kit/test_pool.py opinfo \
-	packaging/test_ring.py shm/test_jobs.py tensor/test_compile_module.py transformers/test_commands.py verify/test_jobs.py \
-	ops/test_flex.py ops/test_random_on_a_device.py \
-	transformers/test_adapters.py transformers/test_generating.py transformers/test_keywords.py \
-	authors/test_check_sharders_and_transports.py mesh_slow devices)
+# These start whole jobs, install packages, compile or run real models. With them, `make test` would
+# take more than ten minutes.
+SLOW := $(addprefix tests/,authors/test_check.py authors/test_check_sharders_and_transports.py \
+	authors/test_tutorial.py checkpoint/test_interruptions.py cli/test_restarts.py cli/test_run.py \
+	clusters devices drift/test_trainer.py hosts kit/test_pool.py loops mesh_slow opinfo \
+	ops/test_chains.py ops/test_flex.py ops/test_random_on_a_device.py packaging/test_ring.py parallel \
+	shm/test_jobs.py shm/test_stress.py tensor/test_compile.py tensor/test_compile_module.py \
+	tensor/test_training.py trainers transformers verify)
+# The widest sweeps among those. CI leaves them out, so that it ends in about an hour on a slow machine.
+LONG := $(addprefix tests/mesh_slow/,test_compiling.py test_fully_sharded_models.py \
+	test_tokens_in_transformers.py test_view_families.py)
 
 test: $(READY)
 	$(BIN)/pytest $(addprefix --ignore=,$(SLOW)) $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/pytest $(SLOW) $(ARGS)
+	$(BIN)/pytest $(SLOW) $(addprefix --ignore=,$(LONG)) $(ARGS)
+
+test-long: $(READY)
+	$(BIN)/pytest $(LONG) $(ARGS)
 
 # The tests of tensors, ops, sharding, plugins and verify, on another torch than the pinned one.
 test-torch:
