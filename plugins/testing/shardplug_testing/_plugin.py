@@ -13,6 +13,7 @@ from shardplug_testing._remote import load_test, run_test
 from shardplug_testing._report import RankError
 
 _MOST_POOLS = 6
+_SMALLEST_MESH = 4  # ranks
 _pools = pytest.StashKey[dict[object, RankPool]]()
 
 
@@ -74,6 +75,14 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
                 "run a unittest.TestCase, or be given to pytest.param",
                 pytrace=False,
             )
+
+
+def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> None:
+    # Tests of meshes leave subgroups behind, and gloo keeps a thread polling for each of them.
+    if nextitem and nextitem.path.parent != item.path.parent:
+        for pool in item.config.stash[_pools].values():
+            if pool.world_size >= _SMALLEST_MESH:
+                pool.close()
 
 
 @pytest.hookimpl(tryfirst=True)
