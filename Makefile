@@ -12,12 +12,12 @@ OTHER := build/other-torch
 
 # These start whole jobs, install packages, compile or run real models. With them, `make test` would
 # take more than ten minutes.
-SLOW := $(addprefix tests/,authors/test_check.py authors/test_check_sharders_and_transports.py \
-	authors/test_tutorial.py checkpoint/test_interruptions.py cli/test_restarts.py cli/test_run.py \
-	clusters devices drift/test_trainer.py hosts kit/test_pool.py loops mesh_slow opinfo \
-	ops/test_chains.py ops/test_flex.py ops/test_random_on_a_device.py packaging/test_ring.py parallel \
-	shm/test_jobs.py shm/test_stress.py tensor/test_compile.py tensor/test_compile_module.py \
-	tensor/test_training.py trainers transformers verify)
+SLOW := $(addprefix tests/,trainers loops devices clusters ops/test_flex.py ops/test_random_on_a_device.py \
+	ops/test_chains.py parallel transformers mesh_slow authors/test_check.py authors/test_tutorial.py \
+	authors/test_check_sharders_and_transports.py checkpoint/test_interruptions.py shm/test_jobs.py \
+	shm/test_stress.py cli/test_restarts.py cli/test_run.py hosts kit/test_pool.py drift/test_trainer.py \
+	tensor/test_compile.py tensor/test_training.py tensor/test_compile_module.py packaging/test_ring.py \
+	opinfo verify)
 # The widest sweeps among those. CI leaves them out, so that it ends in about an hour on a slow machine.
 LONG := $(addprefix tests/mesh_slow/,test_compiling.py test_fully_sharded_models.py \
 	test_tokens_in_transformers.py test_view_families.py)
