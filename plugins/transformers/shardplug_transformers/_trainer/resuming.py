@@ -48,15 +48,5 @@ def load_weights(model: Any, folder: str) -> None:
                     source.fill(piece, box.offsets)
             else:
                 source.fill(x.detach(), [0] * x.ndim)
-            torch.autograd.graph.increment_version(
-                x
-            )  # reads go straight to memory, unseen by torch
-
-
-def shard_state(optimizer: torch.optim.Optimizer) -> None:
-    """Cut optimizer state that was loaded whole, as its parameters are cut."""
-    for parameter, state in optimizer.state.items():
-        if layout := shardplug.layout_of(parameter):
-            for name, x in state.items():
-                if isinstance(x, torch.Tensor) and x.ndim and x.shape == parameter.shape:
-                    state[name] = shardplug.reshard(x, layout)
+            # The reads go straight to memory, unseen by torch.
+            torch.autograd.graph.increment_version(x)

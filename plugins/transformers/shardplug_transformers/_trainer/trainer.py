@@ -142,9 +142,8 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
             shardplug.load({"optimizer": self._own_optimizer}, folder)
             scheduler = torch.load(os.path.join(checkpoint, SCHEDULER_NAME), weights_only=True)
             self.lr_scheduler.load_state_dict(scheduler)
-        else:  # transformers' own Trainer wrote it
+        else:  # transformers' own Trainer wrote it, and `load_state_dict` cuts its whole state
             super()._load_optimizer_and_scheduler(checkpoint)
-            resuming.shard_state(self._own_optimizer)
 
     @property
     def _own_optimizer(self) -> Any:
