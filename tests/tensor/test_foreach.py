@@ -18,6 +18,7 @@ from shardplug import (
     to_dtensor,
 )
 from shardplug.errors import AliasError
+from shardplug.testing import assert_collectives
 
 ROWS, COLUMNS = ChunkShardingSpec(0, [0, 1]), ChunkShardingSpec(1, [0, 1])
 WAYS = [{}, {"foreach": True}, {"fused": True}]
@@ -120,6 +121,24 @@ def test_clipping_gradients_of_every_kind_follows_dense(foreach, two_groups):
             nn.utils.clip_grad_value_(twice, 1e-3, foreach=foreach)
             results.append([norm, scaled, [full_tensor(x.grad) for x in params]])
         torch.testing.assert_close(*results)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("foreach", [None, False, True])
+def test_clipping_takes_one_collective(foreach):
+    params = [parameter(), parameter(COLUMNS), parameter()]
+    with assert_collectives(all_gather=1):
+        norm = nn.utils.get_total_norm((x.grad for x in params), foreach=foreach)
+    with assert_collectives(all_gather=1):
+        assert nn.utils.clip_grad_norm_(params, 1, foreach=foreach) == norm
+
+
+@pytest.mark.ranks(2)
+def test_clipping_plain_gradients_keeps_the_loop_that_it_is_asked_for(monkeypatch):
+    parameter()  # this loads the plugins
+    norms, plain = count_calls(monkeypatch, "_foreach_norm"), nn.Parameter(torch.ones(4))
+    plain.grad = torch.ones(4)
+    assert (nn.utils.clip_grad_norm_(plain, 1, foreach=False), norms) == (2, [])
 
 
 @pytest.mark.ranks(2)

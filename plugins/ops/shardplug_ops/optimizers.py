@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grad
 
 from shardplug import (
     Layout,
+    ShardedTensor,
     from_layout,
     full_tensor,
     groups_of,
@@ -113,6 +115,20 @@ def _are_simple(tensors: Any, dtype: Any) -> bool:
         and not (tracked and x.requires_grad)
         for x in tensors
     )
+
+
+@functools.wraps(_torchs_total_norm := vars(clip_grad)["_get_total_norm"])
+def _total_norm(
+    tensors: Any, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: Any = None
+) -> Tensor:
+    """With `foreach=False`, torch would take each shard's norm alone, and so a collective each."""
+    if foreach is False:
+        tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        foreach = None if any(isinstance(x, ShardedTensor) for x in tensors) else False
+    return _torchs_total_norm(tensors, norm_type, error_if_nonfinite, foreach)
+
+
+vars(clip_grad)["_get_total_norm"] = vars(torch.nn.utils)["get_total_norm"] = _total_norm
 
 
 @family.serves("_foreach_max")
