@@ -9,7 +9,7 @@ from tests.devices.helpers import on
 from tests.sharding.helpers import chunks
 
 import shardplug
-from shardplug import Shard, ShardMetadata, from_local, full_tensor, reshard, shard_tensor
+from shardplug import Layout, Shard, ShardMetadata, from_local, full_tensor, reshard, shard_tensor
 from shardplug.errors import MismatchError
 from shardplug.testing import assert_equals_dense
 
@@ -147,3 +147,13 @@ WITH_HOST_OPERANDS = {
 def test_operands_on_the_host(device, name):
     function, *others = WITH_HOST_OPERANDS[name]
     assert_equals_dense(function, torch.randn(5, 3, device=device), *others, limit=10)
+
+
+@pytest.mark.parametrize("op", ["__rmod__", "__rsub__", "__rdiv__", "mul"])
+def test_a_sharded_number_on_the_host(device, op):
+    """Its gradient is summed on the host, in the same backward pass as those on the device."""
+    x, number = torch.rand(5, 3, device=device) + 1, torch.tensor(7.5)
+    owned = [Layout.owned([], rank, shardplug.group_of()) for rank in range(dist.get_world_size())]
+    specs = [(cut, layout) for cut in (None, chunks(0), chunks(1)) for layout in owned]
+    assert_equals_dense(getattr(torch.Tensor, op), x, number, specs=specs)
+    assert_equals_dense(getattr(torch.Tensor, op), number, x, specs=[s[::-1] for s in specs])
