@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -193,3 +194,20 @@ def test_each_launcher_resumes_the_last_ones_run(dense, tmp_path):
     assert_close(torch.load(tmp_path / "3.ckpt")["state_dict"], dense["fit"][3])
     state = torch.load(tmp_path / "3.fabric")
     assert_close((state["model"], state["seen"]), dense["fabric"][3])
+
+
+def test_a_launcher_that_lightning_does_not_know(dense, tmp_path):
+    """With Open MPI's variables and no mpi4py, Lightning would start ranks of its own."""
+    command = [sys.executable, "-m", "tests.loops.scripts", tmp_path, "ckpt", "1", "2"]
+
+    def run_rank(rank):
+        place = {"RANK": rank, "LOCAL_RANK": rank, "SIZE": "2", "LOCAL_SIZE": "2"}
+        env = os.environ | {f"OMPI_COMM_WORLD_{name}": value for name, value in place.items()}
+        env["PMIX_NAMESPACE"] = f"prterun-localhost-{os.getpid()}@1"
+        return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, timeout=400)
+
+    with ThreadPoolExecutor(2) as pool:
+        for done in pool.map(run_rank, "01"):
+            assert done.returncode == 0, done.stderr.decode()
+    assert len(list(tmp_path.glob("1.rank*"))) == 2
+    assert_close(torch.load(tmp_path / "1.ckpt")["state_dict"], dense["fit"][1])

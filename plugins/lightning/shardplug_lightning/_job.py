@@ -91,7 +91,9 @@ class Job(pytorch.strategies.ParallelStrategy, fabric.strategies.ParallelStrateg
 
     def setup_environment(self) -> None:
         self.set_world_ranks()
-        if self.world_size > 1 and not dist.is_initialized():
+        # Under a launcher that Lightning does not know, such as mpirun, `init` finds the others.
+        knows_job = self.cluster_environment.creates_processes_externally or not _running_job()
+        if knows_job and self.world_size > 1 and not dist.is_initialized():
             os.environ.update(
                 MASTER_ADDR=self.cluster_environment.main_address,
                 MASTER_PORT=str(self.cluster_environment.main_port),
@@ -101,7 +103,7 @@ class Job(pytorch.strategies.ParallelStrategy, fabric.strategies.ParallelStrateg
             )
             os.environ.setdefault("LOCAL_WORLD_SIZE", str(len(self.parallel_devices)))
         world = shardplug.group_of()
-        self.set_world_ranks()  # shardplug knows launchers that Lightning may not, such as mpirun
+        self.set_world_ranks()  # some launchers tell only `init` the ranks
         if world.size != self.world_size:
             raise RuntimeError(
                 f"Lightning starts {self.world_size} ranks, but before that this process made a "
@@ -158,9 +160,10 @@ def _running_job() -> tuple[int, int] | None:
     """This rank and the number of ranks, if they have been started already."""
     if dist.is_initialized() and dist.get_world_size() > 1:
         return dist.get_rank(), dist.get_world_size()
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ:
-        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return None
+    job = shardplug.find_job()
+    # Lightning starts the ranks in a lone task of srun or mpirun, and where RANK counts machines.
+    is_lone_task = job.size == 1 and job.launcher in ("srun", "mpirun")
+    return None if is_lone_task or job.local_rank is None else (job.rank, job.size)
 
 
 def _is_same_everywhere(x: Tensor, process_group: Any) -> bool:
