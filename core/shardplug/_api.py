@@ -53,6 +53,7 @@ from shardplug._tensor.sharded import (
     to_local,
     unshard,
 )
+from shardplug._tensor.states import cut_state, gather_state
 from shardplug._text import format_bytes, format_table
 from shardplug._torch import when_imported
 from shardplug.hookspecs import hookimpl, require_api
@@ -88,6 +89,7 @@ __all__ = [
     "check_shardable",
     "check_torch",
     "checksum",
+    "cut_state",
     "empty",
     "find_job",
     "format_bytes",
@@ -96,6 +98,7 @@ __all__ = [
     "from_local",
     "full",
     "full_tensor",
+    "gather_state",
     "group_of",
     "groups_in_use",
     "groups_of",

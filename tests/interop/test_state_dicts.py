@@ -194,3 +194,28 @@ def test_training_goes_on_from_dense_state_in_every_layout(name, shape):
         (optimizer := getattr(torch.optim, name)([x])).load_state_dict(copy.deepcopy(state))
         step(optimizer, x)
         torch.testing.assert_close(full_tensor(x), dense)
+
+
+@pytest.mark.ranks(3)
+def test_gathering_a_state_and_cutting_it_to_fit():
+    dense, model = pair(0, 0, dense=True)[0].state_dict(), pair(0, 0)[0]
+    own, keep = model.state_dict(), dist.get_rank() == 1
+    term = shardplug.PartialTensor.from_local(torch.ones(2))
+    state = {"model": own, "others": [own["0.weight"], term, "text"]}
+    whole = shardplug.gather_state(state, keep)
+    assert layout_of(own["0.weight"]) and whole["others"][0] is whole["model"]["0.weight"]
+    if keep:
+        assert not shardplug.groups_of(whole)
+        assert_same(whole["model"], dense)
+        assert whole["others"][1].tolist() == [3, 3]
+    else:
+        assert whole["others"] == [None, None, "text"]
+
+    like = pair(1, 0, data=3, fully_shard=True)[0].state_dict()
+    for given in (dense, own):
+        cut = shardplug.cut_state(given | {"extra": [own["0.weight"]]}, like)
+        assert layout_of(cut.pop("extra")[0]) is None
+        assert_same(cut, dense)
+        for key, x in cut.items():
+            ours, theirs = layout_of(x), layout_of(like[key])
+            assert (ours and ours.bare) is (theirs and theirs.bare)

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import time
+import warnings
 
 import pytest
 import torch
@@ -10,8 +12,9 @@ import torch.distributed as dist
 from tests.sharding.helpers import assert_close, assert_same_state
 from tests.transformers import zoo
 
+import shardplug
 import shardplug_transformers
-from shardplug.errors import MismatchError
+from shardplug.errors import MismatchError, WaitWarning
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -69,6 +72,29 @@ def test_save_pretrained_writes_whole_tensors(name, tmp_path):
     again = type(dense).from_pretrained(tmp_path)
     assert_same_state(again, dense)
     assert len(list(again.parameters())) == len(list(dense.parameters()))
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_waiting_for_the_rank_that_writes_is_no_mistake(adapter, tmp_path, monkeypatch):
+    import peft
+
+    model = zoo.sharded_copy(zoo.build("llama"))
+    if adapter:  # its copy of that layer is sharded
+        model = peft.get_peft_model(model, peft.LoraConfig(modules_to_save=["up_proj"]))
+    config = type(model.active_peft_config if adapter else model.config)
+    write, waits = config.save_pretrained, shardplug.group_of().health
+    agreeing = shardplug.Group.agreeing
+
+    def impatient(*args, **kwargs):  # from here on, any wait is a long one
+        monkeypatch.setattr("shardplug._collectives.health._LONG_WAIT", 0)
+        return agreeing(*args, **kwargs)
+
+    monkeypatch.setattr(shardplug.Group, "agreeing", impatient)
+    monkeypatch.setattr(config, "save_pretrained", lambda *a, **k: (time.sleep(1), write(*a, **k)))
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        model.save_pretrained(tmp_path)
+    assert not [each for each in seen if each.category is WaitWarning]
+    assert dist.get_rank() == 0 or waits._warned == waits.turn  # it did wait long
 
 
 def test_a_conversion_that_needs_whole_tensors(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Several groups at once, as the axes of a mesh."""
 
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from shardplug import _torch
 from shardplug._collectives.group import Group
 from shardplug._layout.ranks import in_order
+from shardplug.errors import WaitWarning
 
 Axes = tuple[Group, ...]
 
@@ -58,11 +60,20 @@ def _gap(group: Group) -> int:
 
 
 @contextmanager
-def agreeing(groups: Iterable[Group], what: str) -> Iterator[dict[str, Any]]:
-    """`Group.agreeing` over several axes: the block passes or fails on all ranks of the mesh."""
-    facts: dict[str, Any] = {}
+def agreeing(
+    groups: Iterable[Group], what: str, *, slow: bool = False, **options: Any
+) -> Iterator[dict[str, Any]]:
+    """`Group.agreeing` over several axes: the block passes or fails on all ranks of the mesh.
+
+    `slow` is for a block that takes some ranks long, such as writing a file. The ranks then meet
+    before it, so a wait after it is no mistake and gives no `WaitWarning`.
+    """
+    axes, facts = in_order(groups), dict[str, Any]()
     with ExitStack() as stack:
-        by_axis = [stack.enter_context(axis.agreeing(what)) for axis in in_order(groups)]
+        if slow:
+            on_any_rank(axes, False)
+            stack.enter_context(warnings.catch_warnings(action="ignore", category=WaitWarning))
+        by_axis = [stack.enter_context(axis.agreeing(what, **options)) for axis in axes]
         yield facts
         for each in by_axis:
             each.update(facts)

@@ -4,7 +4,6 @@ That concerns `Optimizer.load_state_dict` and the helpers in `torch.distributed.
 take a sharded tensor for a plain one, and would neither gather it nor cut what replaces it.
 """
 
-import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +17,8 @@ from shardplug import _torch
 from shardplug._modules import named_tensors
 from shardplug._patches.wrapping import wrap
 from shardplug._runtime import group_of
-from shardplug._tensor.sharded import full_tensor, layout_of, owning_groups, reshard
+from shardplug._tensor.sharded import layout_of, owning_groups
+from shardplug._tensor.states import gather_state, laid_out_like, mapped
 
 
 def install() -> None:
@@ -35,49 +35,18 @@ def _wrap_helpers(helpers: Any) -> None:
     wrap(helpers, "_load_optim_state_dict", _load_optimizers)
 
 
-def _laid_out_like(target: Tensor | None, x: Tensor) -> Tensor:
-    """`x`, cut as `target` is. If their shapes differ, it is left for torch to use or refuse."""
-    ours, theirs = layout_of(x), layout_of(target)
-    is_alike = (ours and ours.bare) is (theirs and theirs.bare)
-    if is_alike or target is None or x.shape != target.shape:
-        return x
-    whole = full_tensor(x.detach())
-    return reshard(whole, theirs) if theirs else whole
-
-
 def _optimizer_state(
     convert: Any, param: Tensor, value: Tensor, param_id: Any, param_groups: Any, key: Any = None
 ) -> Tensor:
     if key != "step":  # which has the shape of a 0-dim parameter, but is never split
-        value = _laid_out_like(param, value)
+        value = laid_out_like(param, value)
     return convert(param, value, param_id, param_groups, key)
 
 
-def _mapped(change: Callable[[str, Tensor], Any], value: Any, key: str = "") -> Any:
-    """A copy of nested state, with `change(dotted key, tensor)` in place of each tensor."""
-    if isinstance(value, Tensor):
-        return change(key.removeprefix("."), value)
-    if isinstance(value, dict):
-        value = copy.copy(value)  # a module's state dict also has its versions, as an attribute
-        for name, item in value.items():
-            value[name] = _mapped(change, item, f"{key}.{name}")
-    elif type(value) in (list, tuple):
-        value = type(value)(_mapped(change, item, f"{key}.{i}") for i, item in enumerate(value))
-    return value
-
-
 def _gather(gather: Any, state: Any, **options: Any) -> Any:
-    """Gather one tensor at a time, so that only the ranks that are to keep them all ever do."""
-
-    def whole(key: str, x: Tensor) -> Tensor | None:
-        if not owning_groups(x):
-            return x
-        x, keepers = full_tensor(x), options.get("ranks_only")
-        if keepers and dist.get_rank() not in keepers:
-            return None
-        return x.cpu() if options.get("cpu_offload") else x
-
-    return gather(_mapped(whole, state), **options)
+    keepers = options.get("ranks_only")
+    keep = not keepers or dist.get_rank() in keepers
+    return gather(gather_state(state, keep, to_cpu=options.get("cpu_offload", False)), **options)
 
 
 def _is_sharded(model: nn.Module) -> bool:
@@ -128,7 +97,7 @@ def _distributed(state: Any, target_of: Callable[[str], Tensor | None], info: An
     Each tensor is cut as it arrives, so no other rank holds more than one of them whole.
     """
     if not info.broadcast_from_rank0:
-        return _mapped(lambda key, x: _laid_out_like(target_of(key), x), state)
+        return mapped(lambda key, x: laid_out_like(target_of(key), x), state)
     world, values = group_of(), list[Tensor]()
 
     def placeholder(key: str, x: Tensor) -> Tensor:
@@ -145,10 +114,10 @@ def _distributed(state: Any, target_of: Callable[[str], Tensor | None], info: An
         target = target_of(key)
         device = "cpu" if target is None or target.is_meta else target.device
         x = values.pop(0).to(device) if world.rank == 0 else torch.empty_like(x, device=device)
-        x = _laid_out_like(target, world.broadcast(x, 0))
+        x = laid_out_like(target, world.broadcast(x, 0))
         return x.cpu() if info.cpu_offload else x
 
     with world.agreeing("broadcast_from_rank0"):
-        outline = [_mapped(placeholder, state) if world.rank == 0 else None]
+        outline = [mapped(placeholder, state) if world.rank == 0 else None]
     dist.broadcast_object_list(outline)
-    return _mapped(received, outline[0])
+    return mapped(received, outline[0])

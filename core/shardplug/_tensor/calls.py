@@ -93,6 +93,13 @@ def replace_tensors(
     return value
 
 
+def find_tensors(value: Any) -> list[Tensor]:
+    """The tensors that `replace_tensors` would find in a user's object, in order."""
+    found: list[Tensor] = []
+    replace_tensors(value, lambda x: found.append(x) or x)  # type: ignore[func-returns-value]
+    return found
+
+
 def copied(value: Any) -> Any:
     """A copy of the lists and dicts in nested arguments, which the caller may change later."""
     if type(value) is dict:

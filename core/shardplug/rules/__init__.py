@@ -8,6 +8,7 @@ returns a function marked by `sharded_op`, to be bound to a name in a plugin.
 from shardplug._layout.caches import cached
 from shardplug._tensor.calls import (
     container_items,
+    find_tensors,
     map_tensors,
     replace_tensors,
     tensors_in,
@@ -36,6 +37,7 @@ __all__ = [
     "container_items",
     "einsum",
     "elementwise",
+    "find_tensors",
     "guarded_copy",
     "labelled",
     "lift",

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import shardplug
-from shardplug.rules import replace_tensors
+from shardplug.collectives import agreeing
+from shardplug.rules import find_tensors
 
 _PICKLED = "pickled by torch.save"
 
@@ -17,15 +18,8 @@ _PICKLED = "pickled by torch.save"
 def save_file(checkpoint: Mapping[str, Any], write: Callable[[Any], object]) -> None:
     """Gather a tensor at a time to the first rank's CPU, and have that rank `write` the result."""
     world = shardplug.group_of()
-
-    def gathered(x: Tensor) -> Tensor:
-        if not _is_distributed(x):
-            return x
-        whole = shardplug.full_tensor(x.detach())
-        return whole.cpu() if world.rank == 0 else x
-
-    checkpoint = replace_tensors(checkpoint, gathered)
-    with world.agreeing("saving a checkpoint", exact=(OSError, TypeError)):
+    checkpoint = shardplug.gather_state(checkpoint, keep=world.rank == 0)
+    with agreeing([world], "saving a checkpoint", slow=True, exact=(OSError, TypeError)):
         if world.rank == 0:
             write(checkpoint)
 
@@ -60,33 +54,9 @@ class Reader(NamedTuple):
         return {**torch.load(pickled, map_location="cpu", weights_only=weights_only), **state}
 
 
-def laid_out_for(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
-    """A state dict whose sharded tensors are cut as the module's, which may be on another mesh."""
-    own = module.state_dict()
-    targets = {id(x): own[key] for key, x in state.items() if key in own}
-
-    def moved(x: Tensor) -> Tensor:
-        if not _is_distributed(x):
-            return x
-        whole, layout = shardplug.full_tensor(x), shardplug.layout_of(targets.get(id(x)))
-        return shardplug.reshard(whole, layout) if layout and layout.shape == x.shape else whole
-
-    return replace_tensors(state, moved)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors in nested containers."""
-    found: list[Tensor] = []
-    replace_tensors(value, lambda x: found.append(x) or x)  # type: ignore[func-returns-value]
-    return found
-
-
 def _has_weights(entry: Any) -> bool:
     """Whether it has shards, or is the state dict of a module that has none."""
     values = list(entry.values()) if isinstance(entry, Mapping) else []
     is_state_dict = bool(values) and all(isinstance(x, Tensor) for x in values)
-    return is_state_dict or any(map(_is_distributed, tensors_in(entry)))
-
-
-def _is_distributed(x: Tensor) -> bool:
-    return isinstance(x, shardplug.ShardedTensor | shardplug.PartialTensor)
+    ours = shardplug.ShardedTensor, shardplug.PartialTensor
+    return is_state_dict or any(isinstance(x, ours) for x in find_tensors(entry))

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 import shardplug
 from shardplug import collectives
-from shardplug.rules import replace_tensors
+from shardplug.rules import find_tensors, replace_tensors
 from shardplug_lightning import _checkpoints
 from shardplug_lightning._job import Job
 
@@ -129,7 +129,7 @@ class ShardplugStrategy(Job):
         mesh = self.options.get("mesh")
         sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True)) if mesh else self.options
         dims = [dim for dim, axis in enumerate(("data", "context")) if sizes.get(axis, 1) > 1]
-        tensors = _checkpoints.tensors_in(batch) if dims else []
+        tensors = find_tensors(batch) if dims else []
         fits = any(x.ndim > dims[-1] for x in tensors)
         return fits and not any(map(shardplug.special_kind, tensors))
 
@@ -174,7 +174,7 @@ class ShardplugStrategy(Job):
     def load_module_state_dict(
         self, module: nn.Module, state_dict: Any, strict: Any = True
     ) -> None:
-        module.load_state_dict(_checkpoints.laid_out_for(module, state_dict), strict=strict)
+        module.load_state_dict(shardplug.cut_state(state_dict, module.state_dict()), strict=strict)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: Any = True) -> None:
         # Trainer loads before it sets the model up, but the model may still be on the meta device.

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import shardplug
 from shardplug import Group, Layout, Split, layout_of
-from shardplug.rules import container_items, replace_tensors, write_stamp
+from shardplug.rules import container_items, find_tensors, replace_tensors, write_stamp
 from shardplug_parallel.libraries import copies
 
 _ATTRIBUTE = "_shardplug_inputs"
@@ -97,7 +97,7 @@ class _Cutter:
     def layouts(self, arguments: Mapping[_Key, Any]) -> list[tuple[_Key, Tensor, Layout]]:
         """The tensors that need another cut, each with its argument's key and its new layout."""
         keys = dict.fromkeys([*(name for name in self.names if name in arguments), *arguments])
-        tensors = [(key, x) for key in keys for x in _tensors_in(arguments[key])]
+        tensors = [(key, x) for key in keys for x in find_tensors(arguments[key])]
         layouts = [layout_of(x) for _, x in tensors]
         for group, axis in self.axes.items():
             for at, ((key, x), dim) in enumerate(zip(tensors, axis.dims(tensors), strict=True)):
@@ -240,7 +240,7 @@ def _before_forward(root: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if plain and group.spot_checks:
             group.spot_checks.note_op(cut_inputs, plain, plain[0].device)
 
-    copies.inputs = _tensors_in(arguments)
+    copies.inputs = find_tensors(arguments)
     made: dict[tuple[int, Layout], Tensor] = {}  # a tensor that is passed twice is cut once
     cuts: dict[_Key, dict[int, Tensor]] = {}
     for key, x, layout in layouts:
@@ -271,12 +271,6 @@ def _argument_names(root: nn.Module) -> list[str]:
     """The names of the arguments that `root` can take by position."""
     parameters = inspect.signature(root.forward).parameters.values()
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    replace_tensors(value, lambda x: found.append(x) or x)  # type: ignore[func-returns-value]
-    return found
 
 
 def _items(container: Any) -> dict[Any, Any]:

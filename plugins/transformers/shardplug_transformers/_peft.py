@@ -17,8 +17,8 @@ from unittest import mock
 
 import peft
 
-from shardplug import Group, collectives, layout_of
-from shardplug_transformers._gather import gathered, groups_in
+from shardplug import Group, collectives, gather_state, layout_of
+from shardplug_transformers._saving import groups_in
 
 _INITIAL = "path_initial_model_for_weight_conversion"
 
@@ -55,7 +55,7 @@ def _gathering(save: Callable[..., None]) -> Callable[..., None]:
         # To convert an adapter such as PiSSA's, PEFT loads its initial values into the model,
         # which takes every rank. Those that do not write throw their files away.
         converts = options[_INITIAL] is not None and bool(writes or groups)
-        states = {name: gathered(state, keep=writes or converts) for name, state in states.items()}
+        states = gather_state(states, keep=writes or converts)
 
         def whole_state(*_: Any, adapter_name: str, **__: Any) -> dict[str, Any]:
             return states[adapter_name]
@@ -65,7 +65,7 @@ def _gathering(save: Callable[..., None]) -> Callable[..., None]:
             with mock.patch.object(peft.peft_model, "get_peft_model_state_dict", whole_state):
                 save(*call.args, **call.kwargs)
 
-        with collectives.agreeing(groups, "save_pretrained"), ExitStack() as stack:
+        with collectives.agreeing(groups, "save_pretrained", slow=True), ExitStack() as stack:
             if converts:  # PEFT rewrites that folder's config, which other ranks may be reading
                 scratch = stack.enter_context(tempfile.TemporaryDirectory())
                 options[_INITIAL] = shutil.copytree(options[_INITIAL], f"{scratch}/initial_values")

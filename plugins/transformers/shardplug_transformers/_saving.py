@@ -5,6 +5,7 @@ that a plan could set, so the method is wrapped. It acts as before on a model wi
 """
 
 import functools
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
@@ -13,7 +14,16 @@ import torch.distributed as dist
 import transformers
 
 import shardplug
-from shardplug_transformers._gather import gathered, groups_in
+from shardplug import Group, collectives, gather_state, groups_of, pending_groups
+
+
+def groups_in(*states: Mapping[str, Any]) -> list[Group]:
+    """The groups that gathering these states takes.
+
+    A tensor may be a pending sum, as PEFT's trainable tokens are when it has just looked them up.
+    """
+    values = (x for state in states for x in state.values())
+    return list(dict.fromkeys(axis for x in values for axis in groups_of(x) + pending_groups(x)))
 
 
 def gather_when_saving() -> None:
@@ -38,8 +48,8 @@ def gather_when_saving() -> None:
         has_adapter = getattr(self, "_hf_peft_config_loaded", False)
         if has_adapter:
             state = self.get_adapter_state_dict(state_dict=state)
-        whole = gathered(state, keep=writes)
-        with shardplug.collectives.agreeing(groups, "save_pretrained"), ExitStack() as stack:
+        whole = gather_state(state, keep=writes)
+        with collectives.agreeing(groups, "save_pretrained", slow=True), ExitStack() as stack:
             if has_adapter:
                 stack.enter_context(
                     mock.patch.object(self, "get_adapter_state_dict", return_value=whole)

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from shardplug.rules import replace_tensors
+from shardplug.rules import find_tensors
 from shardplug_parallel.inputs import public_attributes
 from shardplug_parallel.stored import saving
 from shardplug_parallel.stored.gather import (
@@ -160,9 +160,8 @@ class _Call:
 
     def _nodes_of(self, output: Any) -> set[Any]:
         """The autograd nodes of the outputs that this call made."""
-        nodes = set()
         with as_local():
-            replace_tensors(output, lambda x: nodes.add(x.grad_fn) or x)  # type: ignore[func-returns-value]
+            nodes = {x.grad_fn for x in find_tensors(output)}
         return {node for node in nodes if node and node._sequence_nr() >= self._first_node}
 
     def _write_back(self, at: int) -> None:

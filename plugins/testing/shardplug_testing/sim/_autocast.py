@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardplug.rules import tensors_in
 from shardplug_testing.sim._kernels import aten_op, register, register_fallback
-from shardplug_testing.sim._memory import is_on_device, mapped, tensors_in
+from shardplug_testing.sim._memory import is_on_device, mapped
 
 _KEY = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 _KEYS = torch._C.DispatchKeySet(_KEY)

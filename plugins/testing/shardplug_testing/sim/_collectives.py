@@ -13,9 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
+from shardplug.rules import tensors_in
 from shardplug_testing.sim import _memory, _queue
 from shardplug_testing.sim._kernels import in_a_kernel, register
-from shardplug_testing.sim._memory import CPU, mapped, tensors_in
+from shardplug_testing.sim._memory import CPU, mapped
 
 _KINDS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce"]
 _KINDS += ["gather", "scatter", "barrier"]
@@ -189,12 +190,12 @@ def _run(name: str, /, *args: Any, **kwargs: Any) -> Any:
             getattr(call, name)(*tensors)
 
     _queue.launch(name)
-    _queue.before_writing(tensors_in(tensors[0]))
+    _queue.before_writing([*tensors_in(tensors[0])])
     step()
     for graph in _queue.capturing:
         graph.steps.append(step)
     done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-    done.set_result(tensors_in(args[0]))
+    done.set_result([*tensors_in(args[0])])
     work = _create_work_from_future(done).boxed()
     return work if len(schema.returns) == 1 else (args[0], work)
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from shardplug.rules import tensors_in
 from shardplug_testing.sim import _memory, _queue, _rules
-from shardplug_testing.sim._memory import CPU, CPU_KEY, is_on_device, mapped, tensors_in
+from shardplug_testing.sim._memory import CPU, CPU_KEY, is_on_device, mapped
 from shardplug_testing.sim._module import generator
 
 _KEY = "PrivateUse1"
@@ -92,7 +93,7 @@ class _Kernel:
                 return self.op.redispatch(CPU_KEY, *args, **kwargs)
             arguments = dict(zip(self.names, args, strict=False), **kwargs)
             self._wrap_numbers(arguments)
-            written = tensors_in([arguments.get(name) for name in self.written])
+            written = [*tensors_in([arguments.get(name) for name in self.written])]
             if self.op.namespace == "aten":
                 _rules.apply(self.name, arguments, written)
             if self.name not in _NO_LAUNCH:
@@ -103,7 +104,7 @@ class _Kernel:
         """A number that torch wrapped in a tensor reaches a Python kernel as a number again."""
         for name in self.tensors:
             if isinstance(number := arguments[name], int | float | complex):
-                other = next(iter(tensors_in(list(arguments.values()))), number)
+                other = next(tensors_in(arguments), number)
                 dtype = torch.result_type(other, number)
                 arguments[name] = torch.tensor(number, dtype=dtype, device=CPU)
 

@@ -61,12 +61,6 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
-
-
 def _like(tensor: Tensor, other: Tensor) -> Tensor:
     torch._C._set_conj(tensor, other.is_conj())
     torch._C._set_neg(tensor, other.is_neg())

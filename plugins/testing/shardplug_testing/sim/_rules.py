@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardplug.rules import tensors_in
 from shardplug_testing.sim import _queue
-from shardplug_testing.sim._memory import tensors_in
 
 Arguments = Mapping[str, Any]
 
@@ -43,7 +43,7 @@ def apply(name: str, arguments: Arguments, written: list[Tensor]) -> None:
     if name in _INDEX:
         del checked["indices"]
     if name not in _LENGTHS_ON_HOST:
-        _refuse_mixed(name, tensors_in(list(checked.values())), written)
+        _refuse_mixed(name, [*tensors_in(checked)], written)
     if arguments.get("generator") is not None:
         raise RuntimeError("Expected a 'sim' device type for generator but found 'cpu'")
     if name in _BLAS and not ((x := arguments["self"]).is_floating_point() or x.is_complex()):
@@ -81,7 +81,7 @@ def _copy(name: str, arguments: Arguments) -> None:
 
 
 def _index(arguments: Arguments) -> None:
-    indices, values = tensors_in(arguments["indices"]), arguments.get("values")
+    indices, values = [*tensors_in(arguments["indices"])], arguments.get("values")
     if arguments["self"].is_cpu:
         raise RuntimeError(
             "indices should be either on cpu or on the same device as the indexed tensor (cpu)"

@@ -14,7 +14,6 @@ from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import _is_peft_model
 
 import shardplug
-from shardplug_transformers._gather import gathered
 from shardplug_transformers._trainer import accelerator, arguments, control, fused_head, resuming
 
 # With this in its name, transformers' own Trainer fails to load it rather than go on without it.
@@ -96,12 +95,10 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         if not (isinstance(model, transformers.PreTrainedModel) or _is_peft_model(model)):
             state = model.state_dict() if state_dict is None else state_dict
-            state_dict = gathered(state, keep=self.args.should_save)
+            state_dict = shardplug.gather_state(state, keep=self.args.should_save)
         # With this flag the other ranks call `save_pretrained` too, which gathers the weights.
         all_save = mock.patch.object(self, "is_distributed_loading_by_transformers", True)
-        # Every rank is known to be here, so a wait for the one that writes is no mistake.
-        patient = warnings.catch_warnings(action="ignore", category=shardplug.errors.WaitWarning)
-        with all_save, patient, group.agreeing("saving the model"):
+        with all_save, shardplug.collectives.agreeing([group], "saving the model", slow=True):
             super()._save(output_dir, state_dict)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
