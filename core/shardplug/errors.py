@@ -1,6 +1,6 @@
 """The exceptions and warnings that shardplug raises."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pluggy
 
@@ -42,6 +42,9 @@ class AliasError(ShardplugError, RuntimeError):
 
 class PlanError(ShardplugError, ValueError):
     """No plan meets what was asked, such as a memory limit. The message says what would."""
+
+    closest: Any = None
+    """If `auto_plan` could not meet a memory limit, the `ShardingPlan` that came closest."""
 
 
 class CheckpointError(ShardplugError, RuntimeError):

@@ -7,7 +7,7 @@ op table instead.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -17,12 +17,12 @@ from shardplug.errors import PluginError
 if TYPE_CHECKING:
     from functools import partial
 
-    from torch import nn
+    from torch import Tensor, nn
 
     from shardplug._collectives.group import Group
     from shardplug._collectives.transport import Transport
     from shardplug._layout.specs import ShardingSpec
-    from shardplug._plan import Sharder
+    from shardplug._plan import Sharder, ShardingPlan
 
 hookimpl = pluggy.HookimplMarker("shardplug")
 _hookspec = pluggy.HookspecMarker("shardplug")
@@ -55,6 +55,24 @@ def shardplug_ops() -> Iterable[Callable[..., Any]] | None:
 @_hookspec
 def shardplug_sharders() -> Iterable[type[Sharder]] | None:
     """At registration, give the `Sharder` subclasses that plans can name and `auto_plan` asks."""
+
+
+@_hookspec
+def shardplug_rewrite_plan(
+    module: nn.Module, plan: ShardingPlan, group: Group
+) -> ShardingPlan | None:
+    """Before `shard_module` reads its plan, give one to use in its place. Change nothing."""
+
+
+@_hookspec
+def shardplug_quantize(
+    module: nn.Module, scheme: str
+) -> Mapping[str, tuple[str, Callable[[Tensor], Tensor]]] | None:
+    """Before a model is loaded, quantize it on the meta device. Give None for an unknown scheme.
+
+    For the path of each new matrix, give the path of the weight that it is made from, and a
+    function from a box of that weight to the box in the same place of the new matrix.
+    """
 
 
 @_hookspec

@@ -1,8 +1,11 @@
 """The ranks that a plan is for, and the memory that is already used on each."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from shardplug._layout.metadata import ShardMetadata
 from shardplug._layout.specs import EnumerableShardingSpec
@@ -33,6 +36,18 @@ class Budget:
         shares = [share + (index in emptiest) for index in range(len(self.ranks))]
         self.used = [old + new * nbytes for old, new in zip(self.used, shares, strict=True)]
         return shares
+
+    @staticmethod
+    def grain(count: int, cuts: Iterable[tuple[Tensor, int, int]]) -> int:
+        """How many of `count` units must be dealt together, for the tensors' `cut_multiples`.
+
+        Each cut is a tensor, its dim, and how many places in that dim one unit has.
+        """
+        grain = 1
+        for x, dim, width in cuts:
+            multiple = getattr(x, "cut_multiples", [1] * x.ndim)[dim]
+            grain = math.lcm(grain, multiple // math.gcd(multiple, width))
+        return math.gcd(grain, count)
 
     def spec(self, shape: Sequence[int], dim: int, sizes: Iterable[int]) -> EnumerableShardingSpec:
         """A spec that cuts `dim` into runs of these sizes, and gives them out round-robin."""

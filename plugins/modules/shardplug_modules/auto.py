@@ -60,7 +60,9 @@ def auto_plan(
         tighter = _Draft(module, ranks, unclaimed).fill(offers, limit, tight=True)
         plan = min(plan, tighter, key=_peak)
         if _peak(plan) > limit:
-            raise _shortfall(module, offers, plan, limit)
+            error = _shortfall(module, offers, plan, limit)
+            error.closest = plan
+            raise error
     return plan
 
 
@@ -154,15 +156,16 @@ class _Draft:
         # If one tensor cannot be sharded, those that go with it, such as its bias, stay whole too.
         if any(special_kind(x) for _, x, _ in checks.specs_in(module, proposal)):
             return
-        before = set(self.undecided)
+        before, sizes = set(self.undecided), proposal.bytes_per_rank
         for key, value in proposal.plan.items():
             if isinstance(value, ShardingSpec):
                 for path in paths.find_tensors(module, key, tensors):
                     self._plan_spec(paths.join(prefix, path), tensors[path], value)
             else:
                 for path in paths.find_modules(module, key, modules, "shard"):
-                    sizes = proposal.bytes_per_rank
                     self._plan_sharder(paths.join(prefix, path), modules[path], value, sizes)
+                    if sizes and paths.join(prefix, path) in self.plan:
+                        sizes = [0] * len(sizes)  # they are the bytes of all its sharders
         for path, note in proposal.notes.items():
             x = tensors.get(path)
             if x is not None and id(x) in self.undecided:  # a note and no spec: it stays whole

@@ -96,6 +96,8 @@ def resolve(
 ) -> ResolvedPlan:
     """Match the plan's keys to paths in `root`. Raise if any part of it cannot be carried out."""
     _check_types(plan)
+    for hook in shardplug.op_table().hooks("shardplug_rewrite_plan").values():
+        plan = hook(root, plan, group) or plan
     modules, resolved = paths.modules_of(root), ResolvedPlan()
     if src_rank is not None:
         _check_no_flat_shards(modules, group)

@@ -39,9 +39,10 @@ class BlockSharder(shardplug.Sharder):
             if computed or not units:
                 continue
             size = sum(x.numel() * x.itemsize for x in found.values())  # sparse ones lack nbytes
+            cuts = [(x, *members[path]) for path, x in found.items()]
+            units //= budget.grain(units, ((x, d, x.shape[d] // (n * units)) for x, d, n in cuts))
             shares = budget.deal(units, size // units)
-            for path, x in found.items():
-                dim, parts = members[path]
+            for path, (x, dim, parts) in zip(found, cuts, strict=True):
                 width = x.shape[dim] // (parts * units)
                 if id(x) not in seen:
                     specs[path] = budget.spec(x.shape, dim, [n * width for n in shares] * parts)

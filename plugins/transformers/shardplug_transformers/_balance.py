@@ -1,6 +1,7 @@
 """Turns a survey into a plan: how many units of each block, such as heads, each rank gets."""
 
 import heapq
+import math
 
 import torch
 from torch import Tensor
@@ -64,6 +65,9 @@ def _deal(survey: Survey, blocks: list[Block], budget: Budget, level: bool) -> t
         size = _bytes(survey, block)
         whole -= size
         grain = _GRAIN if block.units % _GRAIN == 0 and block.units >= 8 * _GRAIN * count else 1
+        members = ((survey.parameters[path], dim) for path, (dim, _) in block.members.items())
+        cuts = ((x, dim, x.shape[dim] // block.units) for x, dim in members)
+        grain = math.lcm(grain, budget.grain(block.units, cuts))
         units = block.units // grain
         shares = (_fill if level else Budget.deal)(own, units, -(-size // units))
         deal.append((block, [share * grain for share in shares]))
