@@ -4,11 +4,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 TORCHREC := build/torchrec
+TORCHAO := build/torchao
 # For `test-torch`, as in TORCH='torch==2.11.*'. Without a version it is the newest, as users get.
 TORCH ?= torch
 OTHER := build/other-torch
 
-.PHONY: bench gpu test test-slow test-long test-torch check opinfo demo demo-plan pretrained lint format setup
+.PHONY: bench gpu test test-slow test-long test-torch test-torchao check opinfo demo demo-plan pretrained lint format setup
 
 # These start whole jobs, install packages, compile or run real models. With them, `make test` would
 # take more than ten minutes.
@@ -17,7 +18,7 @@ SLOW := $(addprefix tests/,trainers loops devices clusters ops/test_flex.py ops/
 	authors/test_check_sharders_and_transports.py checkpoint/test_interruptions.py shm/test_jobs.py \
 	shm/test_stress.py cli/test_restarts.py cli/test_run.py hosts kit/test_pool.py drift/test_trainer.py \
 	tensor/test_compile.py tensor/test_training.py tensor/test_compile_module.py packaging/test_ring.py \
-	opinfo verify)
+	opinfo verify quant)
 # The widest sweeps among those. CI leaves them out, so that it ends in about an hour on a slow machine.
 LONG := $(addprefix tests/mesh_slow/,test_compiling.py test_fully_sharded_models.py \
 	test_tokens_in_transformers.py test_view_families.py)
@@ -41,10 +42,13 @@ test-torch:
 	$(OTHER)/bin/pytest $(or $(ARGS),$(addprefix tests/,tensor ops opinfo sharding sharders drift interop \
 		plugins verify test_differentiable.py test_started.py))
 
+test-torchao: $(READY) $(TORCHAO)/.ready
+	PYTHONPATH=$(TORCHAO) $(BIN)/pytest tests/quant/test_torchao.py $(ARGS)
+
 # Our own ops, sharders and transport against torch. It takes minutes, so `make test` leaves it out.
 check: $(READY)
 	$(BIN)/shardplug check ops $(ARGS)
-	for plugin in sharders shm recsys transformers; do $(BIN)/shardplug check $$plugin --strict || exit; done
+	for plugin in sharders shm quant recsys transformers; do $(BIN)/shardplug check $$plugin --strict || exit; done
 	$(BIN)/shardplug check parallel context data experts fully-sharded --strict
 	$(BIN)/pip install -qU --no-deps --no-build-isolation --target $(VENV)/example plugins/example
 	PYTHONPATH=$(VENV)/example $(BIN)/shardplug check example --strict
@@ -83,6 +87,12 @@ $(TORCHREC)/.ready: benchmarks/torchrec.txt | $(READY)
 	$(BIN)/pip install --disable-pip-version-check --quiet --no-deps --target $(TORCHREC) -r $<
 	touch $@
 
+# Not in $(VENV), where transformers would import it, and print its warnings, in every program.
+$(TORCHAO)/.ready: constraints.txt | $(READY)
+	rm -rf $(TORCHAO)
+	$(BIN)/pip install --disable-pip-version-check --quiet --no-deps --target $(TORCHAO) -c $< torchao
+	touch $@
+
 lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -99,5 +109,5 @@ setup: $(READY)
 $(READY): pyproject.toml constraints.txt hatch_build.py $(wildcard */*/*/csrc/* plugins/*/setup.py plugins/*/pyproject.toml)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --disable-pip-version-check --quiet -c constraints.txt -e ".[dev]" -e plugins/recsys \
-		-e plugins/transformers -e plugins/lightning
+		-e plugins/transformers -e plugins/lightning -e plugins/quant
 	touch $@

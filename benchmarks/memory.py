@@ -26,12 +26,16 @@ DENSE, DTENSOR, SHARE = "dense", "DTensor", "its share of the weights"
 WORKS = {
     "float32": ("loading SmolLM2 in float32", [OURS, DENSE]),
     "bfloat16": ("loading SmolLM2 in bfloat16", [OURS, DENSE]),
+    "int8": ("loading SmolLM2 in int8", [OURS]),
+    "int4": ("loading SmolLM2 in int4", [OURS]),
     "training": ("training", [OURS, DTENSOR, DENSE]),
     "fully_sharded": ("fully sharded training", [OURS, llama.ON_GLOO, llama.FSDP2]),
 }
 
 
 def load(contender: str, dtype: str) -> Any:
+    if dtype.startswith("int"):
+        return from_pretrained(MODEL, quantize=dtype, progress=False)
     if contender == OURS:
         return from_pretrained(MODEL, dtype=dtype, progress=False)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)

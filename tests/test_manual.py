@@ -32,6 +32,7 @@ RUN_BY = {
     "ops.md": "plugins/test_docs.py::test_the_examples_run",
     "parallel.md": "parallel/test_docs.py::test_the_recipes",
     "plugins.md": "plugins/test_docs.py::test_the_examples_run",
+    "quantizing.md": "quant/test_sharding.py::test_the_manual",
     "recsys.md": "recsys/test_docs.py::test_the_manual",
     "rules.md": "test_manual.py::test_the_ops_in_the_guide",
     "sharders.md": "plugins/test_docs.py::test_the_examples_run",

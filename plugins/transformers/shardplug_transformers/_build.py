@@ -56,8 +56,8 @@ def read_config(
     parts = config, config.get_text_config(decoder=True)
     if any(getattr(part, "quantization_config", None) for part in parts):
         raise ValueError(
-            f"{name!r} is quantized, and only unquantized weights can be split. Use the model that "
-            "it was made from"
+            f"{name!r} is quantized, and only unquantized weights can be read. Use the model that "
+            "it was made from, with quantize='int8' or 'int4'"
         )
     config.name_or_path = name
     return config

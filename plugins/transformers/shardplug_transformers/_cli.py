@@ -32,6 +32,9 @@ def add_commands(commands: Any) -> None:
             metavar="SIZE",
             help="the most that a rank may hold in weights, such as 24GB or 500MiB",
         )
+        parser.add_argument(
+            "--quantize", metavar="SCHEME", help="int8 or int4, which need shardplug-quant"
+        )
         parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     plan.add_argument("--dtype", choices=_DTYPES, default="auto", help="default: the model's own")
     plan.add_argument("--json", action="store_true", help="print JSON")

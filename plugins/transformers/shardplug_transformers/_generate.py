@@ -39,6 +39,7 @@ def main(job: Path) -> None:
             model_class,
             dtype=options.dtype or ("float32" if device == "cpu" else "auto"),
             device=device,
+            quantize=options.quantize,
             memory_per_rank=options.memory_per_rank,
             revision=options.revision,
             progress=sys.stderr.isatty(),

@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 import shardplug
 from shardplug import Group, Layout, ShardingPlan, ShardingSpec, collectives, layout_of
 from shardplug_transformers import _adapters, _build, _commits, _files, _fit, _keywords, _names
+from shardplug_transformers._quantizing import quantize_sources
 from shardplug_transformers._stored import Stored
 
 _CONFIGS = transformers.PreTrainedConfig | str | os.PathLike
@@ -28,6 +29,7 @@ def from_pretrained(
     *,
     dtype: torch.dtype | str | None = "auto",
     device: torch.device | str = "cpu",
+    quantize: str | None = None,
     process_group: Any = None,
     memory_per_rank: int | None = None,
     revision: str | None = None,
@@ -49,7 +51,8 @@ def from_pretrained(
     `model_class` is a class such as `AutoModelForCausalLM`; by default, the one that the config
     names. If `name` holds a PEFT adapter, that is loaded into the model which it names. `config`
     and the arguments after it mean what they do in transformers, and so do `token`, `cache_dir`,
-    `local_files_only` and `force_download`.
+    `local_files_only` and `force_download`. With `quantize`, such as "int8" or "int4", a plugin
+    quantizes the weights as they are read.
 
     Given any option of `parallelize`, such as `data` or `fully_shard`, the model is split by that.
     Other keywords, such as `attn_implementation` or `num_labels`, change the config.
@@ -94,7 +97,7 @@ def from_pretrained(
         _fit.check_missing(model, unfilled, sources, where)
         _fit.check_unused(model, unused, where)
         facts["the model"] = f"{type(model).__name__} in {wanted}"
-        facts["the variant"] = variant
+        facts.update({"the variant": variant, "quantize": quantize})
         facts.update(_settings("the config", config))
         if model.can_generate():
             own = copy.deepcopy(generation_config)
@@ -105,6 +108,9 @@ def from_pretrained(
     tensors = _tensors(model)
     loaded = {id(tensors[key]) for key in sources if key in tensors}
     _initialise(model, [x for x in tensors.values() if id(x) not in loaded], device)
+    if quantize is not None:
+        with collectives.agreeing(groups, "from_pretrained"):
+            quantize_sources(model, quantize, sources)
     if options:
         with shardplug.keep_on_meta():
             shardplug.parallelize(model, **options)

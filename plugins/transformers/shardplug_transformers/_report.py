@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import shardplug
-from shardplug_transformers import _build, _files
+from shardplug_transformers import _build, _files, _quantizing
 
 
 def report(options: argparse.Namespace, files: _files.ModelFiles) -> dict[str, Any]:
@@ -16,12 +16,15 @@ def report(options: argparse.Namespace, files: _files.ModelFiles) -> dict[str, A
     config = _build.read_config(files)
     dtype = _build.as_dtype(options.dtype) or config.dtype or torch.float32
     model = _build.build(config, None, dtype)
+    if options.quantize is not None:
+        _quantizing.quantize(model, options.quantize)
     limit, count = options.memory_per_rank, options.ranks
     plan = shardplug.auto_plan(model, world_size=count, memory_per_rank=limit)
     return {
         "model": options.model,
         "class": type(model).__name__,
         "dtype": str(dtype).removeprefix("torch."),
+        "quantize": options.quantize,
         "ranks": count,
         "bytes": sum(x.nbytes for x in (*model.parameters(), *model.buffers())),
         "bytes_per_rank": plan.bytes_per_rank,
@@ -57,7 +60,8 @@ def as_text(found: dict[str, Any]) -> str:
         rows.append((entry["name"], " x ".join(map(str, entry["shape"])), _split_text(entry)))
     total = found["bytes"]
     lines = [shardplug.format_table(rows), ""]
-    lines += [f"{found['class']} in {found['dtype']}: {shardplug.format_bytes(total)}"]
+    form = found["dtype"] + (f", with {found['quantize']} weights" if found["quantize"] else "")
+    lines += [f"{found['class']} in {form}: {shardplug.format_bytes(total)}"]
     lines += [
         f"rank {rank}: {shardplug.format_bytes(size)} ({size / total:.1%})"
         for rank, size in enumerate(found["bytes_per_rank"])

@@ -40,12 +40,18 @@ def gather_when_saving() -> None:
         **kwargs: Any,
     ) -> Any:
         state = self.state_dict(keep_vars=True) if state_dict is None else state_dict
+        has_adapter = getattr(self, "_hf_peft_config_loaded", False)
+        described = has_adapter or getattr(self.config, "quantization_config", None)
+        if not described and any(key.endswith(".qweight") for key in state):
+            raise ValueError(
+                "save_pretrained would write quantized weights that transformers cannot load. "
+                "Save the model's state_dict with shardplug.save"
+            )
         if not (groups := groups_in(state)):
             return save(self, save_directory, is_main_process, state_dict, *args, **kwargs)
         groups += shardplug.module_groups(self)  # those of a data axis wait for the files too
         writes = dist.get_rank() == 0  # the only rank on which transformers writes
         # Of a model with an adapter, transformers saves only that, so no more is gathered.
-        has_adapter = getattr(self, "_hf_peft_config_loaded", False)
         if has_adapter:
             state = self.get_adapter_state_dict(state_dict=state)
         whole = gather_state(state, keep=writes)
