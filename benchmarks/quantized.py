@@ -41,6 +41,7 @@ def quality() -> None:
         ao.quantize_(model, config, lambda layer, _: isinstance(layer, nn.Linear | nn.Embedding))
         return model
 
+    transformers.logging.disable_progress_bar()
     text = Path(__file__).with_name("prose.txt").read_text()
     ids = transformers.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids
     load = partial(from_pretrained, MODEL, dtype="float32", progress=False)

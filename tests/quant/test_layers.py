@@ -20,11 +20,11 @@ def seeded():
 
 def test_the_stored_form():
     layer = nn.Linear(4, 2, bias=False)
-    layer.weight.data = torch.tensor([[-15.0, 2.0, 5.2, 7.5], [0.0, 0.0, 0.0, 0.0]])
+    layer.weight.data = torch.tensor([[-16.0, 2.0, -5.2, 8.0], [0.0, 0.0, 0.0, 0.0]])
     quantize(layer, "int4", group_size=2)
-    assert layer.scales.tolist() == [[2, 1], [0, 0]]
-    assert layer.qweight.tolist() == [[0x18, 0x75], [0, 0]]  # -8 and 1, then 5 and 7
-    assert layer.dequantize().tolist() == [[-16, 2, 5, 7], [0, 0, 0, 0]]
+    assert layer.scales.tolist() == [[2, -1], [0, 0]]
+    assert layer.qweight.tolist() == [[0x18, 0x85], [0, 0]]  # -8 and 1, then 5 and -8
+    assert layer.dequantize().tolist() == [[-16, 2, -5, 8], [0, 0, 0, 0]]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -36,7 +36,8 @@ def test_it_is_the_dense_model_with_rounded_weights(scheme, tied):
     for path in ("0", "1.gate", "1.down", "3"):
         layer = model.get_submodule(path)
         error = (layer.dequantize() - dense.get_submodule(path).weight).abs()
-        assert (error <= 0.501 * layer.scales.repeat_interleave(32, 1)).all()
+        steps = error / layer.scales.abs().repeat_interleave(32, 1)
+        assert steps.max() <= 1 and steps.mean() < 0.27  # the short end of the range can clip
     assert_computes_alike(model, dequantized(model, dense), torch.randint(19, (2, 5)))
 
 
@@ -116,6 +117,8 @@ def test_what_stays_dense():
     model = nn.ModuleDict(layers)
     with pytest.warns(UserWarning, match="'odd.weight', like 2 more, is not quantized: .* 48"):
         quantize(model, "int8", skip=["bl*"])
+    with pytest.warns(UserWarning, match="'0.weight' is not quantized: it is in no Linear"):
+        quantize(nn.Sequential(nn.Conv1d(32, 32, 3), nn.Linear(32, 4)), "int8")
     assert [key for key in model.state_dict() if "qweight" in key] == ["fine.qweight"]
 
 

@@ -45,11 +45,12 @@ def by_torchao(model, name, **options):
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
-def test_we_choose_the_same_integers_and_scales(scheme):
+def test_we_lose_no_more_than_it_does(scheme):
     dense = nn.Linear(256, 50)
+    weight = nn.init.normal_(dense.weight).clone()
     theirs, ours = by_torchao(copy.deepcopy(dense), scheme), quantize(dense, scheme)
-    assert torch.equal(ours.scales, theirs.weight.scale)
-    assert torch.equal(ours.dequantize(), theirs.weight.dequantize())
+    assert ours.scales.shape == theirs.weight.scale.shape
+    assert (ours.dequantize() - weight).norm() <= (theirs.weight.dequantize() - weight).norm()
 
 
 @pytest.mark.parametrize(

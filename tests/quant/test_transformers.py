@@ -60,16 +60,18 @@ def test_cuts_fall_between_groups_and_heads():
         ("llama", "int4-g16", {"dtype": torch.bfloat16}),
         ("llama", "int4", {"data": 3, "fully_shard": True}),
         ("phi3", "int4", {"tensor": 3}),
+        ("llama", "int4-g96", {}),  # one group for each row, whose columns attention cuts
     ],
 )
+@pytest.mark.filterwarnings("ignore:.* not quantized")
 def test_from_pretrained(name, scheme, options, tmp_path, monkeypatch):
     monkeypatch.setattr("shardplug_transformers._quantizing._CHUNK", 500)
     dense = saved(name, tmp_path, **LLAMA)
     model = load(tmp_path, quantize=scheme, **options)
     expected = dense.from_pretrained(tmp_path, dtype=options.get("dtype"))
-    quantize(expected, scheme[:4], group_size=16 if "g16" in scheme else 32)
+    quantize(expected, scheme[:4], group_size=int(scheme[6:] or 32))
     assert_same_tensors(model, expected)
-    assert zoo.share_of(model) < 0.45 and model.dtype == expected.dtype
+    assert zoo.share_of(model) < 0.5 and model.dtype == expected.dtype
     if "dtype" not in options:
         ids = torch.randint(3, zoo.VOCABULARY, (3, 4))
         tokens = (each.generate(ids, max_new_tokens=5) for each in (model, expected))

@@ -14,8 +14,8 @@ from shardplug_quant._read_only import READ_ONLY, ReadOnly
 
 #: The parameters that take the place of `weight`.
 STORED = ("qweight", "scales", "offsets")
-#: The attribute in which a layer keeps the reason why it was left dense, for plans to print.
-NOTE = "_shardplug_quant_note"
+#: The attribute in which a module keeps why its parameters were left dense, for plans to print.
+NOTES = "_shardplug_quant_notes"
 
 
 class Quantized(nn.Module):
@@ -101,7 +101,7 @@ def _blank(dense: Any) -> nn.Module:
 def convert(layer: Any, *stored: nn.Parameter | None) -> None:
     """Give a dense layer `STORED` in place of its weight. It keeps its hooks and its bias."""
     del layer.weight
-    vars(layer).pop(NOTE, None)
+    vars(layer).pop(NOTES, None)
     layer.__class__ = _quantized_class(layer.__class__)
     for name, x in zip(STORED, stored, strict=True):
         layer.register_parameter(name, x)

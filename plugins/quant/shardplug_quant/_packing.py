@@ -11,9 +11,14 @@ BITS = {"int8": 8, "int4": 4}
 
 
 def scales_of(weight: Tensor, bits: int, group_size: int) -> Tensor:
-    """The step of each group, with which its largest magnitude is at the end of the range."""
-    largest = _grouped(weight, weight.shape[-1] // group_size).abs().amax(-1)
-    return (largest.float() / (2 ** (bits - 1) - 0.5)).to(weight.dtype)
+    """The step of each group. Its sign puts the weight that is furthest from 0 on -128 or -8.
+
+    That end of the range is the longer one, and the weight that matters most is then exact.
+    Nothing is summed, so the result cannot depend on how the rows are cut.
+    """
+    groups = _grouped(weight, weight.shape[-1] // group_size)
+    low, high = groups.amin(-1), groups.amax(-1)
+    return torch.where(high > -low, high, low) / -(2 ** (bits - 1))
 
 
 def integers_of(weight: Tensor, bits: int, group_size: int) -> Tensor:

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 import shardplug
 from shardplug import Layout, collectives, layout_of
 from shardplug_quant import _cuts, _packing
-from shardplug_quant._layers import NOTE, Quantized, convert
+from shardplug_quant._layers import NOTES, Quantized, convert
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _PACKERS = {"qweight": _packing.integers_of, "scales": _packing.scales_of}
@@ -53,7 +54,8 @@ def quantize(
         for layer in layers:
             convert(layer, *stored[path], None)
     for path, note in notes.items():
-        vars(module.get_submodule(path.rpartition(".")[0]))[NOTE] = note
+        owner, _, name = path.rpartition(".")
+        vars(module.get_submodule(owner)).setdefault(NOTES, {})[name] = note
     return module
 
 
@@ -100,9 +102,8 @@ def _skipped(root: nn.Module, skip: Collection[str]) -> set[nn.Module]:
         tops += found
     for module in modules.values():
         # PEFT's adapters are there to be trained, and attention does not call its last layer.
-        names = vars(module).get("_modules", {}).keys()
-        trained = names & set(getattr(type(module), "adapter_layer_names", ()))
-        tops += [module.get_submodule(name) for name in trained]
+        trained = getattr(module, "adapter_layer_names", ())
+        tops += [child for name, child in module.named_children() if name in trained]
         tops += [module] * isinstance(module, nn.MultiheadAttention)
     return {each for top in tops for each in top.modules()}
 
@@ -111,15 +112,19 @@ def _choose(
     root: nn.Module, group_size: int, skip: Collection[str]
 ) -> tuple[dict[str, list[nn.Module]], dict[str, str]]:
     """The layers of each weight to quantize, and why others stay dense, by the weights' paths."""
-    candidates = set(_layers(root).values()) - _skipped(root, skip)
+    skipped = _skipped(root, skip)
+    candidates = set(_layers(root).values()) - skipped
     holders: dict[int, list[tuple[Any, str]]] = defaultdict(list)
     for module in root.modules():
         for name, x in module.named_parameters(recurse=False, remove_duplicate=False):
             holders[id(x)].append((module, name))
-    chosen, notes = {}, {}
+    chosen, notes, foreign = {}, {}, {}
     for path, x in root.named_parameters():
         layers = [each for each, name in holders[id(x)] if each in candidates and name == "weight"]
         if not layers:
+            owner = holders[id(x)][0][0]
+            if not (owner in skipped or isinstance(owner, Quantized) or is_lazy(x)) and x.ndim > 1:
+                foreign[path] = x.numel()
             continue
         _check_weight(path, x)
         if len(layers) < len(holders[id(x)]):
@@ -132,6 +137,9 @@ def _choose(
             )
         else:
             chosen[path] = layers
+    # A few other weights are usual. Most of the model, as with experts, would be a surprise.
+    if sum(foreign.values()) > sum(root.get_parameter(path).numel() for path in chosen):
+        notes |= dict.fromkeys(foreign, "not quantized: it is in no Linear or Embedding")
     if not (chosen or notes):
         done = any(isinstance(layer, Quantized) for layer in candidates)
         raise ValueError(
@@ -143,7 +151,7 @@ def _choose(
 
 def _check_weight(path: str, x: Tensor) -> None:
     start, layout = f"cannot quantize {path!r}:", layout_of(x)
-    if nn.parameter.is_lazy(x):
+    if is_lazy(x):
         raise ValueError(f"{start} it has no shape yet. Run the module once")
     if kind := shardplug.special_kind(x):
         raise ValueError(f"{start} it is {kind}. Start from the dense model, or skip this layer")

@@ -9,7 +9,7 @@ import shardplug
 from shardplug import Budget, Layout, Ranks, ShardingPlan, ShardingSpec
 from shardplug.errors import PlanError
 from shardplug_quant import _plans, _torchao
-from shardplug_quant._layers import NOTE, Quantized, as_dense, shallow_copy
+from shardplug_quant._layers import NOTES, Quantized, as_dense, shallow_copy
 from shardplug_quant._plans import FromTorchao, Weight
 
 
@@ -86,9 +86,9 @@ def _notes(root: nn.Module, plan: ShardingPlan, weights: dict[str, Weight]) -> d
             note = notes.pop(path, "every part of a row needs it")
             whole = (name for name, x in weight.stored.items() if id(x) not in planned)
             notes |= {path.removesuffix("weight") + name: note for name in whole}
-    for path, layer in root.named_modules():
-        if NOTE in vars(layer):
-            notes[f"{path}.weight".lstrip(".")] = vars(layer)[NOTE]
+    for path, module in root.named_modules():
+        for name, note in vars(module).get(NOTES, {}).items():
+            notes[f"{path}.{name}".lstrip(".")] = note
     return {path: notes[path] for path, _ in root.named_parameters() if path in notes}
 
 

@@ -1,5 +1,6 @@
 """`quantize=`: another plugin quantizes the model, and its weights as they are read."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -31,24 +32,32 @@ def quantize(model: nn.Module, scheme: object) -> Mapping[str, tuple[str, _Packe
 
 def quantize_sources(model: nn.Module, scheme: object, sources: dict[str, Stored]) -> None:
     """Quantize the model, and add a source for each of its new tensors."""
-    dtypes = {path: x.dtype for path, x in model.named_parameters(remove_duplicate=False)}
-    for path, (weight, pack) in quantize(model, scheme).items():
+    dense = {path: (x.shape, x.dtype) for path, x in model.named_parameters(remove_duplicate=False)}
+    made, groups = quantize(model, scheme), dict[str, int]()
+    for path, (weight, _) in made.items():
+        ratio = dense[weight][0][1] // model.get_parameter(path).shape[1]
+        groups[weight] = math.lcm(groups.get(weight, 1), ratio)
+    for path, (weight, pack) in made.items():
         if weight in sources:  # of tied weights, the files have one
-            sources[path] = _packed(
-                sources[weight], dtypes[weight], model.get_parameter(path), pack
+            source, like = (
+                replace(sources[weight], dtype=dense[weight][1]),
+                model.get_parameter(path),
             )
+            sources[path] = _packed(source, like, pack, groups[weight])
 
 
-def _packed(source: Stored, dtype: torch.dtype, like: Tensor, pack: _Packer) -> Stored:
+def _packed(source: Stored, like: Tensor, pack: _Packer, group_size: int) -> Stored:
     ratio = source.shape[1] // like.shape[1]
 
     def fill(out: Tensor, at: Sequence[int]) -> None:
-        width = out.shape[1] * ratio
+        # A box may end inside a group, as when it is fully sharded, but whole groups are packed.
+        first = at[1] * ratio // group_size * group_size
+        width = math.ceil((at[1] + out.shape[1]) * ratio / group_size) * group_size - first
         step = max(1, _CHUNK // max(width, 1))
-        for start in range(0, len(out) if width else 0, step):
+        for start in range(0, len(out) if out.numel() else 0, step):
             part = out[start : start + step]
-            dense = torch.empty(len(part), width, dtype=dtype, device="cpu")
-            source.fill(dense, [at[0] + start, at[1] * ratio])
-            part.copy_(pack(dense))
+            dense = torch.empty(len(part), width, dtype=source.dtype, device="cpu")
+            source.fill(dense, [at[0] + start, first])
+            part.copy_(pack(dense).narrow(1, at[1] - first // ratio, part.shape[1]))
 
     return replace(source, shape=like.shape, dtype=like.dtype, fill=fill)
