@@ -52,6 +52,7 @@ CALLS = {
         i([1, 2, 4, 1]).view(2, 2), x.index_fill(0, i([0, 3]), math.inf), mode="sum"
     ),
     "cross_entropy": lambda x, i: F.cross_entropy(x.t(), i(ROWS), x[:, 0].detach().abs()),
+    "one sample": lambda x, i: F.cross_entropy(x[:, 0], i([3])[0], x[:, 1].detach().abs()),
     "a number": lambda x, i: written(x, i(ROWS), 7),
     "rows": lambda x, i: written(x, i(ROWS), x[:3] * 2),
     "no first row": lambda x, i: written(x, i([-1, 1]), x[0] * 2),

@@ -95,7 +95,8 @@ def _loss(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 
 def _looked_up(target: Tensor, weight: Tensor) -> Tensor:
-    return weight[target]
+    # As an index, a 0-dim tensor would be read on the host.
+    return weight[target] if target.ndim else weight.take(target)
 
 
 _weights_of = rules.lift(_looked_up, each_element)
