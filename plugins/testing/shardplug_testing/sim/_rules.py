@@ -32,6 +32,9 @@ CHECK_ON_DEVICE = {
     *("embedding_dense_backward", "binary_cross_entropy"),
 }
 """Ops that find a bad value, such as an index out of range, by a device-side assertion."""
+# Unlike elementwise kernels, these refuse even a 0-dim tensor from the host.
+_TAKE_NO_NUMBER = {*_BLAS, *CHECK_ON_DEVICE, "masked_scatter_", "masked_select"}
+_TAKE_NO_NUMBER -= {*_INDEX, *_FILL, "binary_cross_entropy"}
 
 
 def apply(name: str, arguments: Arguments, written: list[Tensor]) -> None:
@@ -60,7 +63,8 @@ def apply(name: str, arguments: Arguments, written: list[Tensor]) -> None:
 
 def _refuse_mixed(name: str, tensors: list[Tensor], written: list[Tensor]) -> None:
     """A CPU tensor may only be a 0-dim input, which a kernel takes as a number."""
-    if any(x.is_cpu and x.ndim for x in tensors) or any(x.is_cpu for x in written):
+    on_host = [x for x in tensors if x.is_cpu and (x.ndim or name in _TAKE_NO_NUMBER)]
+    if on_host or any(x.is_cpu for x in written):
         found = ", ".join(f"{list(x.shape)} on {x.device}" for x in tensors)
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got {found}")
 
