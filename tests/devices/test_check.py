@@ -37,9 +37,16 @@ def _on_the_host(x): return local(x, lambda x: 2 * x * torch.ones(x.shape, dtype
 @sharded_op(waiting)
 def _waiting(x): return local(x, lambda x: int(x.new_ones((), dtype=torch.long)) * 2 * x)
 
+@torch.overrides.wrap_torch_function(lambda x, y: (x, y))
+def two_steps(x, y): return torch.rand_like(x) * y
+
+@sharded_op(two_steps)
+def _two_steps(x, y): return torch.rand_like(x) * y
+
 @hookimpl
 def shardplug_samples():
-    return [partial(op, torch.randn(3)) for op in (right, on_the_host, waiting)]
+    yield from (partial(op, torch.randn(3)) for op in (right, on_the_host, waiting))
+    yield partial(two_steps, torch.randn(3), torch.randn(3))
 
 class Forgetful(shardplug.Sharder):
     name = "forgetful"
@@ -63,7 +70,7 @@ def shardplug_sample_modules():
 def report(tmp_path_factory):
     site = Site(tmp_path_factory.mktemp("site"))
     site.install("placing", PRELUDE + PLUGIN)
-    arguments = "-m shardplug check placing --device sim --ranks 2 --depth 1 --json"
+    arguments = "-m shardplug check placing --device sim --ranks 2 --depth 1 --timeout 300 --json"
     done = subprocess.run(
         [sys.executable, *arguments.split()],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [site.path, *sys.path]))},
@@ -96,6 +103,11 @@ def test_a_wait_gets_a_note_with_its_line(report):
     (note,) = row["notes"]
     assert note.startswith("it makes the host wait more than dense does: item at ")
     assert "placing" in note
+
+
+def test_a_random_step_that_some_cuts_leave_plain_passes(report):
+    row = report["two_steps"]
+    assert (row["status"], row["error"]) == ("passed", None) and row["device_cases"]
 
 
 def test_a_sharder_that_leaves_the_device_fails(report):

@@ -29,9 +29,11 @@ from shardplug_testing._check.samples import UNINITIALISED, Sample, doubled, pla
 from shardplug_testing._memory import Strides, writable
 from shardplug_testing._sweep import Case
 
-_DRAWS = 200  # calls of a random op, from which its distribution is estimated
-# Two runs of _DRAWS from one distribution differ by more than this about once in a million.
-_KOLMOGOROV_LIMIT = 0.27
+# Calls of a random op, from which its distribution is estimated. A simulated draw is much slower.
+_DRAWS = {"cpu": 200, "sim": 40}
+# Two runs of n draws from one distribution differ by more than this over the root of n about once
+# in a million.
+_KOLMOGOROV_LIMIT = 3.82
 # Matches a flaw in the values that a call gives or writes, but not one in shapes or gradients.
 _OF_VALUES = re.compile(r"(result|inputs)[^.]* differs from dense")
 _GENERATORS = "it leaves the ranks' generators in different states"
@@ -178,7 +180,7 @@ class _Trial(shardplug.Observer):
                     flaw = f"{_CHANGED}: {error.flaw}"
             elif self.sample.rejection:
                 flaw = error.flaw
-            elif self._is_rounding(cases[at]):
+            elif self._is_rounding(cases[at]) or self._draws_on_plain(cases[at]):
                 verdict.passed += 1
             elif self.reference is not None:
                 flaw = error.flaw if error.flaw == _GENERATORS else f"{_BY_LAYOUT}: {error.flaw}"
@@ -270,6 +272,19 @@ class _Trial(shardplug.Observer):
             and self.served[-1]
         )
 
+    def _draws_on_plain(self, case: Case) -> bool:
+        """Whether a case on a device has dense's random values, where others have Philox's.
+
+        An op of several steps, such as attention, draws those if the cuts leave that step plain.
+        """
+        if self.reference is None or self.sample.device == "cpu":
+            return False
+        reference, self.reference = self.reference, None
+        try:
+            return self._error_in(self.sample, [case]) is None
+        finally:
+            self.reference = reference
+
     def _right_without_it(self, case: Case) -> bool:
         """Whether a case that the implementation declined passes if it is never called."""
         self.absent = True
@@ -281,12 +296,12 @@ class _Trial(shardplug.Observer):
     def _distribution_flaw(self, case: Case) -> str:
         """A two-sample Kolmogorov-Smirnov test of all the values that the op gives or writes."""
         plain = [x.detach() for x in self.sample.tensors]
-        cut = _resharded(plain, case)
+        cut, draws = _resharded(plain, case), _DRAWS[self.sample.device]
 
         def values(sources: Sequence[Tensor]) -> Tensor:
             torch.manual_seed(0)  # the ranks' generators may differ by now
             found = []
-            for _ in range(_DRAWS):
+            for _ in range(draws):
                 result = self._call(self.sample, tensors := _copies(sources, self.sample.strides))
                 first = shardplug.full_tensor(next(tensors_in((result, tensors))))
                 found.append(first.detach().real.double().flatten().nan_to_num())
@@ -300,7 +315,7 @@ class _Trial(shardplug.Observer):
             torch.searchsorted(x, points + slack * points.abs(), right=True) for x in (ours, dense)
         ]
         gap = (below[0] - below[1]).abs().max() / len(dense)
-        if not any(shardplug.group_of().exchange(bool(gap > _KOLMOGOROV_LIMIT))):
+        if not any(shardplug.group_of().exchange(bool(gap > _KOLMOGOROV_LIMIT / draws**0.5))):
             return ""
         moments = [f"mean {x.mean():.3g} and deviation {x.std():.3g}" for x in (ours, dense)]
         return f"its random values have {moments[0]}, but dense's have {moments[1]}"
