@@ -47,12 +47,13 @@ def test_each_kernel(capability, scheme):
     from shardplug_quant import _native
 
     _native.select(capability)
-    cases = itertools.product((1, 7, 1030), (32, 96, 192), (torch.float32, torch.bfloat16))
+    shapes = (192, 1), (192, 1030), (2112, 7)  # the last is dequantized in three parts
+    cases = itertools.product(shapes, (32, 96, 192), (torch.float32, torch.bfloat16))
     try:
-        for rows, group_size, dtype in cases:
-            layer = quantize(nn.Linear(192, rows, dtype=dtype), scheme, group_size=group_size)
+        for (width, rows), group_size, dtype in cases:
+            layer = quantize(nn.Linear(width, rows, dtype=dtype), scheme, group_size=group_size)
             weight = copy.deepcopy(layer).double().dequantize()
-            for x in (torch.randn(tokens, 192) for tokens in (0, 1, 2, 5, 7)):
+            for x in (torch.randn(tokens, width) for tokens in (0, 1, 2, 3, 4, 5, 7)):
                 found = torch.ops.shardplug_quant.product(x, layer.qweight, layer.scales)
                 torch.testing.assert_close(found, (x.double() @ weight.T).float())
     finally:

@@ -105,7 +105,7 @@ def _suits_kernel(x: Tensor, scales: Tensor) -> bool:
         KERNEL is not None
         and x.is_cpu
         and x.dtype != torch.float64
-        and 0 < x.shape[1] <= 2**20
+        and 0 < x.shape[1] <= 2**16
         and x.shape[1] % (scales.shape[1] * BLOCK) == 0
         and x.shape[0] <= _KERNEL_TOKENS
     )

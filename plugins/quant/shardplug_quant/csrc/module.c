@@ -9,8 +9,8 @@
 
 /* The multiplications that are worth waking another thread for. */
 #define WORK_PER_THREAD 131072
-/* A wider weight's scales would not fit on a thread's stack. */
-#define MAX_WIDTH (1 << 20)
+/* What the kernel keeps of a wider row might not fit on a thread's stack. */
+#define MAX_WIDTH (1 << 16)
 
 typedef void *Handle;
 typedef void (*BoxedKernel)(uint64_t *stack, uint64_t inputs, uint64_t outputs);
@@ -83,7 +83,8 @@ static Handle multiply(Product *p) {
     const int64_t sizes[] = {p->tokens, p->rows}, strides[] = {p->rows, 1};
     const int64_t count = p->tokens * p->width;
     float *reordered = NULL;
-    if (p->int4 && count) {
+    const bool direct = p->int4 && p->tokens == 1 && kernel->int4_token;
+    if (p->int4 && count && !direct) {
         if (!(reordered = aligned_alloc(64, count * sizeof(float)))) return NULL;
         deinterleave(p->x, reordered, count, kernel->lanes);
         p->x = reordered;
@@ -93,7 +94,8 @@ static Handle multiply(Product *p) {
     if (!aoti_torch_empty_strided(2, sizes, strides, dtype, cpu, -1, &out) && count) {
         aoti_torch_get_data_ptr(out, (void **)&p->out);
         const int64_t tiles = (p->rows + TILE - 1) / TILE;
-        torch_parallel_for(0, tiles, 1 + WORK_PER_THREAD / (TILE * count), kernel->run, p);
+        const int64_t grain = 1 + WORK_PER_THREAD / (TILE * count);
+        torch_parallel_for(0, tiles, grain, direct ? kernel->int4_token : kernel->run, p);
     }
     free(reordered);
     return out;

@@ -1,13 +1,14 @@
-/* The kernel for each instruction set: how it turns bytes into floats, and adds up a vector. */
+/* The kernel for each instruction set: how it turns bytes into floats, and adds up vectors. */
 #include "product.h"
 
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
-#ifndef PREFETCH_BYTES
-#define PREFETCH_BYTES 2048
-#endif
+#define UNROLL _Pragma("GCC unroll 8")
+#define PREFETCH_BYTES 1024
+/* The columns of a tile that are dequantized at a time. */
+#define SPAN 1024
 
 typedef struct {
     int64_t row;
@@ -60,6 +61,14 @@ void deinterleave(const float *x, float *out, int64_t count, int lanes) {
 typedef float portable_floats __attribute__((vector_size(16), aligned(4)));
 typedef int32_t portable_ints __attribute__((vector_size(16)));
 
+/* Writes a token's results for a tile, or adds them to those of earlier columns. */
+INLINE void store(const Product *p, const Tile *tile, int64_t token, portable_floats x, bool add) {
+    float *out = p->out + token * p->rows + tile->row;
+    const int64_t count = MIN(TILE, p->rows - tile->row);
+    if (!add && count == TILE) *(portable_floats *)out = x;
+    else for (int r = 0; r < count; r++) out[r] = add ? out[r] + x[r] : x[r];
+}
+
 INLINE portable_ints portable_widen(const uint8_t *bytes) {
     const int8_t *x = (const int8_t *)bytes;
     return (portable_ints){x[0], x[1], x[2], x[3]};
@@ -72,13 +81,18 @@ INLINE void portable_int4(const uint8_t *bytes, portable_floats *even, portable_
     *even = __builtin_convertvector(((pairs & 15) ^ 8) - 8, portable_floats);
     *odd = __builtin_convertvector(pairs >> 4, portable_floats);
 }
-INLINE float portable_total(portable_floats x) { return (x[0] + x[2]) + (x[1] + x[3]); }
+INLINE portable_floats portable_totals(const portable_floats x[TILE]) {
+    portable_floats out;
+    UNROLL for (int r = 0; r < TILE; r++) out[r] = (x[r][0] + x[r][2]) + (x[r][1] + x[r][3]);
+    return out;
+}
 
 #define NAME(x) portable_##x
 #define TITLE "portable"
 #define TARGET
 #define LANES 4
 #define TOKENS 2
+#define INT4_TOKEN NULL
 #include "tiles.h"
 
 #ifdef __x86_64__
@@ -98,14 +112,70 @@ TARGET INLINE void avx2_int4(const uint8_t *bytes, avx2_floats *even, avx2_float
     *even = _mm256_cvtepi32_ps(_mm256_srai_epi32(_mm256_slli_epi32(pairs, 28), 28));
     *odd = _mm256_cvtepi32_ps(_mm256_srai_epi32(pairs, 4));
 }
-TARGET INLINE float avx2_total(avx2_floats x) {
-    return portable_total(_mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1));
+TARGET INLINE portable_floats avx2_totals(const avx2_floats x[TILE]) {
+    const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
+    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+}
+
+/* Keeps the compiler from moving an instruction, here to make it alternate between the rows. */
+#define IN_ORDER(vector) __asm__ volatile("" : "+x"(vector))
+
+/* One token times int4, which arithmetic bounds rather than memory. So each weight is only masked
+   where it lies in its 32-bit word, with 8 added to it, and `x` is prepared to undo both. Step i
+   takes byte i of a block's four words: its low half in lanes 0 to 3, and its high half in 4 to 7. */
+TARGET static void avx2_int4_token(int64_t first_tile, int64_t last_tile, void *product) {
+    const Product *p = product;
+    const int64_t blocks = p->width / BLOCK;
+    const __m256i halves = _mm256_setr_epi32(15, 15, 15, 15, 240, 240, 240, 240);
+    const __m256i eights = _mm256_set1_epi32(0x08888888); /* a word's top weight keeps its sign */
+    const avx2_floats places = {1, 1, 1, 1, 0x1p-4, 0x1p-4, 0x1p-4, 0x1p-4};
+    struct { __m256 x[4], excess; } inputs[blocks];
+    for (int64_t block = 0; block < blocks; block++) {
+        avx2_floats excess = {0};
+        UNROLL for (int i = 0; i < 4; i++) {
+            const float *at = p->x + block * BLOCK + 2 * i;
+            const avx2_floats x = {at[0], at[8], at[16], at[24], at[1], at[9], at[17], at[25]};
+            inputs[block].x[i] = x * (places / (float)(1 << 8 * i));
+            const __m256i added = eights & _mm256_slli_epi32(halves, 8 * i);
+            excess += inputs[block].x[i] * _mm256_cvtepi32_ps(added);
+        }
+        inputs[block].excess = -excess;
+    }
+    float scratch[TILE * blocks];
+    for (int64_t index = first_tile; index < last_tile; index++) {
+        const Tile tile = tile_at(p, index * TILE, scratch);
+        avx2_floats sums[TILE] = {0}, sum[TILE] = {0};
+        for (int64_t block = 0; block < blocks; block++) {
+            __builtin_prefetch(tile.ahead + block * TILE * BLOCK / 2);
+            __m256i words[TILE];
+            UNROLL for (int r = 0; r < TILE; r++) {
+                const __m128i bytes = _mm_loadu_si128((const __m128i *)tile.integers[r] + block);
+                words[r] = _mm256_broadcastsi128_si256(bytes) ^ eights;
+                IN_ORDER(words[r]);
+            }
+            /* The previous block is scaled only now, so that nothing waits for its sum. */
+            UNROLL for (int r = 0; r < TILE; r++) {
+                sums[r] += sum[r] * tile.scales[r][block - (block > 0)];
+                IN_ORDER(sums[r]);
+                sum[r] = inputs[block].excess;
+            }
+            UNROLL for (int i = 0; i < 4; i++)
+                UNROLL for (int r = 0; r < TILE; r++) {
+                    const __m256i weights = words[r] & _mm256_slli_epi32(halves, 8 * i);
+                    sum[r] += _mm256_cvtepi32_ps(weights) * inputs[block].x[i];
+                    IN_ORDER(sum[r]);
+                }
+        }
+        UNROLL for (int r = 0; r < TILE; r++) sums[r] += sum[r] * tile.scales[r][blocks - 1];
+        store(p, &tile, 0, avx2_totals(sums), false);
+    }
 }
 
 #define NAME(x) avx2_##x
 #define TITLE "AVX2"
 #define LANES 8
-#define TOKENS 2
+#define TOKENS 3
+#define INT4_TOKEN avx2_int4_token
 #include "tiles.h"
 
 #define TARGET __attribute__((target("avx512f")))
@@ -124,12 +194,17 @@ TARGET INLINE void avx512_int4(const uint8_t *bytes, avx512_floats *even, avx512
     *even = _mm512_permutexvar_ps(pairs, values);
     *odd = _mm512_permutexvar_ps(_mm512_srli_epi32(pairs, 4), values);
 }
-TARGET INLINE float avx512_total(avx512_floats x) { return _mm512_reduce_add_ps(x); }
+TARGET INLINE portable_floats avx512_totals(const avx512_floats x[TILE]) {
+    portable_floats out;
+    UNROLL for (int r = 0; r < TILE; r++) out[r] = _mm512_reduce_add_ps(x[r]);
+    return out;
+}
 
 #define NAME(x) avx512_##x
 #define TITLE "AVX-512"
 #define LANES 16
 #define TOKENS 4
+#define INT4_TOKEN NULL
 #include "tiles.h"
 #endif
 

@@ -23,6 +23,8 @@ typedef struct {
     int lanes;
     /* Computes a range of tiles. For int4, `x` must have been through `deinterleave`. */
     void (*run)(int64_t first_tile, int64_t last_tile, void *product);
+    /* NULL, or a faster `run` for int4 and one token, which takes `x` as it is. */
+    void (*int4_token)(int64_t first_tile, int64_t last_tile, void *product);
 } Kernel;
 
 /* The kernel for one of torch's names for a CPU, such as "AVX2". Any other gets the portable one. */
