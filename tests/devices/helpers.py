@@ -1,5 +1,8 @@
 """What the tests need on the ranks."""
 
+import contextlib
+import warnings
+
 import torch
 import torch.distributed as dist
 
@@ -27,6 +30,26 @@ def train(model, loss_of, steps=2, **options):
         seen += [loss, torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)]
         optimizer.step()
     return seen
+
+
+@contextlib.contextmanager
+def waits_for(device):
+    """A list that gets the place of each wait of the host in the block, when the block ends."""
+    places = []
+    if device == "sim":
+        with sim.record() as seen:
+            yield places
+        places += [wait.place for wait in seen.waits]
+        return
+    # Torch warns of a blocking copy or a wait for a stream, but not of a wait for an event.
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield places
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits = (x for x in caught if "called a synchronizing CUDA operation" in str(x.message))
+    places += [f"{x.filename}:{x.lineno}" for x in waits]
 
 
 def captured(step, device):

@@ -8,6 +8,7 @@ import copy
 import pytest
 import torch
 from tests.devices.hardware import DEVICE, on_ranks
+from tests.devices.helpers import waits_for
 from tests.recsys import helpers as recsys
 from torch import nn
 
@@ -15,8 +16,6 @@ import shardplug
 from shardplug import rules
 from shardplug.testing import assert_collectives, sim
 from shardplug_recsys import EmbeddingBagCollection
-
-pytestmark = pytest.mark.skipif(DEVICE != "sim", reason="only the simulation counts waits")
 
 WAYS = {
     "a plan": None,
@@ -27,7 +26,7 @@ WAYS = {
 }
 
 
-def llamas(options):
+def llamas(options, device):
     """A dense Llama and its sharded copy. transformers is slow to import, so only ranks do."""
     from examples.generate import llama_plan
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -35,7 +34,7 @@ def llamas(options):
     sizes = {"hidden_size": 12, "intermediate_size": 9, "vocab_size": 41, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 3}
     config = LlamaConfig(**sizes, **heads, initializer_range=0.3, eos_token_id=None, pad_token_id=0)
-    dense = LlamaForCausalLM(config).to("sim")
+    dense = LlamaForCausalLM(config).to(device)
     if options is None:
         return dense, shardplug.shard_module(copy.deepcopy(dense), llama_plan(config, 2))
     return dense, shardplug.parallelize(copy.deepcopy(dense), **options)
@@ -44,30 +43,31 @@ def llamas(options):
 def train(model, ids, axes):
     """The waits of two training steps, and the last loss. `axes` is how many cut the weights."""
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
-    with sim.record() as seen:
+    with waits_for(ids.device.type) as waits:
         for _ in range(2):
             (loss := model(ids, labels=ids).loss).backward()
             with assert_collectives(all_gather=axes):
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-    return seen.waits, loss.item()
+    return waits, loss.item()
 
 
 def decode(model, ids):
     """How often `generate` waits for two tokens and for three, and the tokens."""
     counts = []
     for count in (2, 3):
-        with sim.record() as seen:
+        with waits_for(ids.device.type) as waits:
             tokens = model.generate(ids, max_new_tokens=count, do_sample=False)
-        counts.append(len(seen.waits))
+        counts.append(len(waits))
+    assert counts[0] < counts[1]  # each token is read, so waits do get counted
     return counts, tokens.tolist()
 
 
-def assert_waits_like_dense(options):
-    dense, model = llamas(options)
+def assert_waits_like_dense(options, device):
+    dense, model = llamas(options, device)
     assert shardplug.group_of().spot_checks
-    ids = torch.randint(1, 41, (3, 5)).to("sim")
+    ids = torch.randint(1, 41, (3, 5)).to(device)
     assert decode(model, ids) == decode(dense, ids)
     axes = len(shardplug.groups_of(list(model.parameters())))
     (expected, dense_loss), (found, loss) = train(dense, ids, 0), train(model, ids, axes)
@@ -77,15 +77,16 @@ def assert_waits_like_dense(options):
 
 @on_ranks(2, cpu_backend=False)
 @pytest.mark.parametrize("way", WAYS)
-def test_a_llama(way):
-    assert_waits_like_dense(WAYS[way])
+def test_a_llama(way, device):
+    assert_waits_like_dense(WAYS[way], device)
 
 
 @on_ranks(4, cpu_backend=False)
-def test_a_llama_on_a_mesh():
-    assert_waits_like_dense({"data": 2, "fully_shard": True, "sequence_parallel": True})
+def test_a_llama_on_a_mesh(device):
+    assert_waits_like_dense({"data": 2, "fully_shard": True, "sequence_parallel": True}, device)
 
 
+@pytest.mark.skipif(DEVICE != "sim", reason="it uses the simulation's graphs")
 @on_ranks(2, cpu_backend=False)
 def test_a_training_step_in_a_graph():
     dense = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7)).to("sim")
@@ -108,8 +109,8 @@ def test_a_training_step_in_a_graph():
     torch.testing.assert_close(state, dict(dense.state_dict()))
 
 
-def recommender_waits(copies, rule):
-    """The reasons for the waits in one step, with `copies` of three kinds of row-wise table."""
+def recommender_waits(copies, rule, device):
+    """The places of the waits in one step, with `copies` of three kinds of row-wise table."""
     kinds = {"sum": None, "mean": 1, "max": 1}
     tables = {
         f"{mode} {number}": nn.EmbeddingBag(9, 2, mode=mode, padding_idx=padding)
@@ -117,16 +118,16 @@ def recommender_waits(copies, rule):
         for number in range(copies)
     }
     dense = EmbeddingBagCollection(tables)
-    batch = rules.map_tensors(lambda x: x.to("sim"), recsys.random_batch(dense, 4))
-    tables = recsys.sharded(dense.to("sim"), placement="row_wise", **recsys.options_for(rule))
-    with sim.record() as seen:
+    batch = rules.map_tensors(lambda x: x.to(device), recsys.random_batch(dense, 4))
+    tables = recsys.sharded(dense.to(device), placement="row_wise", **recsys.options_for(rule))
+    with waits_for(device) as waits:
         tables(batch).sum().backward()
-    return [wait.reason for wait in seen.waits]
+    return waits
 
 
 @on_ranks(2, 4, cpu_backend=True)
 @pytest.mark.parametrize("rule", [None, "rowwise_adagrad"])
-def test_a_recommenders_waits_do_not_grow(rule):
-    few, many = recommender_waits(1, rule), recommender_waits(3, rule)
+def test_a_recommenders_waits_do_not_grow(rule, device):
+    few, many = recommender_waits(1, rule, device), recommender_waits(3, rule, device)
     assert few == many
-    assert len(many) == 8
+    assert len(many) == 8 or device != "sim"  # one of CUDA's kernels may wait more than once

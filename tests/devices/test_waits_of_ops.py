@@ -16,7 +16,7 @@ from shardplug.testing import assert_equals_dense, sample_specs, sim
 
 pytestmark = [
     pytest.mark.ranks(2, device="sim", cpu_backend=False, env=ENV, timeout=900),
-    pytest.mark.skipif(DEVICE != "sim", reason="only the simulation counts waits"),
+    pytest.mark.skipif(DEVICE != "sim", reason="these rely on the simulation's list of waits"),
 ]
 
 IDS, OFFSETS, ROWS = [4, 0, 2, 2, 1, 4, 2, 3], [0, 0, 2, 4, 7, 8], [3, 0, 4]
