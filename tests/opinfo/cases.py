@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import fnmatch
+import functools
 import itertools
 import os
 import random
@@ -27,6 +28,7 @@ from shardplug_testing._check.samples import doubled
 
 def run_entry(name, count, seed, mesh=None, device="cpu"):
     """Every rank calls this, and gets the same answer."""
+    _on_gloo()  # now, while all ranks are here to make it
     with warnings.catch_warnings(action="ignore"):
         samples = entries.choose(name, count, seed)
         if isinstance(samples, str):
@@ -42,6 +44,12 @@ def run_entry(name, count, seed, mesh=None, device="cpu"):
         if device == "cpu":  # numbers reach the kernels in the same way on any device
             cases += _with_other_numbers(name, samples, max(count // 3, 1), rng, layouts)
         return Result(name, cases)
+
+
+@functools.cache
+def _on_gloo():
+    """A group in which a wait can time out. None, for the default group, if that has gloo."""
+    return None if "gloo" in dist.get_backend_config() else dist.new_group(backend="gloo")
 
 
 def _with_other_numbers(name, samples, count, rng, layouts_for):
@@ -135,7 +143,8 @@ def _run(sample, cuts):
         if isinstance(error, CollectiveError):
             raise
         # If only some ranks got here, this fails, and the pool starts afresh.
-        dist.all_reduce(torch.zeros(1), async_op=True).wait(datetime.timedelta(seconds=10))
+        meeting = dist.all_reduce(torch.zeros(1), group=_on_gloo(), async_op=True)
+        meeting.wait(datetime.timedelta(seconds=10))
         case.wrong = isinstance(error, Difference)
         frames = [] if case.wrong else traceback.format_tb(error.__traceback__)[-3:]
         case.error = f"{type(error).__name__}: {error}\n{''.join(frames)}".rstrip()

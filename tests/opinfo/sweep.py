@@ -7,8 +7,9 @@ from shardplug.testing import RankError, RankPool
 MESH = (2, 2)
 
 
-def new_pool(size, device="cpu", env=()):
-    return RankPool(size, env={"SHARDPLUG_TIMEOUT": "30", **dict(env)}, timeout=300, device=device)
+def new_pool(size, device="cpu", env=(), cpu_backend=True):
+    env = {"SHARDPLUG_TIMEOUT": "30", **dict(env)}
+    return RankPool(size, env=env, timeout=300, device=device, cpu_backend=cpu_backend)
 
 
 def entry_names(pool):
