@@ -135,7 +135,8 @@ def test_the_hugging_face_example(tmp_path, monkeypatch):
 
 def test_every_public_name_is_in_the_api_page():
     page = (ROOT / "docs" / "api.md").read_text()
-    errors = [name for name, value in vars(shardplug.errors).items() if isinstance(value, type)]
+    defined = vars(shardplug.errors).items()
+    errors = [name for name, x in defined if isinstance(x, type) and issubclass(x, Exception)]
     assert [name for name in shardplug.__all__ + errors if not re.search(rf"`{name}\b", page)] == []
 
 
