@@ -89,6 +89,18 @@ def test_any_input(kernel, dtype, monkeypatch):
         torch.testing.assert_close(found, expected, rtol=0, atol=8 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("native", [False, True])
+def test_the_plain_path_in_bfloat16(native, monkeypatch):
+    monkeypatch.setattr(_linear, "_CPU_HAS_BFLOAT16", native)
+    monkeypatch.setattr(_linear, "_CHUNK", 200)
+    layer = quantize(nn.Linear(64, 40, bias=False, dtype=torch.bfloat16), "int8")
+    x = torch.randn(3, 64, dtype=torch.bfloat16, requires_grad=True)
+    out, weight = layer(x), layer.dequantize().double()
+    out.backward(grad := torch.randn_like(out))
+    for found, expected in ((out, x.double() @ weight.T), (x.grad, grad.double() @ weight)):
+        torch.testing.assert_close(found, expected.bfloat16(), rtol=0, atol=0.02)
+
+
 def test_gradients(monkeypatch):
     monkeypatch.setattr(_linear, "_CHUNK", 16)
     layer = quantize(nn.Linear(8, 5, dtype=torch.float64), "int4", group_size=4)

@@ -16,6 +16,9 @@ BLOCK = 32
 _KERNEL_TOKENS = 256
 # The plain path dequantizes this many weights at a time, which stay in the cache.
 _CHUNK = 2**19
+# Without instructions for it, torch multiplies bfloat16 several times slower than float32.
+_CPU: Any = getattr(torch.cpu, "get_capabilities", dict)()
+_CPU_HAS_BFLOAT16 = _CPU.get("avx512_bf16") or _CPU.get("bf16")
 
 _WEIGHT = "Tensor qweight, Tensor scales"
 _library = torch.library.Library("shardplug_quant", "DEF")
@@ -115,9 +118,12 @@ def _in_chunks(
     x: Tensor, qweight: Tensor, scales: Tensor, offsets: Tensor | None, transposed: bool
 ) -> Tensor:
     """`x @ weight`, or `x @ weight.T`, on any device. The whole weight is never dequantized."""
-    out = _blank_result(x, qweight, scales, offsets, transposed).zero_()
-    # A sum over the chunks must not be rounded after each.
-    total = out if transposed else out.to(torch.promote_types(x.dtype, torch.float32))
+    dtype, wide = x.dtype, torch.promote_types(x.dtype, torch.float32)
+    total = _blank_result(x, qweight, scales, offsets, transposed)
+    if not transposed:  # a sum over the chunks must not be rounded after each
+        total = torch.zeros_like(total, dtype=wide)
+    if x.is_cpu and not (dtype == torch.bfloat16 and _CPU_HAS_BFLOAT16):
+        x = x.to(wide)
     # An accelerator needs more work for each launch.
     step = max(1, _CHUNK * (1 if x.is_cpu else 64) // max(width_of(qweight), 1))
     with torch.autocast(x.device.type, enabled=False):
@@ -129,7 +135,7 @@ def _in_chunks(
                 total[:, rows] = x @ weight.T
             else:
                 total += x[:, rows] @ weight
-    return total.to(x.dtype)
+    return total.to(dtype)
 
 
 def _blank_result(
