@@ -7,7 +7,7 @@
 """
 
 import copy
-import statistics
+import itertools
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,11 +16,10 @@ from typing import Any
 import harness
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 import shardplug
-from shardplug_quant import _native, quantize
-from shardplug_quant._packing import dequantize
+from shardplug_quant import quantize
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: The rows and columns of each weight in one of two ranks' shares of it.
@@ -68,56 +67,49 @@ def quality() -> None:
         print(f"{ids.numel()} tokens\n{shardplug.format_table(rows)}")
 
 
-@torch.compile(dynamic=False)
-def fused(x: Tensor, qweight: Tensor, scales: Tensor) -> Tensor:
-    """A product and a sum, in which inductor does not store the dequantized weight."""
-    return (x.float() * dequantize(qweight, scales.float())).sum(-1)
-
-
-def ways(scheme: str, dtype: torch.dtype, shape: tuple[int, int]) -> dict[str, Any]:
-    """Each way to multiply one row by a weight: a function, and its arguments."""
+def ways(scheme: str, tokens: int, shape: tuple[int, int]) -> dict[str, Any]:
+    """Each way to multiply by a weight: a function, and its arguments."""
+    dtype = torch.bfloat16  # SmolLM2's own, and the one that torch's packed kernels are made for
     layer = quantize(nn.Linear(shape[1], shape[0], dtype=dtype), scheme)
-    x, qweight, scales = torch.randn(1, shape[1], dtype=dtype), layer.qweight, layer.scales
+    x, qweight, scales = torch.randn(tokens, shape[1], dtype=dtype), layer.qweight, layer.scales
     if scheme == "int8":  # torch's kernel has only one scale for each row
         packed = torch._weight_int8pack_mm, x, qweight, scales[:, 0].clone()
     else:
         tiles = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, shape).int(), 1)
         pairs = torch.stack([scales.T, torch.zeros_like(scales.T)], -1)
         packed = torch._weight_int4pack_mm_for_cpu, x, tiles, 32, pairs
-    kernel = ops.product.default, x.float(), qweight, scales
     return {
-        **dict.fromkeys(["AVX512", "AVX2", "portable"], kernel),
+        harness.OURS: (ops.product.default, x.float(), qweight, scales),
         "torch's packed kernel": packed,
-        "inductor": (fused, x, qweight, scales),
         "plain torch": (ops.matmul.default, x, qweight, scales, None, True),
     }
 
 
 @torch.no_grad()
-def products(rounds: int) -> None:
-    """Milliseconds on one thread. Each weight has memory of its own, so it is not in a cache."""
-    torch.set_num_threads(1)
-    torch._dynamo.config.recompile_limit = 32
+def products(scheme: str, tokens: int, rounds: int) -> harness.Result:
+    """On one thread. Each weight has memory of its own, so it is not in a cache."""
 
-    def turn(name: str, calls: list[list[Any]]) -> float:
-        _native.select(name)
+    def turn(calls: list[list[Any]]) -> float:
         return 1e3 * harness.seconds(lambda: [function(*args) for function, *args in calls])
 
-    for scheme in ("int8", "int4"):
-        for dtype in (torch.float32, torch.bfloat16):
-            made = {shape: ways(scheme, dtype, shape) for shape in set(SHARE)}
-            turns = {}
-            for name in made[SHARE[0]]:
-                calls = (made[shape][name] for shape in SHARE)
-                copies = [[x.clone() if torch.is_tensor(x) else x for x in call] for call in calls]
-                turns[name] = partial(turn, name, copies)
-            samples = harness.take_turns(turns, rounds).items()
-            times = (f"{name} {statistics.median(values):.1f}" for name, values in samples)
-            print(f"{scheme} and {dtype}, in ms: {', '.join(times)}", flush=True)
+    made, calls = {shape: ways(scheme, tokens, shape) for shape in set(SHARE)}, {}
+    for name in made[SHARE[0]]:
+        each = (made[shape][name] for shape in SHARE)
+        calls[name] = [[x.clone() if torch.is_tensor(x) else x for x in call] for call in each]
+    if tokens == 1:
+        size = sum(qweight.nbytes + scales.nbytes for *_, qweight, scales in calls[harness.OURS])
+        calls["reading as many bytes"] = [[torch.sum, torch.ones(size // 4)]]
+    samples = harness.take_turns({name: partial(turn, x) for name, x in calls.items()}, rounds)
+    return harness.Result(f"A rank's products with {scheme}, batch {tokens}", "ms", samples)
 
 
 if __name__ == "__main__":
     parser = harness.options(__doc__, rounds=7)
     parser.add_argument("work", choices=["quality", "products"])
     args = parser.parse_args()
-    quality() if args.work == "quality" else products(args.rounds)
+    if args.work == "quality":
+        quality()
+    else:
+        torch.set_num_threads(1)
+        works = itertools.product(("int8", "int4"), (1, 8))
+        harness.report([products(*work, args.rounds) for work in works], args.json)
