@@ -7,7 +7,7 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils import clip_grad
 
 from shardplug import (
@@ -55,6 +55,9 @@ def _by_element(op: Op, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(value, int | float):
             return NotImplemented
         return tuple(torch.addcdiv(*each, value=value) for each in zip(*lists, strict=True))
+    if op.__name__.endswith("_") and not torch.is_grad_enabled() and _are_in_place(lists):
+        with torch._C.DisableTorchFunctionSubclass():  # each is its shard, so no views are made
+            return op(*args, **kwargs) and lists[0]
     # A sharded scalar is gathered, since it could not be told from a step count below.
     layouts = [layout_of(x) if x.ndim else None for x in lists[0]]
     for tensors in lists:
@@ -76,6 +79,20 @@ def _by_element(op: Op, *args: Any, **kwargs: Any) -> Any:
             if (own and own.bare) is not (layout and layout.bare) and (x.ndim or not layout):
                 x.copy_(from_layout(part, layout) if layout else part)
     return results and lists[0]
+
+
+def _are_in_place(lists: list[Any]) -> bool:
+    """Whether entry i of each list is laid out alike, or is a plain scalar such as a step count."""
+    for first, *others in zip(*lists, strict=True):
+        layout = layout_of(first)
+        bare = layout and layout.bare
+        for x in (first, *others):
+            if type(x) is ShardedTensor:
+                if layout_of(x).bare is not bare or not x.ndim:  # type: ignore[union-attr]
+                    return False
+            elif type(x) not in (Tensor, nn.Parameter) or (layout and x.ndim):
+                return False
+    return True
 
 
 def _part(x: Tensor, layout: Layout | None) -> Tensor:
