@@ -17,7 +17,7 @@ SLOW := $(addprefix tests/,trainers loops devices clusters ops/test_flex.py ops/
 	ops/test_chains.py parallel transformers mesh_slow authors/test_check.py authors/test_tutorial.py \
 	authors/test_check_sharders_and_transports.py checkpoint/test_interruptions.py shm/test_jobs.py \
 	shm/test_stress.py cli/test_restarts.py cli/test_run.py hosts kit/test_pool.py drift/test_trainer.py \
-	tensor/test_compile.py tensor/test_training.py tensor/test_compile_module.py packaging/test_ring.py \
+	tensor/test_compile.py tensor/test_training.py compile packaging/test_ring.py \
 	opinfo verify quant)
 # The widest sweeps among those. CI leaves them out, so that it ends in about an hour on a slow machine.
 LONG := $(addprefix tests/mesh_slow/,test_compiling.py test_fully_sharded_models.py \
@@ -40,7 +40,8 @@ test-torch:
 		'$(TORCH)' -e ".[dev]" -e plugins/transformers
 	$(OTHER)/bin/shardplug doctor
 	$(OTHER)/bin/pytest $(or $(ARGS),$(addprefix tests/,tensor ops opinfo sharding sharders drift interop \
-		plugins verify test_differentiable.py test_started.py))
+		plugins verify compile/test_modules.py compile/test_implementations.py \
+		test_differentiable.py test_started.py))
 
 test-torchao: $(READY) $(TORCHAO)/.ready
 	PYTHONPATH=$(TORCHAO) $(BIN)/pytest tests/quant/test_torchao.py $(ARGS)

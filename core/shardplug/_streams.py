@@ -5,10 +5,21 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from shardplug import _torch
+
 
 def is_asynchronous(device: torch.device) -> bool:
     """Whether the host queues this device's work, and goes on before it is done."""
     return device.type not in ("cpu", "meta")
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether an implementation may look at the values of `x`, as with `item` or `nonzero`.
+
+    On an accelerator the host would have to wait. In a graph that is being recorded, what it saw
+    would hold for this call alone.
+    """
+    return x.is_cpu and not _torch.is_recording()
 
 
 def upload(x: Tensor, device: torch.device) -> Tensor:
@@ -29,7 +40,9 @@ def queued(device: torch.device) -> Callable[[], None]:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether the device's work is being recorded in a graph, such as a CUDA graph, and not run."""
+    """Whether the device's work is being recorded in a graph, such as a CUDA graph."""
+    if _torch.has_dispatch_modes() and _torch.is_recording():
+        return True
     if not is_asynchronous(device):
         return False
     ask = getattr(torch.get_device_module(device.type), "is_current_stream_capturing", None)

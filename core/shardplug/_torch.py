@@ -13,7 +13,6 @@ from torch import Tensor
 from torch._library import custom_ops
 from torch._library.effects import EffectType
 from torch._prims_common import canonicalize_dim
-from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad, function
 from torch.optim.optimizer import _foreach_supported_types
 from torch.utils import _foreach_utils, _python_dispatch
@@ -126,12 +125,14 @@ def is_backward_kernel(func: Any) -> bool:
 
 def mode_may_replay() -> bool:
     """Whether a dispatch mode may keep ops' results to reuse, as in selective checkpointing."""
-    return bool(has_dispatch_modes() and torch._C._autograd._top_saved_tensors_default_hooks(False))
+    hooks = has_dispatch_modes() and torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return bool(hooks) and not is_recording()  # which must see every op
 
 
-def is_traced(tensor: Tensor) -> bool:
-    """Whether this is one of the fake tensors with which a compiler traces."""
-    return bool(has_dispatch_modes()) and is_fake(tensor)
+def is_recording() -> bool:
+    """Whether a dispatch mode says that it is writing the ops into a graph."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack() if has_dispatch_modes() else ()
+    return any(getattr(mode, "records_graph", False) for mode in modes)
 
 
 @contextlib.contextmanager

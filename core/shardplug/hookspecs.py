@@ -81,6 +81,11 @@ def shardplug_module_sharded(module: nn.Module) -> None:
 
 
 @_hookspec
+def shardplug_module_compiled(module: nn.Module) -> None:
+    """After each call of `compile_module`, hear of the module, whose `forward` is now compiled."""
+
+
+@_hookspec
 def shardplug_transport(group: Group) -> Transport | None:
     """At a group's first use, offer a transport for it, or None. All ranks must answer alike."""
 

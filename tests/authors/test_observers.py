@@ -112,25 +112,10 @@ def test_it_hears_other_threads_and_goes_on_after_an_error():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("spec", [ROWS, COLUMNS])
-def test_a_local_runner_repeats_its_call_on_plain_tensors(spec):
-    x, weight, bias = torch.randn(2, 5), torch.randn(3, 5), torch.randn(3)
-    sharded = shardplug.shard_tensor(weight, spec)
-    given = [x, sharded, shardplug.shard_tensor(bias, ROWS)]
-    if spec.dim == 1:
-        given = [shardplug.shard_tensor(x, COLUMNS), sharded, bias]
+def test_a_runner_names_the_operands_that_every_rank_uses_whole(spec):
+    x, weight = torch.randn(2, 5), shardplug.shard_tensor(torch.randn(3, 5), spec)
     with Calls() as heard:
-        result = F.linear(*given)
-    runner = heard.calls[0].runner
-    assert runner.is_local and runner.replicated == ((0,) if spec.dim == 0 else ())
-    local = [value.local_tensor() if shardplug.layout_of(value) else value for value in given]
-    out = runner.run_local(tuple(local), {})
-    assert type(out) is torch.Tensor
-    layout, dense = shardplug.layout_of(result), F.linear(x, weight, bias)
-    torch.testing.assert_close(out, shardplug.to_local(dense, layout) if layout else dense)
-
-
-@pytest.mark.ranks(2)
-def test_a_call_that_moves_data_is_not_local():
-    with Calls() as heard:
-        shardplug.ones(ROWS, 4, 4) + shardplug.ones(COLUMNS, 4, 4)
-    assert [call.runner.is_local for call in heard.calls if call.is_op] == [False]
+        assert shardplug.Observer.any_hears_calls()
+        F.linear(x, weight)
+    assert heard.calls[0].runner.replicated == ((0,) if spec.dim == 0 else ())
+    assert not shardplug.Observer.any_hears_calls()

@@ -70,7 +70,7 @@ def test_every_rank_takes_a_true_view_of_its_part_or_none_does(seed):
             if is_view:
                 dense, taken = op(dense, *args), taken + 1
                 layouts = [plan._result_layout for plan in plans]
-                parts = [plan.run_local([x], {}) for plan, x in zip(plans, parts, strict=True)]
+                parts = [plan._call_op([x], {}) for plan, x in zip(plans, parts, strict=True)]
                 for local, layout in zip(parts, layouts, strict=True):
                     assert torch.equal(local, part_of(dense, layout))
     assert taken > 20

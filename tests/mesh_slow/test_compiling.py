@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from tests.checkpoint.helpers import mesh_layouts
-from tests.tensor.test_compile_module import Block, assert_trains_alike, pytestmark  # noqa: F401
+from tests.compile.test_modules import Block, assert_trains_alike, pytestmark  # noqa: F401
 from torch import nn
 
 import shardplug
 from shardplug import compile_module, parallelize
-from shardplug.errors import FallbackWarning, UnsupportedOpError
+from shardplug.errors import FallbackWarning
 
 KINDS = {
     "data": {"data": 4},
@@ -38,14 +38,10 @@ def on_a_mesh(body=None):
 
 
 @pytest.mark.ranks(4)
-def test_a_module_with_several_axes_stays_eager_and_says_so():
+def test_a_module_with_several_axes_is_one_graph():
     dense, model = on_a_mesh()
     assert_trains_alike(dense, torch.compile(model, backend="aot_eager"))
-    with pytest.raises(UnsupportedOpError, match="several process groups"):
-        compile_module(model, backend="aot_eager", fullgraph=True)(torch.ones(3, 4).double())
-    with pytest.warns(FallbackWarning, match="several process groups") as caught:
-        assert_trains_alike(dense, compile_module(model, backend="aot_eager"))
-    assert sum(each.category is FallbackWarning for each in caught) == 1
+    assert_trains_alike(dense, compile_module(model, backend="aot_eager", fullgraph=True))
 
 
 @pytest.mark.ranks(4)
@@ -64,7 +60,8 @@ def test_all_ranks_of_a_mesh_hear_that_one_cannot_trace():
 @pytest.mark.parametrize("compiler", COMPILERS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_parallelized_model(kind, compiler):
-    warnings.filterwarnings("ignore", "compile_module leaves a module eager")
+    if compiler == "compile_module" and "fully" in kind:  # the layers' hooks cannot be traced
+        warnings.filterwarnings("ignore", "compile_module leaves some of Sequential eager")
     torch.compiler.reset()
     dense = nn.Sequential(nn.Linear(4, 4), Block()).double()
     model = parallelize(copy.deepcopy(dense), **KINDS[kind])

@@ -16,7 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardplug
 from shardplug import full_tensor, layout_of
-from shardplug.errors import FallbackWarning
 from shardplug.rules import tensors_in
 
 pytestmark = pytest.mark.ranks(4)
@@ -188,6 +187,7 @@ def test_a_model_on_a_mesh_is_resized_and_saved(tmp_path):
     assert_same_state(model, type(dense).from_pretrained(tmp_path))
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch hides it, unless it is an error
 def test_compiling_a_fully_sharded_model_keeps_its_values():
     dense = built_on(0, lambda: nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)))
     model, _ = pair(dense, data=4, fully_shard=True)
@@ -200,6 +200,5 @@ def test_compiling_a_fully_sharded_model_keeps_its_values():
         return out
 
     assert_runs_alike(program, other, twin)
-    shardplug.compile_module(model[0], backend="eager")
-    with pytest.warns(FallbackWarning, match="leaves a module eager"):
-        assert_runs_alike(program, model, dense)
+    shardplug.compile_module(model[0], backend="eager", fullgraph=True)
+    assert_runs_alike(program, model, dense)

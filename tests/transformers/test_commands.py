@@ -107,7 +107,8 @@ def test_discovery_does_not_import_transformers():
 
 
 @pytest.mark.ranks(2, timeout=300)
-def test_generate_uses_the_chat_template(tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--compile"]])
+def test_generate_uses_the_chat_template(tmp_path, flags):
     import tokenizers
     import transformers
 
@@ -127,6 +128,6 @@ def test_generate_uses_the_chat_template(tmp_path):
     save_model(dense, tmp_path / "model.safetensors")
     expected = dense.generate(torch.tensor([[7, 4, 5, 8]]), max_new_tokens=5)[0, 4:]
     options = "--prompt", "w4 w5", "--max-new-tokens", 5
-    done = python("-m", "shardplug", "generate", tmp_path, "-n", 2, *options)
+    done = python("-m", "shardplug", "generate", tmp_path, "-n", 2, *options, *flags)
     assert done.stdout.strip() == tokenizer.decode(expected), done.stderr
     assert (done.returncode, done.stderr[:9]) == (0, "5 tokens,")

@@ -71,12 +71,12 @@ def test_a_llama():
 
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
-def test_a_compiled_module_is_compared_in_its_first_call_only():
+def test_a_compiled_module_runs_eagerly_and_is_compared():
     model = nn.Sequential(nn.Linear(8, 33), nn.GELU(), nn.Linear(33, 8))
     shardplug.shard_module(model, shardplug.auto_plan(model))
     shardplug.compile_module(model, backend="aot_eager", fullgraph=True)
     with verify() as report:
         for _ in range(3):
             model(torch.ones(4, 8)).sum().backward()
-    assert (report.forward, report.backward) == (3, 3)
+    assert (report.forward, report.backward) == (9, 9)
     assert f"not seen: the compiled code of the module at {__file__}" in str(report)

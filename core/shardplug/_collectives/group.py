@@ -74,8 +74,9 @@ class Group(Ranks):
         self._subgroups: dict[Any, Group] = {}  # this rank's, for each division of the ranks
         self._crosses = weakref.WeakSet[Group]()  # the later axes known to make a mesh with it
         # Torch gives a destroyed group's name to a new one, whose data this must never carry.
-        self._name = f"group {next(_numbers)}"
-        ops.groups[self._name] = self
+        self.name = f"group {next(_numbers)}"
+        """What the ops `shardplug::all_reduce` and the rest call this group."""
+        ops.groups[self.name] = self
 
     def __repr__(self) -> str:
         return f"Group(ranks={list(self.ranks)}, transport={self.transport.name!r})"
@@ -123,12 +124,12 @@ class Group(Ranks):
         if tensor.is_conj() or tensor.is_neg():  # its memory does not hold its values
             tensor.detach().copy_(self.all_reduce(_packed(tensor, tensor.numel())))
         else:
-            ops.all_reduce_(tensor.detach() if tensor.requires_grad else tensor, self._name)
+            ops.all_reduce_(tensor.detach() if tensor.requires_grad else tensor, self.name)
         return tensor
 
     def reduce_scatter(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:
         """This rank's run of the sum of every rank's flattened tensor."""
-        return ops.reduce_scatter(_packed(tensor, self._total(sizes)), sizes, self._name)
+        return ops.reduce_scatter(_packed(tensor, self._total(sizes)), sizes, self.name)
 
     def all_gather(self, tensor: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
         """Every rank's elements in rank order. `sizes` is needed where their numbers differ."""
@@ -143,7 +144,7 @@ class Group(Ranks):
                 f"rank {self.rank} sends itself {sizes[self.rank]} elements, "
                 f"but expects {out_sizes[self.rank]}"
             )
-        return ops.all_to_all(tensor, sizes, out_sizes, self._name)
+        return ops.all_to_all(tensor, sizes, out_sizes, self.name)
 
     def broadcast(self, tensor: Tensor, src_rank: int) -> Tensor:
         """A copy of `src_rank`'s tensor. The others' give only the shape, dtype and device."""
@@ -179,6 +180,27 @@ class Group(Ranks):
         """Start `broadcast`."""
         return self._start(self.broadcast, tensor, src_rank)
 
+    def before_native_calls(self) -> int:
+        """Get ready for compiled code that calls the transport's `native_all_reduce` itself.
+
+        Returns the address of an int64, to which that code adds 1 before each call.
+        """
+        if self._in_flight:
+            self._finish(self.health.turn)
+        self.health.begin("all_reduce", count=0)
+        return self.health.turn_address
+
+    def after_native_calls(self, sent: Sequence[int], failed: bool) -> None:
+        """Raise if one of those calls failed. Otherwise tell the observers of each one's bytes."""
+        if failed:
+            try:
+                self.transport.raise_native_error()
+            except BaseException as error:
+                self._fail(error, self.transport)
+        for observer in observers:
+            for nbytes in sent:
+                observer.collective(self, "all_reduce", nbytes)
+
     def broadcast_rng_state(self, src_rank: int, device: torch.device) -> None:
         """Give every rank `src_rank`'s random generator state, on the CPU and on `device`."""
         torch.set_rng_state(self.broadcast(torch.get_rng_state(), src_rank))
@@ -189,9 +211,10 @@ class Group(Ranks):
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, which travels as JSON."""
         text = json.dumps(value, default=str).encode()
-        sizes = self._gather(torch.tensor([len(text)], device="cpu"), [1] * self.size).tolist()
-        texts = self._gather(torch.frombuffer(bytearray(text), dtype=torch.uint8), sizes)
-        return [json.loads(part.numpy().tobytes()) for part in texts.split(sizes)]
+        with _torch.without_modes():  # it is no part of the program, or of a graph of that
+            sizes = self._gather(torch.tensor([len(text)], device="cpu"), [1] * self.size).tolist()
+            texts = self._gather(torch.frombuffer(bytearray(text), dtype=torch.uint8), sizes)
+            return [json.loads(part.numpy().tobytes()) for part in texts.split(sizes)]
 
     @contextmanager
     def agreeing(
@@ -219,8 +242,9 @@ class Group(Ranks):
 
     def _alike(self, text: str) -> bool:
         digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
-        mine = torch.frombuffer(bytearray(digest), dtype=torch.uint8)
-        return self._gather(mine, [16] * self.size).numpy().tobytes() == digest * self.size
+        with _torch.without_modes():
+            mine = torch.frombuffer(bytearray(digest), dtype=torch.uint8)
+            return self._gather(mine, [16] * self.size).numpy().tobytes() == digest * self.size
 
     def _share(self, out: Tensor, copies: Tensor) -> None:
         """Send each rank one of the copies of a spot check's report, and put theirs in `out`.
@@ -244,7 +268,7 @@ class Group(Ranks):
     def _gather(self, tensor: Tensor, sizes: Sequence[int], is_data: bool = False) -> Tensor:
         total, tensor = self._total(sizes), _packed(tensor, sizes[self.rank])
         if is_data:
-            return ops.all_gather(tensor, sizes, self._name)
+            return ops.all_gather(tensor, sizes, self.name)
         self._run("all_gather", None, out := tensor.new_empty(total), tensor, sizes)
         return out
 

@@ -6,6 +6,7 @@ collectives and its errors, and posts the counts in the process group's store. T
 only after an error or during a long wait.
 """
 
+import ctypes
 import os
 import sys
 import time
@@ -35,17 +36,23 @@ class Health:
         self.faults = 0  # errors on this rank
         self._last_error = ""
         self._shared_faults = 0  # how many of them all ranks are known to have had
-        self.turn = 0  # the number of the current collective
-        self._kind = ""  # and its kind
+        self._turn = ctypes.c_int64()  # compiled code counts its collectives here too
+        self.turn_address = ctypes.addressof(self._turn)
+        self._kind = ""  # of the current collective
         self._warned = 0  # the last turn that gave a WaitWarning
         self.broken: str | None = None
         _all.add(self)
 
-    def begin(self, kind: str) -> None:
+    @property
+    def turn(self) -> int:
+        """The number of the current collective."""
+        return self._turn.value
+
+    def begin(self, kind: str, count: int = 1) -> None:
         """Start a collective, unless a fault has put the ranks out of step."""
         if self.broken:  # tested here too, to spare a small all-reduce the call
             self.refuse_if_broken()
-        self.turn += 1
+        self._turn.value += count
         self._kind = kind
         if self._shared_faults != self.faults:
             self._wait_for_shared_fault()

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 Wait = Callable[[], None]
@@ -52,6 +53,19 @@ class Transport(ABC):
         """
         getattr(self, kind)(*args)
         return lambda: None
+
+    def native_all_reduce(self, dtype: torch.dtype) -> tuple[int, int, int] | None:
+        """Offer compiled code an `all_reduce` of CPU memory that needs no Python.
+
+        Returns the address of `int f(void *context, int64_t code, void *data, size_t nbytes)`, and
+        its first two arguments. It is called without the GIL, and returns 0 unless it failed. A
+        peer may meet it with the method itself.
+        """
+        return None
+
+    def raise_native_error(self) -> NoReturn:
+        """Raise what `all_reduce` would have, after the function of `native_all_reduce` failed."""
+        raise RuntimeError(f"an all-reduce of the transport {self.name!r} failed")
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Release what the transport holds. It does not communicate."""

@@ -253,7 +253,7 @@ class SpotChecks:
 
     def gradient(self, grad: Tensor) -> None:
         """Check the first plain gradient that enters sharded work in each backward pass."""
-        if (backward := _torch.backward_id()) > self._backward and not _torch.is_traced(grad):
+        if (backward := _torch.backward_id()) > self._backward:
             # A wrapper such as PEFT's calls the root's `forward`, which runs none of its hooks.
             roots = [] if self._root_called else list(self._roots)
             self._backward, self._due, self._root_called = backward, True, False

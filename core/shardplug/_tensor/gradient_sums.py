@@ -48,8 +48,6 @@ def shared_sum_gradient(x: Tensor, group: Group) -> Tensor:
     moves.refuse_transforms()
     if not (x.requires_grad and torch.is_grad_enabled()):
         return x
-    if _torch.is_traced(x):  # each rank compiles alone, so its compiler must not count as a use
-        return moves.sum_gradient(x, group)
     if make_alias := vars(x).get(_TAKER):
         return _noting_sum(make_alias(x, group), group)
     recent, clock = _by_group.get(group) or _by_group.setdefault(group, ({}, itertools.count()))
@@ -86,5 +84,6 @@ def _noting_sum(alias: Tensor, group: Group) -> Tensor:
 
 def _same_data(alias: Tensor, x: Tensor) -> bool:
     """False once `x.data` has been replaced."""
-    same_view = alias.shape == x.shape and alias.stride() == x.stride()
-    return same_view and alias.data_ptr() == x.data_ptr() and alias.dtype is x.dtype
+    same_view = alias.shape == x.shape and alias.stride() == x.stride() and alias.dtype is x.dtype
+    same_start = _torch.shares_storage(alias, x) and alias.storage_offset() == x.storage_offset()
+    return same_view and same_start

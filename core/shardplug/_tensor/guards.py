@@ -26,10 +26,15 @@ def count_writes() -> None:
 def note_writes(func: Any, args: Args, kwargs: Kwargs) -> None:
     """Count a call's writes on the storage, since autograd misses some, as those to `.data`."""
     for tensor in written(func, args, kwargs) if _counting else ():
-        if isinstance(tensor, ShardedTensor):
-            with _torch.as_local():
-                storage: Any = tensor.untyped_storage()
-            storage.shardplug_writes = getattr(storage, "shardplug_writes", 0) + 1
+        note_write(tensor)
+
+
+def note_write(tensor: Tensor) -> None:
+    """Say that a tensor was written without dispatch, so that its guarded copies notice."""
+    if _counting and isinstance(tensor, ShardedTensor):
+        with _torch.as_local():
+            storage: Any = tensor.untyped_storage()
+        storage.shardplug_writes = getattr(storage, "shardplug_writes", 0) + 1
 
 
 def stamp(tensor: Tensor) -> tuple[object, ...]:

@@ -1,7 +1,7 @@
 """Differentiable moves of local tensors between layouts. Callers have dispatch switched off.
 
-The gradient of each move is another move, so gradients of any order follow. Eager and compiled
-code run these same functions, whose collectives are the ops in `_collectives/ops.py`.
+The gradient of each move is another move, so gradients of any order follow. Their collectives are
+the ops in `_collectives/ops.py`, which a compiler can record.
 """
 
 import math
@@ -64,7 +64,7 @@ def refuse_transforms() -> None:
 def move(x: Tensor, group: Group, forward: _Function, backward: _Function) -> Tensor:
     """`forward(x)`, as one node of the graph, whose gradient is `backward(grad)`."""
     refuse_transforms()
-    if _torch.mode_may_replay() and not _torch.is_traced(x):
+    if _torch.mode_may_replay():
         with _torch.without_dispatch_modes():  # the mode must not keep buffers that a move writes
             return move(x, group, forward, backward)
     if not (x.requires_grad and torch.is_grad_enabled()):
@@ -92,7 +92,7 @@ def all_reduce(x: Tensor, group: Group) -> Tensor:
     return move(
         x,
         group,
-        lambda x: ops.all_reduce(x, group._name),
+        lambda x: ops.all_reduce(x, group.name),
         lambda grad: sum_gradient(_spot_checked(grad, group), group),
     )
 

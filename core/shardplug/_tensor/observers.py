@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from shardplug import _torch
 from shardplug._collectives.group import Group, observers
 from shardplug._plugins.table import Implementation
+from shardplug._tensor import cache
 from shardplug._tensor.calls import Args, Kwargs
 from shardplug._tensor.operands import read_by
 from shardplug._tensor.runners import Runner
@@ -70,8 +71,14 @@ class Observer:
         started, to be waited for later, is heard as it starts.
         """
 
+    @staticmethod
+    def any_hears_calls() -> bool:
+        """Whether an active observer overrides `call`, so that no work may bypass dispatch."""
+        return cache.is_observed()
+
+    @staticmethod
     @contextmanager
-    def unheard(self) -> Iterator[None]:
+    def unheard() -> Iterator[None]:
         """A block for an observer's own work, of whose calls and collectives no observer hears."""
         before, _thread.unheard = _thread.unheard, True
         try:

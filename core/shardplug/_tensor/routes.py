@@ -81,7 +81,7 @@ def send(x: Tensor, route: Route, blocking: bool) -> Pending[Tensor]:
 def _send_data(x: Tensor, route: Route, blocking: bool) -> Pending[Tensor]:
     group, kind, dim = route.group, route.kind, route.dim
     if kind == "all_reduce":
-        return _done(ops.all_reduce(x, group._name)) if blocking else group.start_all_reduce(x)
+        return _done(ops.all_reduce(x, group.name)) if blocking else group.start_all_reduce(x)
     rows = x.detach().movedim(dim, 0)
     row = rows.shape[1:]
     sizes, out_sizes = ([n * row.numel() for n in each] for each in (route.sizes, route.out_sizes))

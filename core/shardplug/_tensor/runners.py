@@ -1,7 +1,6 @@
 """The one way to prepare and run a decision: a Rule prepares a Runner, which serves the calls."""
 
 import functools
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from torch import Tensor
 from shardplug import _torch, settings
 from shardplug._layout.layout import Layout
 from shardplug._tensor import cache
-from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in
+from shardplug._tensor.calls import Args, Kwargs
 from shardplug._tensor.one_axis import serve_gathered
 from shardplug._tensor.sharded import groups_of, tag
 
@@ -25,8 +24,6 @@ class Runner(ABC):
     It moves the operands, runs the op on the local tensors, and gives the results their layouts.
     """
 
-    is_local = True
-    """Whether every rank just runs the op: no operand is cut or sent, and no rank is idle."""
     replicated: tuple[int, ...] = ()
     """Which of the call's tensors are plain and used whole, so that their gradients are summed."""
 
@@ -57,24 +54,6 @@ class Runner(ABC):
             layout = layout if out.is_contiguous() and out.shape == layout.local_shape else None
         return tag(out, layout) if layout else self._wrap(out, given, moved)
 
-    def run_local(self, args: Args, kwargs: Kwargs) -> Any:
-        """The same work from local tensors to local tensors, in a form that a compiler can trace.
-
-        It needs `is_local`, and takes a pending sum at once. The caller first passes the
-        `replicated` tensors through `shardplug.replicated`, so that several ops can share that.
-        """
-        operands, count = list(tensors_in((args, kwargs))), itertools.count()
-
-        def finish(out: Tensor) -> Tensor:
-            index = next(count)
-            return out if any(out is x for x in operands) else self._finish_local(out, index)
-
-        return map_tensors(finish, self._call_op(args, kwargs))
-
-    def _finish_local(self, out: Tensor, index: int) -> Tensor:
-        """For `run_local`: a new result, in the memory order that its layout would give it."""
-        return out
-
     def _call_op(self, args: Args, kwargs: Kwargs) -> Any:
         if self._fixed_args is None:
             return self._op(*args, **kwargs)
@@ -92,7 +71,7 @@ class Runner(ABC):
 class _NeedsOneAxis(Runner):
     """The decision of a rule that cannot describe this call while it has several axes."""
 
-    is_local, _dispatches = False, True
+    _dispatches = True
 
     def _wrap(self, result: Any, given: Arguments, moved: Arguments) -> Any:
         raise AssertionError("it never runs")

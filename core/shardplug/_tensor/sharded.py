@@ -63,6 +63,9 @@ class ShardedTensor(Tensor):
     def ndim(self) -> int:  # type: ignore[override]
         return len(self._layout.shape if dispatching() else _local_shape(self))
 
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
     def dim(self) -> int:
         return self.ndim
 

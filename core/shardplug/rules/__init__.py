@@ -6,6 +6,7 @@ returns a function marked by `sharded_op`, to be bound to a name in a plugin.
 """
 
 from shardplug._layout.caches import cached
+from shardplug._streams import is_capturing, is_readable
 from shardplug._tensor.calls import (
     container_items,
     find_tensors,
@@ -14,7 +15,7 @@ from shardplug._tensor.calls import (
     tensors_in,
     written,
 )
-from shardplug._tensor.guards import guarded_copy, write_stamp
+from shardplug._tensor.guards import guarded_copy, note_write, write_stamp
 from shardplug._tensor.one_axis import announce_fallback, on_one_axis
 from shardplug._tensor.random import random_like
 from shardplug._tensor.runners import Runner
@@ -39,9 +40,12 @@ __all__ = [
     "elementwise",
     "find_tensors",
     "guarded_copy",
+    "is_capturing",
+    "is_readable",
     "labelled",
     "lift",
     "map_tensors",
+    "note_write",
     "on_one_axis",
     "random_like",
     "replace_tensors",

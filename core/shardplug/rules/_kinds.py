@@ -209,7 +209,6 @@ class _CutAlikeRunner(Runner):
 
     def __init__(self, op: Op, layouts: list[Layout]) -> None:
         self._op, self.layout = op, layouts[0].fresh
-        self.is_local = len(self.layout.groups) == 1
         self._result_layout = None if self.layout.order else self.layout
         # Kernels keep the order of their operands' memory, so only other orders can need a copy.
         self._verify = not all(layout.is_contiguous for layout in layouts)
@@ -217,9 +216,6 @@ class _CutAlikeRunner(Runner):
     def _wrap(self, result: Any, given: Arguments, moved: Arguments) -> Any:
         def wrap(out: Tensor) -> Tensor:
             in_place = isinstance(out, ShardedTensor)
-            return out if in_place else tag(self._finish_local(out, 0), self.layout)
+            return out if in_place else tag(moves.in_memory_order(out, self.layout), self.layout)
 
         return map_tensors(wrap, result)
-
-    def _finish_local(self, out: Tensor, index: int) -> Tensor:
-        return moves.in_memory_order(out, self.layout)

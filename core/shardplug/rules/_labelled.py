@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, is_grad_enabled
 
-from shardplug import _torch
+from shardplug import _streams, _torch
 from shardplug._collectives.axes import Axes
 from shardplug._collectives.group import Group
 from shardplug._layout import overlay
@@ -118,7 +118,6 @@ class _LabelledRunner(Runner):
 
         in_place = all(map(_is_in_place, operands, self._targets))
         just_runs = len(choices) == len(axes) and in_place and not self.has_idle_rank
-        self.is_local = just_runs and not self.writes and len(axes) == 1
         self._must_move = not just_runs or self.writes or self.untags or any(self.added)
         self._dispatches = isinstance(op, OnLine)
         self.replicated = tuple(
@@ -229,7 +228,8 @@ class _LabelledRunner(Runner):
             return out
         if self.summed:
             shared = self.untags or any(map(_torch.shares_storage, local, itertools.repeat(out)))
-            overflowed = may_overflow(out) and not out.isfinite().all()
+            checked = may_overflow(out) and _streams.is_readable(out)
+            overflowed = checked and not out.isfinite().all()
             wide = self._in_float32(call, index) if overflowed else None
             layout = self._layout_for(out, index) if len(self.summed) < len(self.choices) else None
             return make_partial(out.clone() if shared else out, self.summed, wide, view, layout)
@@ -239,20 +239,6 @@ class _LabelledRunner(Runner):
             self._result_layout = layout  # later calls need nothing else from this method
         out = moves.in_memory_order(out, layout)
         return tag(out.view(out.shape) if view and not out._is_view() else out, layout)
-
-    def run_local(self, args: Args, kwargs: Kwargs) -> Any:
-        added, (group,) = iter(self.added), self.choices
-        args, kwargs = map_tensors(
-            lambda x: moves.to_partial(x, group) if next(added) else x, (args, kwargs)
-        )
-        result = super().run_local(args, kwargs)
-        return map_tensors(lambda x: moves.all_reduce(x, group) if self.summed else x, result)
-
-    def _finish_local(self, out: Tensor, index: int) -> Tensor:
-        if self.summed:
-            return out
-        layout = self._layout_for(out, index)
-        return moves.in_memory_order(out, layout) if layout else out.detach()
 
     def _in_float32(self, call: Arguments, index: int) -> Tensor | None:
         """This rank's term in float32, as a dense kernel accumulates it. None if the op refuses."""

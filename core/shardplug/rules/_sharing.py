@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardplug import _torch
 from shardplug._collectives.group import Group
 from shardplug._tensor import guards, resharding
 
@@ -27,8 +26,8 @@ _latest = weakref.WeakKeyDictionary[Group, list[_Gathered]]()
 
 def moved_once(axis: Group, goal: Any, plan: tuple[resharding.Step, ...], x: Tensor) -> Tensor:
     """Run `plan` on `x`, unless that was the axis's last such move. `goal` says what it gives."""
-    # Nothing counts the writes to an inference tensor, and a compiler must trace every move.
-    if x.is_inference() or torch.is_inference_mode_enabled() or _torch.is_traced(x):
+    # Nothing counts the writes to an inference tensor.
+    if x.is_inference() or torch.is_inference_mode_enabled():
         return resharding.run(plan, x)
     guards.count_writes()
     slot = _latest.setdefault(axis, [])

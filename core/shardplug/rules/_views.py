@@ -31,7 +31,6 @@ class View(Runner):
         layouts = [layout] if isinstance(layout, Layout) else layout
         if not all(each.local_shape.numel() for each in layouts):
             self._op = functools.partial(_empty_view, func)
-        self.is_local = all(len(each.groups) == 1 for each in layouts)
         self._result_layout = layout if isinstance(layout, Layout) else None
 
     def __call__(self, x: Tensor) -> Any:

@@ -4,22 +4,31 @@ Torch then guards all that the graph depends on, and no local shape can leak int
 """
 
 import functools
+import sys
+import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._dynamo import exc
+from torch._dynamo import eval_frame, exc
 
-from shardplug import layout_of, op_table
+from shardplug import Group, Observer, full_tensor, op_table, settings
 from shardplug.errors import UnsupportedOpError
-from shardplug.rules import replace_tensors
 from shardplug_compile.borders import groups_of
 from shardplug_compile.placeholders import Placeholders
-from shardplug_compile.program import Program, warn_not_compiled
+from shardplug_compile.program import Program, from_all_ranks
+from shardplug_compile.recorder import is_ordinary
+from shardplug_compile.snapshot import Snapshot
+from shardplug_compile.status import Status
+
+# On a placeholder, `full_tensor` does nothing, so it can be a node of the dense graph like any op.
+# Torch would trace into `F.pad`, and so past the name under which it is implemented.
+torch.compiler.allow_in_graph([full_tensor, torch.nn.functional.pad])
 
 
 class CompiledForward:
@@ -32,53 +41,156 @@ class CompiledForward:
         again = isinstance(module.forward, CompiledForward)
         self.__wrapped__: Any = module.forward.__wrapped__ if again else module.forward  # type: ignore[attr-defined]
         self.module, self.options = module, options
-        self._gave_up = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_traced"}
+        return {name: vars(self)[name] for name in ("__wrapped__", "module", "options")}
 
     @functools.cached_property
-    def _traced(self) -> Callable[..., Any]:
-        kind: Any = type(self.module)
-        entry = _entry_for(kind)
-        return torch.compile(entry, backend=_backend, fullgraph=True, dynamic=False)
+    def _tracer(self) -> "_Tracer":
+        return _Tracer(self.module, self.options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._gave_up or torch._C._len_torch_dispatch_stack():  # a mode must see each op
+        if _must_be_eager(self.options):
             return self.__wrapped__(*args, **kwargs)
-        call, why = _Invocation(self.options), None
-        try:
-            if (result := self._run_traced(call, args, kwargs)) is not NotImplemented:
-                return result
-        except (_TracedAlone, exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
-            if call.started:
-                raise
-            if not isinstance(error, _TracedAlone):
-                call.agree(traced=False)
-            if self.options.get("fullgraph"):
-                raise
-            why = str(error).partition("\n\n")[0]
-        result = self.__wrapped__(*args, **kwargs)  # a faulty call raises its own error here
-        if why is not None:
-            self._gave_up = True
-            warn_not_compiled(f"torch cannot trace {type(self.module).__name__}: {why}")
+        return self._tracer.call(_Call(self._tracer), self.__wrapped__, args, kwargs)
+
+    def in_a_loop(self) -> Callable[..., Any]:
+        """A `forward` for one loop, between whose calls no global and no class is changed."""
+        return _Loop(self)
+
+
+class _Loop:
+    """Runs torch's rewritten Python directly, for as long as each call is like the last.
+
+    That starts after two calls have passed the same guards, since a call may itself change what
+    they look at. The rewritten code only fetches the graph's inputs and stores its results, so it
+    needs no placeholders.
+    """
+
+    def __init__(self, forward: CompiledForward) -> None:
+        self._forward, self._last = forward, _Call(forward._tracer)
+        self._snapshot: Snapshot | None = None
+        self._is_steady = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        forward, last = self._forward, self._last
+        if torch.is_grad_enabled() or _must_be_eager(forward.options):
+            return forward(*args, **kwargs)
+        is_alike = self._snapshot is not None and self._snapshot.fits((args, kwargs))
+        if is_alike and self._is_steady:
+            with _making(last):
+                return last.rewritten(forward.__wrapped__, list(args), kwargs)
+        self._snapshot, self._last = None, (call := _Call(last.tracer))
+        result = call.tracer.call(call, forward.__wrapped__, args, kwargs)
+        self._is_steady = is_alike and call.program is last.program
+        is_served = call.tracer.placeholders.tree.is_served
+        if call.program and not is_served and all(map(is_ordinary, call.inputs)):
+            self._snapshot = Snapshot(forward.module, (args, kwargs), call.inputs)
         return result
 
-    def _run_traced(self, call: "_Invocation", args: Any, kwargs: Any) -> Any:
-        token, given = _current.set(call), [args, dict(kwargs)]
-        # By default the compiler overlooks hooks that a module gets later, or alone has.
-        guarding_hooks = torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+
+def _must_be_eager(options: dict[str, Any]) -> bool:
+    """Whether the compiler is off, or something must see each op."""
+    off = options.get("disable") or eval_frame._stance.stance == "force_eager"
+    watched = torch._C._len_torch_dispatch_stack() or Observer.any_hears_calls()
+    return bool(off or watched or settings.check())
+
+
+class _Tracer:
+    """What one module keeps between its calls."""
+
+    def __init__(self, module: nn.Module, options: dict[str, Any]) -> None:
+        self.module, self.options = module, options
+        self.placeholders, self.status = Placeholders(module), Status(type(module).__name__)
+        kind: Any = type(module)
+        self.entry = _entry_for(kind)
+        self._traced = torch.compile(self.entry, backend=_backend, fullgraph=True, dynamic=False)
+        self._untraceable: set[tuple[bool, bool]] = set()  # in which modes
+        self._lock = threading.RLock()
+
+    def call(self, call: "_Call", forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if (modes := (self.module.training, torch.is_grad_enabled())) in self._untraceable:
+            return forward(*args, **kwargs)
+        failure = None
         try:
-            with call.placeholders.put_in(self.module, given), guarding_hooks:
-                result = self._traced(self.__wrapped__, *given)
-                return replace_tensors(result, call.placeholders.restore, in_place=True)
+            if (result := self._run_traced(call, forward, args, kwargs)) is not NotImplemented:
+                return result
+        except (_TracedAlone, exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
+            if call.program:
+                raise
+            if not isinstance(error, _TracedAlone):
+                from_all_ranks([_ALONE], call.groups)
+            if self.options.get("fullgraph"):
+                raise
+            failure = error
         finally:
-            _current.reset(token)
+            self.status.clear()
+        result = forward(*args, **kwargs)  # a faulty call raises its own error here
+        if isinstance(failure, exc.FailOnRecompileLimitHit):
+            self._traced = torch._dynamo.run(self.entry)  # it keeps its graphs, and makes no more
+            self.status.warn("it has as many graphs as torch's recompile_limit allows")
+        elif failure:
+            self._untraceable.add(modes)
+            self.status.warn("torch cannot trace it: " + str(failure).partition("\n\n")[0])
+        return result
+
+    def _run_traced(self, call: "_Call", forward: Any, args: Any, kwargs: Any) -> Any:
+        given = [list(args), dict(kwargs)]
+        with _making(call), self._lock, self.placeholders.put_in(given):
+            call.shards = list(self.placeholders.originals.values())
+            # By default the compiler overlooks hooks that a module gets later, or alone has.
+            with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
+                given.append(self._traced(forward, *given))
+        return given[-1]
+
+
+_ALONE = "another rank could not trace this module as one graph"
+
+
+class _TracedAlone(UnsupportedOpError):
+    """This rank traced a module that another could not."""
+
+
+@dataclass
+class _Call:
+    """What a traced graph needs to know of the module call that runs it."""
+
+    tracer: _Tracer
+    shards: Sequence[Tensor] = ()
+    program: Program | None = None
+    """It is set as the graph begins to run, after which the call cannot be made again."""
+    inputs: Sequence[Tensor] = ()
+    rewritten: Any = None
+    """The function that torch made of the module's Python, which calls the graph."""
+
+    @property
+    def groups(self) -> list[Group]:
+        return groups_of(self.shards)
+
+
+_current: ContextVar[_Call] = ContextVar("call")
+
+
+@contextmanager
+def _making(call: _Call) -> Iterator[None]:
+    token = _current.set(call)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def _announce() -> bool:
+    """Torch calls this while it traces, and never again."""
+    _current.get().tracer.status.show("tracing")
+    return True
 
 
 def _entry(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     # Torch runs a function as it is if its compiler is off, and placeholders have no values.
-    return forward(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else NotImplemented
+    if torch.compiler.is_dynamo_compiling() and _announce():
+        return forward(*args, **kwargs)
+    return NotImplemented
 
 
 @functools.cache
@@ -87,36 +199,19 @@ def _entry_for(kind: Any) -> Callable[..., Any]:
 
     The copy claims to be in the class's module, because torch traces none of shardplug's files.
     """
-    code = _entry.__code__.replace(co_filename=f"<compiled {kind.__name__}>")
-    return types.FunctionType(code, globals() | {"__name__": kind.__module__})
-
-
-class _TracedAlone(UnsupportedOpError):
-    """This rank traced a module that another could not."""
-
-
-@dataclass
-class _Invocation:
-    """What a traced graph needs to know of the module call that runs it."""
-
-    options: dict[str, Any]
-    placeholders: Placeholders = field(default_factory=Placeholders)
-    started: bool = False
-    """Whether the graph has begun to run, so that the call cannot be made again."""
-
-    def agree(self, traced: bool) -> None:
-        """Code that branches on the rank may trace on some ranks only, and then all stay eager."""
-        everywhere = traced
-        for group in groups_of(self.placeholders.originals.values()):
-            everywhere = all(group.exchange(everywhere))  # each axis passes on what it has heard
-        if traced and not everywhere:
-            raise _TracedAlone("another rank could not trace this module as one graph")
+    names, file = globals() | {"__name__": kind.__module__}, f"<compiled {kind.__name__}>"
+    announce, entry = (
+        types.FunctionType(function.__code__.replace(co_filename=file), names)
+        for function in (_announce, _entry)
+    )
+    names["_announce"] = torch.compiler.assume_constant_result(announce)
+    return entry
 
 
 def _check(graph: fx.GraphModule) -> None:
     """Raise unless one run of the graph on shards shows what every later run must do."""
     constants = (*graph.parameters(), *graph.buffers())
-    if any(_current.get().placeholders.restore(x) is not x for x in constants):
+    if any(_current.get().tracer.placeholders.restore(x) is not x for x in constants):
         raise NotImplementedError("sharded tensors cannot be frozen into a compiled graph")
     if next(graph.children(), None) is not None:
         raise NotImplementedError("it holds a custom Function, a checkpoint or another subgraph")
@@ -128,31 +223,37 @@ def _check(graph: fx.GraphModule) -> None:
         home = getattr(node.target, "__module__", None) or ""
         if home.startswith(("torch._C._autograd", "torch._C._functorch", "torch._functorch")):
             raise NotImplementedError("it uses `.data` or a torch.func transform")
+    edges = [*graph.graph.find_nodes(op="placeholder"), *graph.graph.output_node().all_input_nodes]
+    for node in edges:
+        if not isinstance(node.meta.get("example_value"), Tensor):
+            raise NotImplementedError(f"its graph takes or gives {node.name}, which is no tensor")
 
 
 def _backend(graph: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
     """Torch shares a graph between modules of one class, whose layouts and options may differ."""
     _check(graph)
+    _current.get().tracer.placeholders.are_suspect = True
+    known: dict[Any, list[Program]] = {}
 
-    def run(*placeholders: Any) -> Any:
-        call = _current.get()
-        inputs = list(map(call.placeholders.restore, placeholders))
-        layouts = ((type(x), layout_of(x)) for x in inputs)
-        programs = _programs(op_table()).setdefault((graph, *layouts), [])
-        program = next((p for p in programs if p.options == call.options), None)
+    def run(*given: Tensor) -> Any:
+        if (call := _current.get()).program:  # a loop is repeating it
+            return call.program(given, call.tracer.status)
+        tracer, ids = call.tracer, list(map(id, given))
+        inputs = list(map(tracer.placeholders.originals.get, ids, given))
+        kinds = tuple(map(tracer.placeholders.kinds.get, ids))
+        # Another op table may have other implementations.
+        programs = known.setdefault((op_table(), torch.is_inference_mode_enabled(), kinds), [])
+        program = next((each for each in programs if each.options == tracer.options), None)
         if program is None:
-            call.agree(traced=True)
-            programs.append(program := Program(graph, inputs, call.options))
-        call.started = True
-        return program(inputs)
+            if from_all_ranks([], call.groups):
+                raise _TracedAlone(_ALONE)
+            programs.append(program := Program(graph, inputs, tracer.options))
+        frame: Any = sys._getframe()
+        while frame.f_code.co_filename != tracer.entry.__code__.co_filename:
+            frame = frame.f_back
+        call.rewritten = types.FunctionType(frame.f_code, frame.f_globals)
+        call.program, call.inputs = program, inputs
+        del frame  # or it would keep the placeholders
+        return program(inputs, tracer.status)
 
     return run
-
-
-_current: ContextVar[_Invocation] = ContextVar("call")
-
-
-@functools.lru_cache(maxsize=1)
-def _programs(table: object) -> dict[Any, list[Program]]:
-    """The programs by graph and layouts. A new op table starts anew, as its rules may differ."""
-    return {}

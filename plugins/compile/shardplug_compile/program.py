@@ -1,43 +1,138 @@
 """One graph of the dense program, as it runs for one layout of each input."""
 
+import operator
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from shardplug import layout_of, rules, settings
-from shardplug.errors import FallbackWarning, UnsupportedOpError
-from shardplug_compile.borders import (
-    groups_of,
-    is_guarded,
-    to_locals,
-    to_sharded,
-)
-from shardplug_compile.lowering import Lowering
+from shardplug import Group, layout_of
+from shardplug.errors import UnsupportedOpError, WaitWarning
+from shardplug_compile.borders import groups_of, is_guarded, local_tensor, summed
+from shardplug_compile.layers import Section, sections
+from shardplug_compile.piece import Piece
+from shardplug_compile.recorder import is_ordinary, memory_of
+from shardplug_compile.rehearsal import outside_checkpoints, rehearse
+from shardplug_compile.status import Status
+
+_Run = Callable[..., Sequence[Tensor]]
 
 
-def warn_not_compiled(why: str) -> None:
-    warnings.warn(f"compile_module leaves a module eager: {why}", FallbackWarning, stacklevel=2)
+def from_all_ranks(reasons: list[str], groups: Sequence[Group]) -> list[str]:
+    """The first of each rank's reasons. Ranks compile at their own pace, so a wait is no fault."""
+    with warnings.catch_warnings(action="ignore", category=WaitWarning):
+        for group in groups:  # each axis passes on what it has heard
+            reasons = [reason for heard in group.exchange(reasons[:1]) for reason in heard]
+    return reasons
+
+
+@dataclass
+class _Step:
+    """A section, and where its values are in the list that a run keeps."""
+
+    section: Section
+    inputs: list[int]
+    outputs: slice
+    last_uses: list[int]
+    grad_mode: bool | None
+    run: _Run | None = None
 
 
 class Program:
-    """Runs a graph eagerly at its first call, which shows what to compile for the later ones."""
+    """Runs the graph's sections in turn. Each is compiled when a call first reaches it."""
 
     def __init__(
-        self, graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]
+        self, graph: fx.GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]
     ) -> None:
-        self.graph, self.options = graph, options
+        self.options = options
         self._groups = groups_of(inputs)
-        self._run: Callable[[Sequence[Any]], Any] = self._first
+        self._pieces: dict[Hashable, _Run] = {}
+        held, parts = graph.graph.find_nodes(op="get_attr"), list(sections(graph.graph))
+        self._constants = [operator.attrgetter(node.target)(graph) for node in held]
+        made = (node for part in parts for node in part.outputs)
+        nodes = [*graph.graph.find_nodes(op="placeholder"), *held, *made]
+        places = {node: at for at, node in enumerate(nodes)}
+        results = graph.graph.output_node().args[0]
+        self._results = [places[node] for node in results]  # type: ignore[union-attr]
+        last = {places[node]: part for part in parts for node in part.inputs}
+        self._steps, end = [], len(inputs) + len(held)
+        for part in parts:
+            reads, start, end = [places[n] for n in part.inputs], end, end + len(part.outputs)
+            done = [at for at in reads if last[at] is part and at >= len(inputs)]
+            done = [at for at in done if at not in self._results]
+            self._steps.append(_Step(part, reads, slice(start, end), done, part.grad_mode()))
+        self._blanks = [None] * (len(nodes) - len(inputs) - len(held))
 
-    def __call__(self, inputs: Sequence[Any]) -> Any:
+    def __call__(self, inputs: Sequence[Tensor], status: Status) -> list[Tensor]:
+        values: list[Any] = [*inputs, *self._constants, *self._blanks]
+        with self._restoring_modes():
+            for step in self._steps:
+                given = list(map(values.__getitem__, step.inputs))
+                if step.run is None:
+                    step.run = self._prepare(step, given, status)
+                values[step.outputs] = step.run(*given)
+                if step.grad_mode is not None:
+                    torch.set_grad_enabled(step.grad_mode)
+                for at in step.last_uses:
+                    values[at] = None
+        return [values[at] for at in self._results]
+
+    def _prepare(self, step: _Step, inputs: Sequence[Tensor], status: Status) -> _Run:
+        number = self._steps.index(step)
+        key = step.section.code(), torch.is_grad_enabled(), _describe(inputs)
+        if key not in self._pieces:
+            status.show(f"compiling part {number + 1} of {len(self._steps)}")
+            with outside_checkpoints():
+                self._pieces[key] = self._compile(step.section.module(), inputs, status)
+        run = self._pieces[key]
+        # As in an eager call, the spot checks see the data at the start and near the end.
+        is_watched = step in (self._steps[0], self._steps[-1]) and isinstance(run, Piece)
+        return self._watched(run, inputs) if is_watched else run
+
+    def _compile(self, graph: fx.GraphModule, inputs: Sequence[Tensor], status: Status) -> _Run:
+        recording = rehearse(graph, inputs)
+        # An eager rank also compares and checks, so all must be eager if one is.
+        if obstacles := from_all_ranks(recording.obstacles, self._groups):
+            self._give_way(obstacles[0], status)
+            return lambda *inputs: list(map(summed, graph(*inputs)))
+        piece = Piece(recording, inputs, self.options)
+        failures = [f"the compiler failed: {piece.failure}"] if piece.failure else []
+        if failures := from_all_ranks(failures, self._groups):
+            self._give_way(failures[0], status, piece.failure)
+        return piece
+
+    def _give_way(self, why: str, status: Status, cause: Exception | None = None) -> None:
+        if self.options.get("fullgraph"):
+            raise UnsupportedOpError(f"cannot compile this module as one graph: {why}") from cause
+        status.warn(why)
+
+    def _watched(self, run: _Run, inputs: Sequence[Tensor]) -> _Run:
+        """Show the spot checks a piece as one op, on the inputs that each axis does not cut."""
+        watchers = []
+        for group in groups_of(inputs):
+            alike = [at for at, x in enumerate(inputs) if group not in groups_of([x])]
+            alike.sort(key=lambda at: isinstance(inputs[at], nn.Parameter))  # the batch is first
+            watchers += [(group.spot_checks, alike)] if group.spot_checks else []
+        device = next((x.device for x in inputs if layout_of(x)), None)
+
+        def watched(*inputs: Any) -> Sequence[Tensor]:
+            for checks, places in watchers:
+                local = [local_tensor(inputs[at]) for at in places]
+                checks.note_op(torch.compile, local, device)
+            return run(*inputs)
+
+        return watched
+
+    @contextmanager
+    def _restoring_modes(self) -> Iterator[None]:
         grad_mode, autocast = torch.is_grad_enabled(), _autocast_depth()
         casting = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
         try:
-            return self._run(inputs)
+            yield
         except Exception as error:
             torch.set_grad_enabled(grad_mode)  # in a graph, `no_grad` is two calls and no block
             while _autocast_depth() > autocast:  # and so is `autocast`, on torch 2.11
@@ -49,89 +144,25 @@ class Program:
                 group.report_error(error)
             raise
 
-    def _eager(self, inputs: Sequence[Any]) -> Any:
-        return self.graph(*inputs)
-
-    def _first(self, inputs: Sequence[Any]) -> Any:
-        if self._groups and settings.check():
-            return self._eager(inputs)  # a compiled graph would check nothing
-        in_checkpoint = torch._C._autograd._top_saved_tensors_default_hooks(False)
-        if not in_checkpoint or any(map(is_guarded, inputs)):
-            return self._learn(inputs)
-        # A checkpoint will repeat this call, and the two must save the same tensors.
-        with _rehearsal(inputs) as copies:
-            self._learn(copies)
-        return self._run(inputs)
-
-    def _learn(self, inputs: Sequence[Any]) -> Any:
-        """Run eagerly, and decide how to run from now on."""
-        lowering = Lowering(self.graph, inputs)
-        outputs = lowering.run(*inputs)
-        obstacles = self._obstacles(lowering)
-        if self.options.get("fullgraph") and (why := obstacles + lowering.breaks):
-            raise UnsupportedOpError(f"cannot compile this module as one graph: {why[0]}")
-        if obstacles:
-            self._run = self._eager
-            warn_not_compiled(obstacles[0])
-            return outputs
-        local = fx.GraphModule(self.graph, lowering.local)
-        options: dict[str, Any] = self.options | {"dynamic": False}
-        compiled = torch.compile(local.forward, **options)
-        layouts = list(map(layout_of, outputs))
-        # To the spot checks the graph is one op, on the plain inputs that reach a sharded op.
-        checks = self._groups[0].spot_checks if self._groups else None
-        nodes = enumerate(self.graph.graph.find_nodes(op="placeholder"))
-        plain = [at for at, node in nodes if node in lowering.feeding and not layout_of(inputs[at])]
-        plain.sort(key=lambda at: isinstance(inputs[at], nn.Parameter))  # the batch comes first
-        device = next((x.device for x in inputs if layout_of(x)), None)
-
-        def run(inputs: Sequence[Any]) -> Any:
-            if checks:
-                checks.note_op(torch.compile, [inputs[at] for at in plain], device)
-            return tuple(map(to_sharded, compiled(*to_locals(inputs)), layouts))
-
-        self._run = run
-        return outputs
-
-    def _obstacles(self, lowering: Lowering) -> list[str]:
-        """Why the graph must stay eager. All ranks must do the same, or collectives would cross."""
-        if len(self._groups) != 1:
-            return ["its tensors are on several process groups"] if self._groups else []
-        reports = self._groups[0].exchange([lowering.obstacles, lowering.breaks])
-        found = [obstacle for obstacles, _ in reports for obstacle in obstacles]
-        if any(breaks != lowering.breaks for _, breaks in reports):
-            found.append("the ranks would break its graph in different places")
-        return found
-
 
 def _autocast_depth() -> int:
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
 
 
-@contextmanager
-def _rehearsal(inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Copies of the inputs, for a run that leaves no mark."""
-    devices = list({x.device for x in inputs if not (x.is_cpu or x.is_meta)})
-    with (
-        torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu"),
-        torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x),
-    ):
-        with torch.enable_grad():
-            copies = list(map(_copy, inputs))
-        yield copies
-
-
-def _copy(x: Tensor) -> Tensor:
-    """A copy that is no leaf. It keeps the strides, on which the choice of a view may depend."""
-    layout = layout_of(x)
-    return _Copy.apply(x) if layout is None else rules.View(layout, _Copy.apply)(x)
-
-
-class _Copy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        if x.layout is not torch.strided:
-            return x.clone()
-        memory = x.untyped_storage().clone()
-        return x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())
+def _describe(inputs: Sequence[Tensor]) -> Hashable:
+    """All that a recording depends on. It is global, so that the ranks share the same pieces."""
+    if not all(map(is_ordinary, inputs)):
+        return None
+    memories = list(map(memory_of, inputs))
+    return tuple(
+        (
+            layout_of(x) or (x.shape, x.stride()),
+            is_guarded(x),
+            x.dtype,
+            x.device,
+            x.requires_grad,
+            first,
+        )
+        for x, first in zip(inputs, map(memories.index, memories), strict=True)
+    )

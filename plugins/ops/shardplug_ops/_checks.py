@@ -1,8 +1,8 @@
 """Errors that depend on a tensor's values.
 
 A kernel raises only on the rank that holds the bad value, and that would break the group. So on the
-CPU the ranks check together, and all raise. On an accelerator that would make the host wait, so a
-bad value fails an assertion on the device, as it does in dense torch.
+CPU the ranks check together, and all raise. On an accelerator that would make the host wait, and a
+compiled graph cannot ask the host. There a bad value fails an assertion, as in dense torch.
 """
 
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def check_range(
     if local.is_meta:
         return
     are_indices = local is x and not x.is_floating_point()
-    if not local.is_cpu:
+    if not rules.is_readable(local):
         problem = f"{what}: a value is out of range. All must be from {low} to {high}"
         if x.dtype is torch.int32:  # torch would wrap a larger bound around
             low, high = max(low, -(2**31)), min(high, 2**31 - 1)

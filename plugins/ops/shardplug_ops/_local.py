@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardplug import Group, Layout, PartialTensor, from_layout, layout_of, to_local
+from shardplug import Group, Layout, PartialTensor, from_layout, layout_of, rules, to_local
 
 
 def viewed(x: Tensor) -> Tensor:
@@ -50,8 +50,8 @@ def write_held(
     def flat(values: Tensor) -> Tensor:
         return values.reshape(*values.shape[:front], len(held), *values.shape[front + ndim :])
 
-    if local.is_cpu or not all(local.shape[dim] for dim in positions):
-        kept = held.nonzero().flatten() if local.is_cpu else held[:0].long()
+    if (readable := rules.is_readable(local)) or not all(local.shape[dim] for dim in positions):
+        kept = held.nonzero().flatten() if readable else held[:0].long()
         moved = [index[kept] for index in positions.values()]
         write(local, moved, lambda values: flat(values).index_select(front, kept))
         return

@@ -61,11 +61,7 @@ def _kernel_drops(query: Tensor) -> bool:
     flags = torch.backends.cuda
     fused = flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled()
     # A generator cannot be seeded anew while a graph is captured.
-    module = torch.get_device_module(query.device)
-    captured = (
-        hasattr(module, "is_current_stream_capturing") and module.is_current_stream_capturing()
-    )
-    return (fused or flags.cudnn_sdp_enabled()) and not captured
+    return (fused or flags.cudnn_sdp_enabled()) and not rules.is_capturing(query.device)
 
 
 def _positions(query: Tensor, *others: Tensor | None) -> list[Tensor]:

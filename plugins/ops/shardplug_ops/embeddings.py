@@ -65,7 +65,7 @@ def _renorm(weight: Tensor, ids: Tensor, max_norm: float | None, norm_type: floa
         return
     with torch.no_grad():
         used = full_tensor(ids).flatten()
-        used = used.unique() if used.is_cpu else used  # repeated rows get the same values
+        used = used.unique() if rules.is_readable(used) else used  # repeats get the same values
         rows = weight[used]
         norms = torch.linalg.vector_norm(rows, norm_type, 1, keepdim=True)
         weight.detach()[used] = rows * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1)
@@ -235,7 +235,7 @@ def _check_bags(
         if offsets is not None and offsets.ndim == 1 and len(offsets):
             fits = (F.pad(offsets, (0, 1), value=ids.numel()).diff() >= 0) & (offsets[0] == 0)
             problem = f"offsets must start at 0, never fall, and not pass the {ids.numel()} ids"
-            if not offsets.is_cpu:
+            if not rules.is_readable(offsets):
                 assert_on_device(fits, problem)
                 compare_later(offsets, axes)
             elif fits.all():
@@ -264,7 +264,8 @@ def _pool_rows(
     held &= counted
     # The ids that this rank holds. On an accelerator, the host would have to wait to learn their
     # number, so all the others follow them, outside any bag.
-    order = held.nonzero().flatten() if held.is_cpu else (~held).byte().argsort(stable=True)
+    readable = rules.is_readable(held)
+    order = held.nonzero().flatten() if readable else (~held).byte().argsort(stable=True)
     rows = rows[order]
     own_edges, counted_edges = (F.pad(mask.cumsum(0), (1, 0))[edges] for mask in (held, counted))
     if mode == "max":
@@ -287,13 +288,13 @@ def _summed(table: Tensor, rows: Tensor, edges: Tensor, scales: Tensor | None) -
     """This rank's term of `sum` pooling. Rows after the last edge are in no bag."""
     bags, device = len(edges) - 1, rows.device
     if table.dtype is torch.float16:  # a rank's part of a bag may overflow where all of it fits
-        if rows.is_cpu:
+        if rules.is_readable(rows):
             used, rows = rows.unique(return_inverse=True)
         else:
             used, rows = rows, torch.arange(len(rows), device=device)
         table = never_empty(table[used].float(), 0)
         scales = None if scales is None else scales.float()
-    if not rows.is_cpu:
+    if not rules.is_readable(rows):
         # The kernel must put every row in a bag, and sums a bag in one thread. So the rest are
         # dealt out to many spare bags.
         spare = max(bags, 1)

@@ -58,7 +58,8 @@ class _Copy:
         self.form = self._form()
 
     def _form(self) -> Any:
-        return self.whole.shape, self.whole.stride(), self.whole.data_ptr()
+        whole = self.whole
+        return whole.shape, whole.stride(), whole.untyped_storage(), whole.storage_offset()
 
     def holds(self, out: Tensor) -> bool:
         if out.layout is not torch.strided:
@@ -103,7 +104,7 @@ class _Copy:
 
 def _may_differ(local: Tensor, values: Tensor) -> bool:
     """To look would make the host wait for an accelerator, so there it is any that takes writes."""
-    if local.is_cpu:
+    if rules.is_readable(local):
         return not bool(((values == local) | (values != values)).all())
     expanded = any(n > 1 and not step for n, step in zip(local.shape, local.stride(), strict=True))
     return not expanded and (torch.is_inference_mode_enabled() or not local.is_inference())

@@ -299,7 +299,7 @@ def _write(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> None
         _check_mask(x, first, index)
         mask = index.reshape(index.shape + (1,) * (x.ndim - first - index.ndim))
         mask, value = mask.to(x.device), full_tensor(value).reshape(())
-        if value.is_cpu:
+        if rules.is_readable(value):
             x.masked_fill_(mask, value)
         else:
             x.copy_(torch.where(mask, value.to(x.dtype), x))

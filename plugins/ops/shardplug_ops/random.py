@@ -26,7 +26,7 @@ _SELU_FLOOR = 1.7580993408473766
 
 def _require(condition: Tensor, message: str) -> None:
     """Raise on every rank unless all of `condition` is true, with no wait for an accelerator."""
-    if not condition.is_cpu:
+    if not rules.is_readable(condition):
         local = condition.local_tensor() if isinstance(condition, ShardedTensor) else condition
         assert_on_device(local, message)
     elif not condition.all():

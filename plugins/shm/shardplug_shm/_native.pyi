@@ -44,6 +44,12 @@ class Endpoint:
         out_sizes: Sequence[int],
         /,
     ) -> bool: ...
+    def native_all_reduce(self, watch: _Watch, /) -> tuple[int, int]:
+        """The addresses of a C function and of its context. The caller keeps `watch` alive."""
+
+    def failure(self) -> bool:
+        """After that function failed, raise or return as `all_reduce` would have."""
+
     def entered(self, rank: int, /) -> tuple[int, int, list[int]] | None:
         """None if `rank` is absent from this step. At a first step, its kind, code and bytes."""
 

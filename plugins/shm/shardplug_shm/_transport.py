@@ -66,6 +66,15 @@ class ShmTransport(Transport):
         ):
             self._mismatch()
 
+    def native_all_reduce(self, dtype: torch.dtype) -> tuple[int, int, int] | None:
+        if dtype not in _SUMMABLE:
+            return None
+        return *self._endpoint.native_all_reduce(self._watch), _CODES[dtype]
+
+    def raise_native_error(self) -> NoReturn:
+        self._endpoint.failure()
+        self._mismatch()
+
     def reduce_scatter(self, out: Tensor, tensor: Tensor, sizes: Sequence[int]) -> None:
         if out.dtype not in _SUMMABLE:
             self.reduce_scatter(wide := out.float(), tensor.float(), sizes)

@@ -33,6 +33,13 @@ def shardplug_module_sharded(module: Any) -> None:
     adapt_libraries(module)
 
 
+@shardplug.hookimpl
+def shardplug_module_compiled(module: Any) -> None:
+    from shardplug_transformers._adapting import adapt_generate
+
+    adapt_generate(module)
+
+
 @shardplug.hookimpl(optionalhook=True)
 def shardplug_sample_modules() -> Iterator[Any]:
     from shardplug_transformers._samples import samples

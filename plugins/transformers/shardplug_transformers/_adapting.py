@@ -20,6 +20,14 @@ def adapt_libraries(root: nn.Module) -> None:
         note_root(root, models)
 
 
+def adapt_generate(module: nn.Module) -> None:
+    """Adapt `generate` to a module that has just been compiled, if that is a model which has it."""
+    if TransformersSharder.accepts(module) and hasattr(module, "generate"):
+        from shardplug_transformers._decoding import compile_only_decoding
+
+        compile_only_decoding(module)
+
+
 @functools.cache
 def _adapt_peft() -> None:
     def adapt(_: object) -> None:

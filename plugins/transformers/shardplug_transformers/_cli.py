@@ -50,6 +50,7 @@ def add_commands(commands: Any) -> None:
     add("--beams", type=_count, default=1, metavar="N", help="beam search, which prints at the end")
     add("--dtype", choices=_DTYPES, help="default: float32 on the CPU, else the model's own")
     add("--device", choices=("cpu", "cuda"), help="default: cuda if each rank can have a GPU")
+    add("--compile", action="store_true", help="decode faster, after a wait for the compiler")
     generate.set_defaults(command=_generate)
 
 

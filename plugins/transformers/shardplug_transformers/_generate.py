@@ -53,6 +53,10 @@ def main(job: Path) -> None:
         sum(getattr(x, "local_tensor", x.detach)().nbytes for x in model.parameters())
     )
 
+    settings: dict[str, Any] = {"temperature": options.temperature} if options.temperature else {}
+    if options.compile:
+        shardplug.compile_module(model)
+        settings["cache_implementation"] = "static"
     streamer = None
     if group.rank == 0 and options.beams == 1:
         streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -63,7 +67,7 @@ def main(job: Path) -> None:
         num_beams=options.beams,
         do_sample=options.temperature > 0,
         streamer=_GatheringStreamer(streamer) if options.beams == 1 else None,
-        **({"temperature": options.temperature} if options.temperature else {}),
+        **settings,
     )
     seconds = time.perf_counter() - start
     skipped = 1 if config.is_encoder_decoder else prompt["input_ids"].shape[1]

@@ -26,7 +26,7 @@ class Report:
     skipped: Counter[Skipped] = field(default_factory=Counter)
     """How often each op, at each line, was not compared for each reason."""
     compiled: set[str] = field(default_factory=set)
-    """The lines that called a compiled module. Only the calls that it makes eagerly are seen."""
+    """The lines that called a compiled module. It runs eagerly here, so its code is not seen."""
     error: Exception | None = None
     """The first difference."""
 

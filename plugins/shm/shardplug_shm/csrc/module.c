@@ -9,17 +9,20 @@
 typedef struct {
     PyObject_HEAD
     Channel channel;
-    bool spent;            /* closed, or out of step with its peers */
-    PyObject *watch;       /* borrowed from the running collective; null when there is none */
-    PyThreadState *thread; /* that collective's, while it has let go of the GIL */
+    bool spent;                /* closed, or out of step with its peers */
+    _Atomic(PyObject *) watch; /* borrowed from the running collective; null when there is none */
+    PyObject *native_watch;    /* borrowed from the transport, for `native_all_reduce` */
+    const char *refusal;       /* why that last refused to run, if it did */
+    PyObject *error[3];        /* or the exception that ended its wait */
 } Endpoint;
 
 static bool keep_waiting(Channel *channel, double waited) {
     Endpoint *self = (Endpoint *)((char *)channel - offsetof(Endpoint, channel));
-    PyEval_RestoreThread(self->thread);
+    PyGILState_STATE state = PyGILState_Ensure();
     if (PyErr_CheckSignals() == 0) Py_XDECREF(PyObject_CallFunction(self->watch, "d", waited));
     bool go_on = !PyErr_Occurred();
-    self->thread = PyEval_SaveThread();
+    if (!go_on) PyErr_Fetch(&self->error[0], &self->error[1], &self->error[2]);
+    PyGILState_Release(state);
     return go_on;
 }
 
@@ -61,6 +64,7 @@ static void unmap(Channel *c) {
 static void endpoint_dealloc(Endpoint *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     unmap(&self->channel);
+    for (int i = 0; i < 3; i++) Py_XDECREF(self->error[i]);
     PyObject_Free(self);
     Py_DECREF(type);
 }
@@ -75,6 +79,42 @@ static PyObject *endpoint_close(Endpoint *self, PyObject *Py_UNUSED(args)) {
 static PyObject *refuse(const char *why) {
     PyErr_Format(PyExc_RuntimeError, "the shared-memory transport %s", why);
     return NULL;
+}
+
+/* Takes the channel for one collective, or says why it cannot. It needs no GIL. */
+static const char *claim(Endpoint *self, PyObject *watch) {
+    PyObject *idle = NULL;
+    if (!atomic_compare_exchange_strong(&self->watch, &idle, watch))
+        return "is in use by another thread or a signal handler";
+    if (!self->spent) return NULL;
+    self->watch = NULL;
+    return "is closed or has failed";
+}
+
+static bool release(Endpoint *self, Status status) {
+    if (status != DONE) self->spent = true;
+    if (status == ABANDONED) abandon(&self->channel, "");
+    self->watch = NULL;
+    return status == DONE;
+}
+
+/* After a collective that failed: its exception, or False if the ranks entered different ones. */
+static PyObject *endpoint_failure(Endpoint *self, PyObject *Py_UNUSED(args)) {
+    if (!self->error[0]) return self->refusal ? refuse(self->refusal) : Py_NewRef(Py_False);
+    PyErr_Restore(self->error[0], self->error[1], self->error[2]);
+    memset(self->error, 0, sizeof self->error);
+    return NULL;
+}
+
+static int native_all_reduce(Endpoint *self, int64_t code, char *data, size_t size) {
+    if ((self->refusal = claim(self, self->native_watch))) return 1;
+    const Sum *sum = &SUMS[code >> 8 & 0xff];
+    return !release(self, all_reduce(&self->channel, (uint32_t)code, sum, data, size));
+}
+
+static PyObject *endpoint_native_all_reduce(Endpoint *self, PyObject *watch) {
+    self->native_watch = watch;
+    return Py_BuildValue("nn", (Py_ssize_t)native_all_reduce, (Py_ssize_t)self);
 }
 
 /* Reads one element count for each rank, as bytes. They must add up to `total`. */
@@ -125,21 +165,15 @@ static PyObject *run(Endpoint *self, Kind kind, PyObject *const *args, Py_ssize_
         }
     }
 
-    if (self->watch) return refuse("is in use by another thread or a signal handler");
-    if (self->spent) return refuse("is closed or has failed");
-    self->watch = args[0];
-    self->thread = PyEval_SaveThread();
+    const char *refusal = claim(self, args[0]);
+    if (refusal) return refuse(refusal);
+    PyThreadState *thread = PyEval_SaveThread();
     Status status = kind == ALL_REDUCE   ? all_reduce(c, code, &SUMS[which], out, out_size)
                     : kind == ALL_GATHER ? all_gather(c, code, out, in, sizes)
                     : kind == ALL_TO_ALL ? all_to_all(c, code, out, in, sizes)
                                          : reduce_scatter(c, code, &SUMS[which], out, in, sizes);
-    PyEval_RestoreThread(self->thread);
-    self->watch = NULL;
-    if (status == DONE) Py_RETURN_TRUE;
-    self->spent = true;
-    if (status == MISMATCH) Py_RETURN_FALSE;
-    abandon(c, "");
-    return NULL;
+    PyEval_RestoreThread(thread);
+    return release(self, status) ? Py_NewRef(Py_True) : endpoint_failure(self, NULL);
 }
 
 #define COLLECTIVE(name, kind)                                                              \
@@ -199,6 +233,7 @@ static PyMethodDef endpoint_methods[] = {
     METHOD(all_gather, METH_FASTCALL), METHOD(all_to_all, METH_FASTCALL),
     METHOD(entered, METH_O),           METHOD(abandon, METH_O),
     METHOD(quitter, METH_NOARGS),      METHOD(close, METH_NOARGS),
+    METHOD(native_all_reduce, METH_O), METHOD(failure, METH_NOARGS),
     {0},
 };
 

@@ -21,7 +21,7 @@ from shardplug import (
     rules,
     shard_module,
 )
-from shardplug.errors import FallbackWarning, UnsupportedOpError
+from shardplug.errors import AliasError, FallbackWarning, UnsupportedOpError
 from shardplug.testing import assert_equals_dense
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
@@ -34,6 +34,7 @@ class Block(nn.Module):
     def __init__(self, body=None):
         super().__init__()
         self.norm, self.up, self.down = nn.LayerNorm(4), nn.Linear(4, 5), nn.Linear(5, 4)
+        self.batch_norm = nn.BatchNorm1d(4)
         self.body, self.rank = body, shardplug.group_of().rank
 
     def forward(self, x):
@@ -60,9 +61,11 @@ def assert_trains_alike(dense, sharded, *shape, call=lambda model, x: model(x)):
         for model in (dense, sharded):
             with torch.random.fork_rng():
                 out = call(model, given := x.clone().requires_grad_())
+                state = torch.get_rng_state()
             out.pow(2).mean().backward()
             torch.optim.SGD(model.parameters(), lr=0.1).step()
-            values = out, given.grad, *(p.grad for p in model.parameters()), *model.parameters()
+            grads = given.grad, *(p.grad for p in model.parameters())
+            values = out, state, *grads, *model.parameters(), *model.buffers()
             results.append([value if value is None else full_tensor(value) for value in values])
             model.zero_grad()
         torch.testing.assert_close(results[1], results[0])
@@ -119,12 +122,22 @@ def written_between(block, x):
     return block.down(F.relu(first.detach() + block.up(x), inplace=True) * fixed)
 
 
-def broken_in_autocast(block, x):
+def in_autocast(block, x):
     with torch.autocast("cpu"):
         return block.up(x).softmax(-1)
 
 
-LOCAL = {
+def in_half_precision(block, x):
+    return block.down((block.up(x) * 4).round().half().double() + block.up(x))
+
+
+def masked_write(block, x):
+    h = block.up(x)
+    h[:, torch.tensor([4, 0])] = x[:, :2]
+    return h
+
+
+WHOLE = {
     "a sharded result": lambda block, x: block.up(x).t().sin(),
     "parts": lambda block, x: torch.cat([1 - part for part in block.up(x).chunk(3)[::-1]]),
     "an unused sum": lambda block, x: (block.down(block.up(x)), block.up(x))[1],
@@ -132,41 +145,40 @@ LOCAL = {
     "strides": lambda block, x: block.up(x) * block.up.weight.stride(0),
     "a gradient": lambda block, x: block.up(x) * (block.up.weight.grad is None),
     "writes": written_between,
-}
-BROKEN = {
+    "casts": in_half_precision,
     "a move": lambda block, x: block.down(block.up(x).softmax(-1).cumsum(-1)),
     "a reduction": lambda block, x: block.up(x) - block.up(x).max(-1, keepdim=True).values,
-    "dropout": lambda block, x: block.down(F.dropout(block.up(x))),
+    "dropout": lambda block, x: block.down(F.dropout(block.up(F.dropout(x)))),
     "a plain operand that is cut": lambda block, x: block.up(x) + F.pad(x, (0, 1)),
+    "a region": in_autocast,
+    "a view that had to be a copy": lambda block, x: block.up(x).view(5, 3).sin(),
+    "a write that needs a move": lambda block, x: block.up(x).add_(F.pad(x, (0, 1))),
+    "an indexed write": masked_write,
+    "an empty shard": lambda block, x: F.dropout(block.up(x)[:, :2]).exp() * torch.rand(2),
+    "a gather": lambda block, x: full_tensor(block.up(x)).sin(),
+    "batch norm": lambda block, x: block.batch_norm(block.down(block.up(x))),
 }
 EAGER = {
-    "in a region": broken_in_autocast,
-    "had to be a copy": lambda block, x: block.up(x).view(5, 3).sin(),
-    "view of a sharded input": lambda block, x: block.up.weight[:, :2],
-    "writes a sharded input": lambda block, x: block.up(x) + block.up.bias.detach().mul_(0.5),
-    "writes or views": lambda block, x: block.up(x).add_(F.pad(x, (0, 1))),
+    "writes an input": lambda block, x: block.up(x) + block.up.bias.detach().mul_(0.5),
+    "a view of an input": lambda block, x: block.up.weight[:, :2],
+    "returns a view that had to be a copy": lambda block, x: block.up(x).view(5, 3),
 }
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", LOCAL)
+@pytest.mark.parametrize("name", WHOLE)
 def test_calls_that_compile_whole(name):
-    assert_trains_alike(*blocks(LOCAL[name], fullgraph=True))
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", BROKEN)
-def test_calls_that_break_the_graph(name):
-    assert_trains_alike(*blocks(BROKEN[name]))
-    with pytest.raises(UnsupportedOpError, match=r"as one graph: torch.* moves data"):
-        blocks(BROKEN[name], fullgraph=True)[1](torch.ones(3, 4).double())
+    assert_trains_alike(*blocks(WHOLE[name], fullgraph=True))
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("why", EAGER)
-def test_calls_that_keep_the_module_eager(why):
-    with pytest.warns(FallbackWarning, match=why):
+def test_calls_that_stay_eager(why):
+    with pytest.warns(FallbackWarning, match=why) as warned:
         assert_trains_alike(*blocks(EAGER[why]))
+    assert [each.category for each in warned].count(FallbackWarning) == 1
+    with pytest.raises(UnsupportedOpError, match=why):
+        blocks(EAGER[why], fullgraph=True)[1](torch.ones(3, 4).double())
 
 
 @pytest.mark.ranks(3)
@@ -280,8 +292,6 @@ def test_a_stand_in_never_passes_for_a_value():
     sharded(x)
     with pytest.raises(RuntimeError, match="only a stand-in"):
         sharded.kept[0].sum()
-    with torch._C.DisableTorchFunctionSubclass():
-        assert sharded.kept[0].clone().numel() == 0
     sharded = blocks(hook)[1]
     with pytest.raises(RuntimeError, match="cannot hook"):
         sharded(x)
@@ -290,8 +300,8 @@ def test_a_stand_in_never_passes_for_a_value():
 
 UNTRACEABLE = {
     "a branch on data": lambda block, x: block.up(x) if block.up(x).sum() > 0 else x,
-    "a shardplug call": lambda block, x: full_tensor(block.up(x)),
-    "one rank only": lambda block, x: block.up(x if block.rank else full_tensor(x)),
+    "a shardplug call": lambda block, x: shardplug.unshard(block.up(x)),
+    "one rank only": lambda block, x: block.up(x if block.rank else shardplug.unshard(x)),
     "a subgraph": lambda block, x: checkpoint(block.up, x, use_reentrant=False),
     "a number from data": lambda block, x: block.up(x) * x.sum().item(),
     "a shape from data": lambda block, x: block.up(x[x[:, 0] > x[:, 0].mean()]),
@@ -302,7 +312,7 @@ UNTRACEABLE = {
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", UNTRACEABLE)
 def test_code_that_torch_cannot_trace_stays_eager(name):
-    with pytest.warns(FallbackWarning, match="torch cannot trace Block") as warned:
+    with pytest.warns(FallbackWarning, match="Block eager: torch cannot trace it") as warned:
         assert_trains_alike(*blocks(UNTRACEABLE[name]))
     assert [each.category for each in warned].count(FallbackWarning) == 1
     with pytest.raises((torch._dynamo.exc.TorchDynamoException, UnsupportedOpError)):
@@ -341,3 +351,137 @@ def test_bad_arguments_change_nothing():
     with pytest.raises(RuntimeError, match="Invalid backend"):
         compile_module(module, backend="inducter")
     assert "forward" not in vars(module)
+
+
+def stack(count=3, **options):
+    """Blocks in a row, each with enough ops to be cut out as a layer."""
+
+    def body(block, x):
+        for _ in range(3):
+            x = x + block.down(F.gelu(block.up(block.norm(x)))) / 2
+        return x
+
+    torch.compiler.reset()
+    dense = nn.Sequential(nn.Linear(4, 4), *(Block(body) for _ in range(count))).double()
+    plan = {f"{at}.up.*": ROWS for at in range(1, count + 1)}
+    plan |= {f"{at}.down.weight": COLUMNS for at in range(1, count + 1)}
+    sharded = shard_module(copy.deepcopy(dense), ShardingPlan(plan))
+    return dense, compile_module(sharded, **{"backend": "aot_eager", "fullgraph": True} | options)
+
+
+@pytest.mark.ranks(2)
+def test_layers_share_their_code_only_while_their_layouts_are_equal():
+    graphs = []
+    dense, sharded = stack(backend=keeping(graphs))
+    assert_trains_alike(dense, sharded)
+    assert [graph.count("shardplug.all_reduce") for graph in graphs] == [0, 0, 3, 3]
+    sharded[2].up.weight.reshard(COLUMNS)
+    assert_trains_alike(dense, sharded)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("region", [torch.no_grad, lambda: torch.autocast("cpu")])
+def test_a_region_around_several_layers(region):
+    class Outer(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.first, self.layers = inner[0], inner[1:]
+
+        def forward(self, x):
+            with region():
+                y = self.layers(x)
+            return self.layers[0](self.first(x) + y)
+
+    dense, sharded = map(Outer, stack())
+    assert_trains_alike(dense, compile_module(sharded, backend="aot_eager", fullgraph=True))
+    assert torch.is_grad_enabled()
+
+
+@pytest.mark.ranks(2)
+def test_the_first_call_counts_as_one():
+    _, sharded = blocks()
+    for _ in range(2):
+        with shardplug.count_collectives() as count:
+            sharded(torch.ones(3, 4).double()).sum().backward()
+        assert count.kinds == {"all_reduce": 2}
+
+
+@pytest.mark.ranks(2)
+def test_inputs_that_share_memory_in_the_first_call_only():
+    dense, sharded = blocks(lambda block, given: block.up(given[0] - 2 * given[1]), fullgraph=True)
+    x, y = torch.randn(2, 3, 4).double()
+    for given in ([x, x.view_as(x)], [x, y]):
+        torch.testing.assert_close(full_tensor(sharded(given)), dense(given))
+
+
+@pytest.mark.ranks(2)
+def test_a_shard_with_other_strides_under_the_same_layout():
+    _, sharded = blocks(lambda block, x: x.mul_(2).flatten(), fullgraph=True)
+    layout, whole = shardplug.layout_of(shardplug.ones(ROWS, 4, 3)), torch.randn(4, 3)
+    wide = torch.zeros(2, 9)[:, :3].copy_(shardplug.to_local(whole, layout))
+    for x in (shardplug.reshard(whole, layout), rules.View(layout, torch.Tensor.detach)(wide)):
+        torch.testing.assert_close(full_tensor(sharded(x)), whole.flatten() * 2)
+        torch.testing.assert_close(full_tensor(x), whole * 2)
+
+
+@pytest.mark.ranks(2)
+def test_a_compiled_write_reaches_a_guarded_copy():
+    _, sharded = blocks(lambda block, x: x.mul_(2).sum(), fullgraph=True)
+    with torch.inference_mode():
+        x = shardplug.ones(COLUMNS, 3, 5)
+        sharded(x)
+        guarded = x.view(5, 3)
+        sharded(x)
+        with pytest.raises(AliasError):
+            guarded.sum()
+
+
+@pytest.mark.ranks(2)
+def test_shapes_past_the_limit_run_eagerly_and_the_others_stay_compiled():
+    dense, sharded = blocks(backend="eager")
+    limit = torch._dynamo.config.patch(recompile_limit=2)
+    with limit, pytest.warns(FallbackWarning, match="recompile_limit") as warned:
+        for rows in (1, 2, 3, 4, 3):
+            assert_trains_alike(dense, sharded, rows, 4)
+    assert [each.category for each in warned].count(FallbackWarning) == 1
+    assert "Recorded" in sharded(torch.ones(2, 4).double().requires_grad_()).grad_fn.name()
+
+
+@pytest.mark.ranks(2)
+def test_a_stand_in_that_is_read_while_tracing():
+    @torch.compiler.assume_constant_result
+    def peek(block):
+        return block.up.weight.abs().sum().item()
+
+    with pytest.warns(FallbackWarning, match="torch cannot trace it"):
+        assert_trains_alike(*blocks(lambda block, x: block.up(x) * peek(block)))
+
+
+@pytest.mark.ranks(2)
+def test_a_kept_stand_in_does_not_stand_for_the_next_input():
+    def body(block, x):
+        previous, block.previous = getattr(block, "previous", None), x
+        return x * 2 if previous is None else x + previous
+
+    _, sharded = blocks(body)
+    sharded(shardplug.ones(ROWS, 4))
+    with pytest.raises(RuntimeError, match="only a stand-in"):
+        sharded(shardplug.zeros(ROWS, 4))
+
+
+@pytest.mark.ranks(2)
+@torch.no_grad()
+def test_a_loop_skips_the_guards_only_while_the_calls_are_alike(monkeypatch):
+    def counting(block, x):
+        block.calls = min(block.calls + 1, 3)
+        return block.down(block.up(x)) * block.calls
+
+    dense, sharded = blocks(counting, fullgraph=True)
+    dense.calls = sharded.calls = 0
+    step, tracer, guarded = sharded.forward.in_a_loop(), sharded.forward._tracer, []
+    call = tracer.call
+    monkeypatch.setattr(tracer, "call", lambda *args: guarded.append(at) or call(*args))
+    for at, rows in enumerate([2] * 7 + [3] * 4):
+        x = torch.full((rows, 4), at).double()
+        torch.testing.assert_close(step(x), dense(x))
+    assert guarded == [0, 1, 2, 3, 4, 7, 8]

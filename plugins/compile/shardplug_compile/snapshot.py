@@ -1,0 +1,55 @@
+"""Tells cheaply that a call is like the last one, so that a loop can skip torch's guards.
+
+The guards and the placeholders take a fifth of a small model's token. This looks at the module and
+the arguments, but not at globals or classes, so it serves only a loop that asks for it.
+"""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
+
+from shardplug import layout_of, op_table
+from shardplug_compile.places import search, version_of
+
+_TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_OWN = vars(nn.Module()).keys()
+_MEMORY = torch._C.TensorBase.data_ptr, torch._C.TensorBase.numel  # which `.data = ` changes
+_GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+
+
+class Snapshot:
+    """The state in which a call has left a module, with the kinds of its arguments and inputs."""
+
+    def __init__(self, module: nn.Module, arguments: Any, inputs: Sequence[Tensor]) -> None:
+        modules = list(map(vars, module.modules()))
+        self._leaves = tree_flatten(arguments)[0]  # kept, so that no other object gets their ids
+        others = [x for each in modules for name, x in each.items() if name not in _OWN]
+        _, *holders = search([self._leaves + others]).searched
+        self._dicts = [*modules, *(each[name] for each in modules for name in _TABLES)]
+        self._dicts += [*_GLOBAL_HOOKS, *(each for each in holders if isinstance(each, dict))]
+        self._lists = [each for each in holders if isinstance(each, list)]
+        self._items = list(chain(*self._lists))
+        self._inputs, self._modes = list(inputs), torch._C._dynamo.guards.GlobalStateGuard()
+        self._state = self._now(arguments)
+
+    def fits(self, arguments: Any) -> bool:
+        """Whether nothing but the values of tensors would differ in a call with these."""
+        return self._modes.check() and self._now(arguments) == self._state
+
+    def _now(self, arguments: Any) -> list[Any]:
+        leaves, structure = tree_flatten(arguments)
+        given = [x for x in leaves if isinstance(x, Tensor)]
+        with torch._C.DisableTorchFunction():
+            memory = [list(map(read, self._inputs)) for read in _MEMORY]
+            kinds = [(type(x), x.shape, x.stride(), x.dtype, x.device) for x in given]
+        return [
+            (op_table(), torch.is_inference_mode_enabled(), torch._C._len_torch_function_stack()),
+            (structure, [id(x) for x in leaves if not isinstance(x, Tensor)]),
+            (kinds, memory, list(map(layout_of, given + self._inputs))),
+            list(map(version_of, self._dicts)),
+            (list(map(len, self._lists)), list(map(id, chain(*self._lists)))),
+        ]
