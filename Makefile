@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 TORCHREC := build/torchrec
 TORCHAO := build/torchao
+LLAMA_CPP := build/llama-cpp
 # For `test-torch`, as in TORCH='torch==2.11.*'. Without a version it is the newest, as users get.
 TORCH ?= torch
 OTHER := build/other-torch
@@ -65,9 +66,9 @@ gpu: $(READY)
 	$(BIN)/python -m tests.devices $(ARGS)
 
 # Add ARGS="--out docs" to refresh the manual's figures.
-bench: $(READY) $(TORCHREC)/.ready
+bench: $(READY) $(TORCHREC)/.ready $(LLAMA_CPP)/.ready
 	$(BIN)/pip install --disable-pip-version-check --quiet -c constraints.txt matplotlib
-	PYTHONPATH=$(TORCHREC) $(BIN)/python benchmarks/all.py $(ARGS)
+	PYTHONPATH=$(TORCHREC):$(LLAMA_CPP) $(BIN)/python benchmarks/all.py $(ARGS)
 
 demo: $(READY)
 	$(BIN)/shardplug generate HuggingFaceTB/SmolLM2-135M-Instruct -n 2 \
@@ -82,10 +83,10 @@ pretrained: $(READY)
 	$(BIN)/shardplug run -n 2 -m tests.transformers.pretrained $(ARGS)
 	$(BIN)/shardplug run -n 3 -m tests.transformers.pretrained $(ARGS)
 
-# In a folder of its own, and without its dependencies, which would bring another torch.
-$(TORCHREC)/.ready: benchmarks/torchrec.txt | $(READY)
-	rm -rf $(TORCHREC)
-	$(BIN)/pip install --disable-pip-version-check --quiet --no-deps --target $(TORCHREC) -r $<
+# Each peer is in a folder of its own, and without its dependencies, which would bring another torch.
+$(TORCHREC)/.ready $(LLAMA_CPP)/.ready: build/%/.ready: benchmarks/%.txt | $(READY)
+	rm -rf $(@D)
+	$(BIN)/pip install --disable-pip-version-check --quiet --no-deps --target $(@D) -r $<
 	touch $@
 
 # Not in $(VENV), where transformers would import it, and print its warnings, in every program.

@@ -33,6 +33,11 @@ RUNS = {
     "ring": (ON_RANKS, "ring.py"),
     "bfloat16": (ON_RANKS, "decode.py --dtype bfloat16 --rounds 5"),
     "smollm2": (ON_RANKS, "decode.py --model HuggingFaceTB/SmolLM2-135M-Instruct --rounds 5"),
+    **{
+        f"compiled_{weights}": (ON_RANKS, f"compiled.py --weights {weights}")
+        for weights in ("float32", "bfloat16", "int8", "int4")
+    },
+    "compile_time": ([sys.executable], "compile_time.py"),
     "checkpoints": (ON_RANKS, "checkpoints.py"),
     "growth": (ON_RANKS, "growth.py"),
     "memory": ([sys.executable], "memory.py"),

@@ -19,6 +19,7 @@ import shardplug
 BY_OUTPUT = ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up")
 BY_INPUT = ("self_attn.o", "mlp.down")
 ON_GLOO = f"{OURS} on gloo"
+COMPILED, COMPILED_PEER = f"{OURS}, compiled", "DTensor on gloo, under `torch.compile`"
 FSDP2 = "FSDP2 on gloo"
 
 
@@ -48,10 +49,12 @@ def contenders(
     shardplug.unregister_plugin("shm")
     gloo = shardplug.group_of(dist.new_group())
     ways = {OURS: with_shardplug, ON_GLOO: lambda model: with_shardplug(model, gloo)}
-    if compiled:
-        ways[f"{OURS}, layers compiled"] = _compiled
     if dense.config.num_key_value_heads % group.size == 0:
         ways |= {"DTensor on gloo": with_dtensor, "hand-written": lambda m: _by_hand(m, group)}
+    if compiled:
+        ways[COMPILED] = lambda m: shardplug.compile_module(with_shardplug(m), fullgraph=True)
+        ways[f"{COMPILED}, on gloo"] = lambda m: shardplug.compile_module(with_shardplug(m, gloo))
+        ways[COMPILED_PEER] = lambda model: torch.compile(with_dtensor(model))
     threads = torch.get_num_threads()
 
     def turn(model: Any, count: int, alone: bool) -> Callable[[], float]:
@@ -83,12 +86,6 @@ def with_shardplug(model: Any, group: shardplug.Group | None = None) -> Any:
     }
     plan["lm_head.weight"] = shardplug.ChunkShardingSpec(0, group.ranks)
     return shardplug.shard_module(model, shardplug.ShardingPlan(plan), process_group=group)
-
-
-def _compiled(model: Any) -> Any:
-    for layer in with_shardplug(model).model.layers:
-        shardplug.compile_module(layer, fullgraph=True)
-    return model
 
 
 def with_dtensor(model: Any) -> Any:

@@ -1,4 +1,4 @@
-"""One AdamW step of an 8-layer Llama, on a batch of 2 x 64 tokens.
+"""One AdamW step of an 8-layer Llama, eager and compiled, on a batch of 2 x 64 tokens.
 
     shardplug run -n 2 benchmarks/training.py
 
@@ -50,7 +50,11 @@ def main() -> None:
     first, *others = losses.values()
     for other in others:
         torch.testing.assert_close(other, first, rtol=1e-3, atol=1e-3)
-    harness.report([harness.Result("Training step", "ms", samples)], args.json)
+    compiled = {name: samples.pop(name) for name in list(samples) if "compile" in name}
+    compiled = {harness.OURS: compiled.pop(llama.COMPILED), **compiled}
+    compiled["hand-written, eager"] = samples["hand-written"]
+    works = {"Training step": samples, "Training step, compiled": compiled}
+    harness.report([harness.Result(work, "ms", each) for work, each in works.items()], args.json)
 
 
 if __name__ == "__main__":
