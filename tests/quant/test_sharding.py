@@ -21,7 +21,7 @@ from torch import nn
 import shardplug
 from shardplug import ChunkShardingSpec, ShardingPlan, layout_of
 from shardplug.errors import MismatchError, PlanError
-from shardplug_quant import quantize
+from shardplug_quant import _linear, quantize
 
 
 def chunks(dim):
@@ -158,11 +158,15 @@ def test_a_checkpoint_loads_on_other_ranks_and_into_a_meta_model(tmp_path):
 
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
-def test_it_compiles():
-    expected = quantize(Gated(), "int4")
+def test_it_compiles(monkeypatch):
+    expected = quantize(language_model(), "int4")
     model = shardplug.compile_module(sharded(copy.deepcopy(expected)), fullgraph=True)
-    for _ in range(2):  # the first call only learns the layouts
-        assert_computes_alike(model, expected, torch.randn(3, 64))
+    assert_computes_alike(model, expected, torch.randint(19, (1, 1)))
+    ids = torch.randint(19, (1, 1))
+    with torch.no_grad():
+        logits = expected(ids)
+        monkeypatch.setattr(_linear, "_check", None)  # which an eager layer would call
+        assert_close(model(ids), logits)
 
 
 @pytest.mark.ranks(3)
