@@ -26,6 +26,7 @@ from shardplug.testing import assert_equals_dense
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
 ROWS, COLUMNS = ChunkShardingSpec(0, [0, 1]), ChunkShardingSpec(1, [0, 1])
+LAST = torch.channels_last
 
 
 class Block(nn.Module):
@@ -155,6 +156,8 @@ WHOLE = {
     "a write that needs a move": lambda block, x: block.up(x).add_(F.pad(x, (0, 1))),
     "an indexed write": masked_write,
     "an empty shard": lambda block, x: F.dropout(block.up(x)[:, :2]).exp() * torch.rand(2),
+    "a transposed weight": lambda block, x: x @ block.up.weight.T,
+    "a memory format": lambda block, x: block.up(x)[None, None].clone(memory_format=LAST),
     "a gather": lambda block, x: full_tensor(block.up(x)).sin(),
     "batch norm": lambda block, x: block.batch_norm(block.down(block.up(x))),
 }
@@ -305,6 +308,7 @@ UNTRACEABLE = {
     "a subgraph": lambda block, x: checkpoint(block.up, x, use_reentrant=False),
     "a number from data": lambda block, x: block.up(x) * x.sum().item(),
     "a shape from data": lambda block, x: block.up(x[x[:, 0] > x[:, 0].mean()]),
+    "a transposed weight as the result": lambda block, x: block.up.weight.T,
     "the data attribute": lambda block, x: block.up(x) * block.up.bias.data.sum(),
 }
 

@@ -140,10 +140,17 @@ class _Tracer:
             call.shards = list(self.placeholders.originals.values())
             # By default the compiler overlooks hooks that a module gets later, or alone has.
             with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
-                given.append(self._traced(forward, *given))
+                try:
+                    given.append(self._traced(forward, *given))
+                except RuntimeError as error:
+                    # Torch computes such a result outside the graph, and so on a placeholder.
+                    if "dispatch_on_subclass" in str(error).partition("\n")[0]:
+                        raise exc.TorchDynamoException(_RETURNS_TRANSPOSED) from None
+                    raise
         return given[-1]
 
 
+_RETURNS_TRANSPOSED = "it returns `.T`, `.mT`, `.H` or `.mH` of an input. Use `transpose`"
 _ALONE = "another rank could not trace this module as one graph"
 
 
@@ -220,6 +227,8 @@ def _check(graph: fx.GraphModule) -> None:
         facts = (fact for x in values for fact in (x.shape if isinstance(x, Tensor) else [x]))
         if any(isinstance(fact, torch.SymInt | torch.SymFloat | torch.SymBool) for fact in facts):
             raise NotImplementedError(f"{node.name} is a number or has a shape that is not fixed")
+        if node.target is getattr and not node.users and node.args[0].op == "placeholder":
+            raise NotImplementedError(_RETURNS_TRANSPOSED)
         home = getattr(node.target, "__module__", None) or ""
         if home.startswith(("torch._C._autograd", "torch._C._functorch", "torch._functorch")):
             raise NotImplementedError("it uses `.data` or a torch.func transform")

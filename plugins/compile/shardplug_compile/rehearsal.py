@@ -84,7 +84,8 @@ def rehearse(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Recording:
         recorder.check_memory([*leaves, *local])
         written = [at for at, x in enumerate(leaves) if memory_of(x) in recorder.written]
         _check_aliases(recorder, inputs, given, written, new)
-        results = list(map(recorder.node_of, local))
+        with torch._C.DisableTorchFunction():  # an alias may have other strides in dims of size 1
+            results = list(map(recorder.node_of, new))
         middle = len(recorder.graph.nodes)
         seeds, grads = _go_backward(recorder, leaves, [x for x in local if x.requires_grad])
         recorder.check_generators()
