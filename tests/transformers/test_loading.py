@@ -234,3 +234,15 @@ def test_a_file_that_one_rank_lacks_raises_on_all(tmp_path):
     saved("llama", tmp_path)
     with pytest.raises((OSError, RuntimeError), match=r"no folder or hub model named .*absent"):
         load(tmp_path / "absent" if dist.get_rank() else tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+@pytest.mark.parametrize("options", [{}, {"data": 2, "fully_shard": True}])
+def test_a_model_from_the_meta_device_needs_only_a_checkpoint(tmp_path, name, options):
+    dense = zoo.build(name)
+    shardplug.save(dense.state_dict(), tmp_path / "saved")
+    with torch.device("meta"):
+        model = zoo.build(name)
+    shardplug.parallelize(model, **options)
+    shardplug.load(model.state_dict(), tmp_path / "saved")
+    zoo.assert_trains_alike(model, dense)

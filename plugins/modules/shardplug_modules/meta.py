@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -69,24 +71,32 @@ def initialise(roots: Sequence[nn.Module], blanks: Iterable[Tensor]) -> None:
         return
     visited: set[nn.Module] = set()
 
-    def visit(module: nn.Module, prefix: str, first: dict[int, str]) -> None:
+    def visit(module: nn.Module, prefix: str, first: dict[int, str], model: Any) -> None:
         if module in visited:
             return
         visited.add(module)
+        model = module if hasattr(type(module), "initialize_weights") else model
         for name, child in module.named_children():
-            visit(child, f"{prefix}{name}.", first)
+            visit(child, f"{prefix}{name}.", first, model)
+        # MultiheadAttention and Transformer have only the second name.
+        reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
         # A tied tensor is initialised by its first owner.
-        _reset(module, lambda x: id(x) in pending and first[id(x)].startswith(prefix))
+        _reset(module, reset, lambda x: id(x) in pending and first[id(x)].startswith(prefix))
+        # No checkpoint holds these, such as rotary tables. A Hugging Face model can make them.
+        unsaved = {id(module._buffers.get(name)) for name in module._non_persistent_buffers_set}
+        if (unsaved := unsaved & pending) and hasattr(model, "_init_weights"):
+            _reset(module, partial(model._init_weights, module), lambda x: id(x) in unsaved)
 
     with torch.no_grad():
         for root in reversed(roots):
-            visit(root, "", {id(x): path for path, x in paths.distinct_tensors(root).items()})
+            first = {id(x): path for path, x in paths.distinct_tensors(root).items()}
+            visit(root, "", first, None)
 
 
-def _reset(module: nn.Module, is_wanted: Callable[[Tensor], bool]) -> None:
-    """Run `reset_parameters` on the wanted tensors, with meta tensors in place of the others."""
-    # MultiheadAttention and Transformer have only the second name.
-    reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+def _reset(
+    module: nn.Module, reset: Callable[[], object] | None, is_wanted: Callable[[Tensor], bool]
+) -> None:
+    """Run `reset` on the module's wanted tensors, with meta tensors in place of the others."""
     tensors = paths.tensors_of(module) if reset else {}
     if reset is None or not any(map(is_wanted, tensors.values())):
         return
