@@ -37,6 +37,7 @@ RUNS = {
         f"compiled_{weights}": (ON_RANKS, f"compiled.py --weights {weights}")
         for weights in ("float32", "bfloat16", "int8", "int4")
     },
+    "products": ([sys.executable], "quantized.py products"),
     "compile_time": ([sys.executable], "compile_time.py"),
     "checkpoints": (ON_RANKS, "checkpoints.py"),
     "growth": (ON_RANKS, "growth.py"),

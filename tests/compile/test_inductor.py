@@ -89,10 +89,10 @@ def test_decoding_gives_the_dense_logits(monkeypatch):
 
 def compiled_block():
     """The graph of an earlier test, which inductor's cache has."""
+    shardplug.group_of().spot_checks = None  # or a check would be the first to wait
     sharded = blocks(residual, backend="inductor", fullgraph=True)[1]
     x = torch.ones(3, 4).double().requires_grad_()
     sharded(x).sum().backward()
-    shardplug.group_of().spot_checks = None  # or a check would be the first to wait
     return sharded, x
 
 
@@ -125,6 +125,7 @@ def interrupted():
             sharded(x)
 
 
+@pytest.mark.filterwarnings("ignore::shardplug.errors.WaitWarning")
 @pytest.mark.parametrize("fault", [peer_fails_alone, peer_never_comes, interrupted])
 def test_a_wait_in_compiled_code_ends_as_an_eager_one_does(fault):
     with RankPool(2, timeout=SLOW) as pool:

@@ -47,14 +47,56 @@ def test_a_training_step_on_a_mesh():
 
 
 @pytest.mark.ranks(2)
-def test_fully_sharded_layers():
-    torch.compiler.reset()
-    dense = zoo.build("llama", use_cache=False)
-    model = shardplug.parallelize(copy.deepcopy(dense), data=2, fully_shard=True)
-    for layer in model.model.layers:
-        compile_module(layer, backend="aot_eager", fullgraph=True)
+def test_a_fully_sharded_model_is_compiled_by_layer():
+    graphs, split = [], {"data": 2, "fully_shard": True}
+    model, dense = pair("llama", split, {"use_cache": False}, backend=keeping(graphs))
     for _ in range(2):
         zoo.assert_trains_alike(model, dense)
+    assert len(graphs) == 2  # forward and backward
+
+
+@pytest.mark.ranks(2)
+def test_layers_under_checkpoints_are_compiled_inside_them():
+    graphs, dense = [], zoo.build("llama", use_cache=False).train()
+    model = zoo.sharded_copy(dense)
+    model.activation_checkpointing_enable()
+    torch.compiler.reset()
+    compile_module(model, backend=keeping(graphs), fullgraph=True)
+    for _ in range(2):
+        zoo.assert_trains_alike(model, dense)
+    assert graphs
+
+
+@pytest.mark.ranks(2)
+def test_a_model_inside_a_wrapper():
+    import peft
+
+    graphs, dense = [], zoo.build("llama", eos_token_id=None, max_position_embeddings=512)
+    models = []
+    for base in (zoo.sharded_copy(dense), dense):
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False)
+        models.append(peft.get_peft_model(base, lora))
+    torch.compiler.reset()
+    compile_module(models[0], backend=keeping(graphs), fullgraph=True)
+    found, expected = (generate(each, cache_implementation="static") for each in models)
+    assert found.tolist() == expected.tolist() and (decoding := len(graphs))
+    for each in models:
+        each(input_ids=PROMPT, labels=PROMPT).loss.backward()
+    found, expected = (
+        [shardplug.full_tensor(x.grad) for x in each.parameters() if x.requires_grad]
+        for each in models
+    )
+    torch.testing.assert_close(found, expected)
+    assert len(graphs) > decoding
+
+
+@pytest.mark.ranks(2)
+def test_a_mixture_of_experts():
+    zoo.assert_trains_alike(*pair("mixtral", backend="aot_eager"))
+    split = {"expert_parallel": True}
+    with pytest.warns(FallbackWarning, match="routed_forward"):
+        zoo.assert_trains_alike(*pair("mixtral", split, fullgraph=False))
 
 
 @pytest.mark.ranks(2)

@@ -308,7 +308,6 @@ UNTRACEABLE = {
     "a subgraph": lambda block, x: checkpoint(block.up, x, use_reentrant=False),
     "a number from data": lambda block, x: block.up(x) * x.sum().item(),
     "a shape from data": lambda block, x: block.up(x[x[:, 0] > x[:, 0].mean()]),
-    "a transposed weight as the result": lambda block, x: block.up.weight.T,
     "the data attribute": lambda block, x: block.up(x) * block.up.bias.data.sum(),
 }
 
@@ -321,6 +320,12 @@ def test_code_that_torch_cannot_trace_stays_eager(name):
     assert [each.category for each in warned].count(FallbackWarning) == 1
     with pytest.raises((torch._dynamo.exc.TorchDynamoException, UnsupportedOpError)):
         blocks(UNTRACEABLE[name], fullgraph=True)[1](torch.ones(3, 4).double())
+
+
+@pytest.mark.ranks(2)
+def test_a_transposed_weight_as_the_result_stays_eager():
+    with pytest.warns(FallbackWarning, match="Block eager"):  # the reason depends on the torch
+        assert_trains_alike(*blocks(lambda block, x: block.up.weight.T))
 
 
 @pytest.mark.ranks(2)

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from tests.devices.hardware import on_ranks
 from tests.devices.helpers import captured, train
@@ -34,6 +35,18 @@ def test_training(device):
         return model(**batch, labels=batch["input_ids"]).loss
 
     assert_runs_alike(lambda model: train(model.train(), loss, 1, fused=True), *llamas(device))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+def test_compiled(device):
+    (model, dense), batch = llamas(device), prompts(device)
+    backend = "inductor" if torch.device(device).type == "cuda" else "aot_eager"
+    shardplug.compile_module(model, backend=backend, fullgraph=True)
+
+    def loss(model):
+        return model(**batch, labels=batch["input_ids"], use_cache=False).loss
+
+    assert_runs_alike(lambda model: train(model, loss, 1, fused=True), model, dense)
 
 
 def test_with_the_device_as_the_default(device):

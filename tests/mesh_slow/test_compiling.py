@@ -60,7 +60,7 @@ def test_all_ranks_of_a_mesh_hear_that_one_cannot_trace():
 @pytest.mark.parametrize("compiler", COMPILERS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_parallelized_model(kind, compiler):
-    if compiler == "compile_module" and "fully" in kind:  # the layers' hooks cannot be traced
+    if compiler == "compile_module" and "fully" in kind:  # lone layers have most weights
         warnings.filterwarnings("ignore", "compile_module leaves some of Sequential eager")
     torch.compiler.reset()
     dense = nn.Sequential(nn.Linear(4, 4), Block()).double()

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 import shardplug
+from shardplug_compile.parts import parts_to_compile
 
 __all__ = ["compile_module"]
 
@@ -26,7 +27,8 @@ def compile_module(module: _M, **options: Any) -> _M:
 
     if not isinstance(module, nn.Module):
         raise TypeError(f"compile_module needs an nn.Module, not {type(module).__name__}")
-    module.forward = CompiledForward(module, options)
-    for hook in shardplug.op_table().hooks("shardplug_module_compiled").values():
-        hook(module=module)
+    for part in parts_to_compile(module):
+        part.forward = CompiledForward(part, options)
+        for hook in shardplug.op_table().hooks("shardplug_module_compiled").values():
+            hook(part)
     return module

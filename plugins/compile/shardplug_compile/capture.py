@@ -131,7 +131,8 @@ class _Tracer:
             self.status.warn("it has as many graphs as torch's recompile_limit allows")
         elif failure:
             self._untraceable.add(modes)
-            self.status.warn("torch cannot trace it: " + str(failure).partition("\n\n")[0])
+            why = str(getattr(failure, "inner_exception", failure)).partition("\n\n")[0]
+            self.status.warn(f"torch cannot trace it: {why}")
         return result
 
     def _run_traced(self, call: "_Call", forward: Any, args: Any, kwargs: Any) -> Any:

@@ -10,6 +10,9 @@ from torch import Tensor, fx
 
 # A cut costs a call and stops fusion, which a few ops would not be worth.
 _FEWEST_OPS = 16
+# Torch 2.14 traces these attributes as ATen ops, under which names nothing is implemented.
+aten = torch.ops.aten
+_ATTRIBUTES = {aten.numpy_T: "T", aten.mT: "mT", aten.matrix_H: "H", aten.mH: "mH"}
 
 
 @dataclass
@@ -33,6 +36,8 @@ class Section:
         for node in self.nodes:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             copies[node].meta = {}
+            if name := _ATTRIBUTES.get(node.target):
+                copies[node].target, copies[node].args = getattr, (*copies[node].args, name)
         graph.output(tuple(copies[node] for node in self.outputs))
         return fx.GraphModule({}, graph)
 

@@ -35,9 +35,9 @@ def shardplug_module_sharded(module: Any) -> None:
 
 @shardplug.hookimpl
 def shardplug_module_compiled(module: Any) -> None:
-    from shardplug_transformers._adapting import adapt_generate
+    from shardplug_transformers._adapting import adapt_to_compiling
 
-    adapt_generate(module)
+    adapt_to_compiling(module)
 
 
 @shardplug.hookimpl(optionalhook=True)

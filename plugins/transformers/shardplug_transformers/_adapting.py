@@ -5,6 +5,7 @@ import functools
 from torch import nn
 
 import shardplug
+from shardplug_transformers._experts import serve_traced_experts
 from shardplug_transformers._sharder import TransformersSharder
 from shardplug_transformers._trainer.stock import guard_stock_trainer
 
@@ -20,8 +21,9 @@ def adapt_libraries(root: nn.Module) -> None:
         note_root(root, models)
 
 
-def adapt_generate(module: nn.Module) -> None:
-    """Adapt `generate` to a module that has just been compiled, if that is a model which has it."""
+def adapt_to_compiling(module: nn.Module) -> None:
+    """Adapt transformers to a module that has just been compiled."""
+    serve_traced_experts(module)
     if TransformersSharder.accepts(module) and hasattr(module, "generate"):
         from shardplug_transformers._decoding import compile_only_decoding
 
