@@ -144,19 +144,33 @@ def test_the_product_of_a_few_rows():
         torch.testing.assert_close(kernels().linear(x, weight), expected, equal_nan=True)
 
 
-@pytest.mark.ranks(2, timeout=SLOW)
-def test_attention_of_one_query():
+@pytest.mark.ranks(1, timeout=SLOW)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_of_one_query(dtype):
     from shardplug_compile import backend, decoding
     from shardplug_compile.rehearsal import rehearse
 
-    def attend(query, key, value, mask):
-        return (F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True),)
+    def repeated(x):
+        return x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
 
-    query, key, value = torch.randn(2, 6, 1, 8), *torch.randn(2, 2, 3, 5, 8)
-    mask = torch.rand(2, 1, 1, 5) > 0.5
-    mask[0] = False  # the kernel gives zeros for a query that sees nothing
-    recording = rehearse(attend, given := [query, key, value, mask])
+    def attend(query, key, value, mask):
+        overwritten = key.clone()
+        copies = [repeated(x) for x in (overwritten, value)]
+        overwritten.zero_()
+        return (
+            F.scaled_dot_product_attention(query, *copies, mask),
+            F.scaled_dot_product_attention(query, repeated(key), repeated(value), scale=0.7),
+            F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True),
+        )
+
+    width = 37  # some whole vectors, and a rest
+    query, (key, value) = torch.randn(2, 6, 1, width), torch.randn(2, 2, 3, 5, width)
+    mask = torch.rand(2, 1, 1, 5) > 0.3
+    mask[0] = False  # torch gives zeros for a query that sees nothing
+    given = [query.to(dtype), key.to(dtype), value.to(dtype), mask]
+    recording = rehearse(attend, given)
     decoding.speed_up(recording.forward)
-    rewritten = backend.as_module(recording)
-    assert "attention" not in rewritten.code
-    torch.testing.assert_close(rewritten(*given, *recording.constants), attend(*given))
+    assert "attention" not in backend.as_module(recording).code
+    expected = [x.to(dtype) for x in attend(*(x.float() for x in given[:3]), mask)]
+    found = backend.compile_recording(recording, given, {})(*given)
+    torch.testing.assert_close(list(found), expected)

@@ -105,4 +105,6 @@ def compile_recording(
         # Torch keeps no graph with ordered ops on disk, though its key covers their order.
         cached = mock.patch.object(with_effects, "_cacheable", True)
         with tracing(TracingContext(fake)), torch._functorch.config.patch(_AUTOGRAD), cached:
-            return backend(as_module(recording), examples)
+            compiled = backend(as_module(recording), examples)
+    # Torch wraps it so that it is not traced, which the caller has seen to already.
+    return getattr(compiled, "_torchdynamo_orig_callable", compiled)

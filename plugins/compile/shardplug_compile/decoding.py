@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
 
 from shardplug_compile.native import kernels
 
 aten = torch.ops.aten
+_DTYPES = torch.float32, torch.bfloat16
 _MOST_ROWS = 16  # with more, a product is bound by arithmetic, at which BLAS is better
 
 
@@ -23,7 +25,7 @@ def speed_up(graph: fx.Graph) -> None:
 def _product(node: Any) -> None:
     *bias, input, matrix = node.args
     rows, like = input.meta["like"], matrix.meta["like"]
-    fits = like.dtype in (torch.float32, torch.bfloat16) and like.t().is_contiguous()
+    fits = like.dtype in _DTYPES and like.t().is_contiguous()
     if fits and like.numel() and 0 < len(rows) <= _MOST_ROWS and not node.kwargs:
         add = node.graph.call_function
         out = add(kernels().linear.default, (input, add(aten.t.default, (matrix,))))
@@ -31,41 +33,45 @@ def _product(node: Any) -> None:
 
 
 def _attention(node: Any) -> None:
-    """For one query, products and sums fuse with the repeating of keys, which is then no copy."""
     query, key, value, *options = node.args
-    (result, *others), shape = node.users, query.meta["like"].shape
-    if shape[2] != 1 or any(options) or any(each.users for each in others):
+    (result, *others), like = node.users, query.meta["like"]
+    if like.shape[2] != 1 or any(options) or any(each.users for each in others):
         return
-    if not key.meta["like"].numel() or not shape.numel():
+    if like.dtype not in _DTYPES or not key.meta["like"].numel() or not like.numel():
         return
-    add, like = node.graph.call_function, result.meta["like"]
-    wide = torch.promote_types(like.dtype, torch.float32)
-    batch, heads, _, width = shape
-    shared = key.meta["like"].shape[1]  # how many heads of keys there are
-
-    def grouped(x: fx.Node, *sizes: int) -> fx.Node:
-        """Its heads in groups that share their keys: [batch, shared, group, keys, width]."""
-        x = add(aten._to_copy.default, (x,), {"dtype": wide})
-        return add(aten.reshape.default, (x, [batch, shared, *sizes]))
-
-    def summed_product(one: fx.Node, other: fx.Node, dim: int) -> fx.Node:
-        return add(aten.sum.dim_IntList, (add(aten.mul.Tensor, (one, other)), [dim], True))
-
-    scale = node.kwargs.get("scale")
-    query = add(
-        aten.mul.Tensor, (grouped(query, -1, 1, width), width**-0.5 if scale is None else scale)
-    )
-    scores = summed_product(query, grouped(key, 1, -1, width), -1)
+    add, wide, scale = node.graph.call_function, {"dtype": torch.float32}, node.kwargs.get("scale")
+    shape = [*like.shape[:3], key.meta["like"].shape[2]]
     if mask := node.kwargs.get("attn_mask"):
-        length = key.meta["like"].shape[2]
-        mask = add(aten.expand.default, (mask, [batch, heads, 1, length]))
-        scores = add(aten.add.Tensor, (scores, grouped(mask, -1, length, 1)))
-    weights = add(aten._safe_softmax.default, (scores, -2))
-    out = summed_product(weights, grouped(value, 1, -1, like.shape[-1]), -2)
-    out = add(aten._to_copy.default, (out,), {"dtype": like.dtype})
-    _replace(result, add(aten.reshape.default, (out, list(like.shape))))
+        mask = add(aten.expand.default, (add(aten._to_copy.default, (mask,), wide), shape))
+    query = add(aten._to_copy.default, (query,), wide)
+    query = add(aten.mul.Tensor, (query, like.shape[3] ** -0.5 if scale is None else scale))
+    shared = [_before_repeating(x, node) for x in (key, value)]
+    if shared[0].meta["like"].shape == shared[1].meta["like"].shape:
+        key, value = shared
+    mask = mask or add(aten.new_zeros.default, (query, shape))
+    out = add(kernels().attend.default, (query, key, value, mask))
+    _replace(result, add(aten._to_copy.default, (out,), {"dtype": like.dtype}))
     for dead in (*others, node):
         node.graph.erase_node(dead)
+
+
+def _before_repeating(x: Any, reader: fx.Node) -> Any:
+    """The keys of which `x` is a copy with each head repeated, or else `x`."""
+    steps = [x]
+    for op in (aten.view, aten.clone, aten.expand, aten.unsqueeze):
+        if steps[-1].target is not op.default:
+            return x
+        steps.append(steps[-1].args[0])
+    whole, _, repeated, widened, source = (each.meta["like"].shape for each in steps)
+    if len(source) != 4 or widened != (*source[:2], 1, *source[2:]):
+        return x
+    if repeated[:2] + repeated[3:] != source or whole[:1] + whole[2:] != source[:1] + source[2:]:
+        return x
+    between = steps[1]
+    while (between := between.next) is not reader:
+        if isinstance(between.target, OpOverload) and between.target._schema.is_mutable:
+            return x
+    return steps[-1]
 
 
 def _replace(node: fx.Node, new: fx.Node) -> None:

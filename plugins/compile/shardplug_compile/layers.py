@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -12,7 +13,7 @@ from torch import Tensor, fx
 _FEWEST_OPS = 16
 # Torch 2.14 traces these attributes as ATen ops, under which names nothing is implemented.
 aten = torch.ops.aten
-_ATTRIBUTES = {aten.numpy_T: "T", aten.mT: "mT", aten.matrix_H: "H", aten.mH: "mH"}
+_ATTRIBUTES: Any = {aten.numpy_T: "T", aten.mT: "mT", aten.matrix_H: "H", aten.mH: "mH"}
 
 
 @dataclass

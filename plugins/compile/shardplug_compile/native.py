@@ -14,10 +14,13 @@ from shardplug import Group, groups_in_use
 from shardplug_compile.rehearsal import Recording
 
 _library = torch.library.Library("shardplug_compile", "FRAGMENT")
-for _schema in ("all_reduce(Tensor term, Tensor route)", "linear(Tensor input, Tensor weight)"):
-    _library.define(f"{_schema} -> Tensor", tags=[torch.Tag.needs_contiguous_strides])
-_library.impl("all_reduce", lambda term, route: term.new_empty(term.shape), "Meta")
-_library.impl("linear", lambda input, weight: input.new_empty(len(input), len(weight)), "Meta")
+for _schema, _meta in {
+    "all_reduce(Tensor term, Tensor route)": lambda term, _: term.new_empty(term.shape),
+    "linear(Tensor input, Tensor weight)": lambda x, weight: x.new_empty(len(x), len(weight)),
+    "attend(Tensor q, Tensor k, Tensor v, Tensor mask)": lambda q, *_: q.new_empty(q.shape),
+}.items():
+    _name = _library.define(f"{_schema} -> Tensor", tags=[torch.Tag.needs_contiguous_strides])
+    _library.impl(_name, _meta, "Meta")
 _library._register_effectful_op("shardplug_compile::all_reduce", EffectType.ORDERED)
 
 

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
+from torch.utils.hooks import RemovableHandle
 
 from shardplug import layout_of, op_table
 from shardplug_compile.places import search, version_of
 
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 _OWN = vars(nn.Module()).keys()
-_MEMORY = torch._C.TensorBase.data_ptr, torch._C.TensorBase.numel  # which `.data = ` changes
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 
 
@@ -29,7 +29,10 @@ class Snapshot:
         self._leaves = tree_flatten(arguments)[0]  # kept, so that no other object gets their ids
         others = [x for each in modules for name, x in each.items() if name not in _OWN]
         _, *holders = search([self._leaves + others]).searched
-        self._dicts = [*modules, *(each[name] for each in modules for name in _TABLES)]
+        # Most tables are empty. A new hook is counted, and only a container runs a new entry.
+        tables = [each[name] for each in modules for name in _TABLES if each[name]]
+        tables += [each._modules for each in module.modules() if hasattr(each, "__len__")]
+        self._dicts = [*modules, *tables]
         self._dicts += [*_GLOBAL_HOOKS, *(each for each in holders if isinstance(each, dict))]
         self._lists = [each for each in holders if isinstance(each, list)]
         self._items = list(chain(*self._lists))
@@ -44,12 +47,12 @@ class Snapshot:
         leaves, structure = tree_flatten(arguments)
         given = [x for x in leaves if isinstance(x, Tensor)]
         with torch._C.DisableTorchFunction():
-            memory = [list(map(read, self._inputs)) for read in _MEMORY]
+            memory = list(map(torch._C.TensorBase.data_ptr, self._inputs))  # `.data =` changes it
             kinds = [(type(x), x.shape, x.stride(), x.dtype, x.device) for x in given]
         return [
             (op_table(), torch.is_inference_mode_enabled(), torch._C._len_torch_function_stack()),
             (structure, [id(x) for x in leaves if not isinstance(x, Tensor)]),
             (kinds, memory, list(map(layout_of, given + self._inputs))),
-            list(map(version_of, self._dicts)),
+            (list(map(version_of, self._dicts)), RemovableHandle.next_id),
             (list(map(len, self._lists)), list(map(id, chain(*self._lists)))),
         ]

@@ -1,7 +1,8 @@
-// Two ops that compiled code calls with no Python. They are built with inductor's own compiler and
+// The ops that compiled code calls with no Python. They are built with inductor's own compiler and
 // flags, and so for this CPU. Only torch's C interface is used, which keeps the build short.
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
+#include <cmath>
 #include <cstring>
 #include <stdexcept>
 #include <vector>
@@ -202,11 +203,71 @@ void linear(StableIValue *stack, uint64_t, uint64_t) {
     stack[0] = out.release();
 }
 
+inline Floats load(const float *values) { return *reinterpret_cast<const Floats *>(values); }
+
+inline Floats load(const BFloat16 *values) {
+    typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
+    return Floats(__builtin_convertvector(*reinterpret_cast<const Halves *>(values), Words) << 16);
+}
+
+template <class T>
+float dot(const float *x, const T *y, int64_t width) {
+    Floats sum = {};
+    int64_t at = 0;
+    for (; at + LANES <= width; at += LANES) sum += load(x + at) * load(y + at);
+    float total = add_lanes<LANES>(reinterpret_cast<const float *>(&sum));
+    for (; at < width; at++) total += x[at] * float(y[at]);
+    return total;
+}
+
+template <class T>
+void add_scaled(float *sum, float factor, const T *y, int64_t width) {
+    int64_t at = 0;
+    for (; at + LANES <= width; at += LANES)
+        *reinterpret_cast<Floats *>(sum + at) += factor * load(y + at);
+    for (; at < width; at++) sum[at] += factor * float(y[at]);
+}
+
+template <class T>
+void attend_with(const Tensor &result, const Tensor &query, const Tensor &keys,
+                 const Tensor &values, const Tensor &mask) {
+    int64_t length = keys.sizes[2], width = keys.sizes[3], heads = query.sizes[0] * query.sizes[1];
+    int64_t sharing = query.sizes[1] / keys.sizes[1];
+#pragma omp parallel for if (keys.numel > 1 << 15)
+    for (int64_t head = 0; head < heads; head++) {
+        const float *x = reinterpret_cast<float *>(query.data) + head * width;
+        const float *bias = reinterpret_cast<float *>(mask.data) + head * length;
+        const T *key = reinterpret_cast<T *>(keys.data) + head / sharing * length * width;
+        const T *value = reinterpret_cast<T *>(values.data) + head / sharing * length * width;
+        float *out = reinterpret_cast<float *>(result.data) + head * width;
+        std::vector<float> scores(bias, bias + length);
+        float most = -INFINITY, total = 0;
+        for (int64_t at = 0; at < length; at++)
+            if (bias[at] != -INFINITY) {
+                scores[at] += dot(x, key + at * width, width);
+                if (scores[at] > most) most = scores[at];
+            }
+        for (float &score : scores) total += score = score == -INFINITY ? 0 : std::exp(score - most);
+        std::memset(out, 0, width * sizeof(float));  // as torch gives for a query that sees nothing
+        for (int64_t at = 0; at < length; at++)
+            if (scores[at] != 0) add_scaled(out, scores[at] / total, value + at * width, width);
+    }
+}
+
+// Attention for one scaled query a head. It reads no masked key, and most of a static cache is that.
+void attend(StableIValue *stack, uint64_t, uint64_t) {
+    Tensor query(stack[0]), keys(stack[1]), values(stack[2]), mask(stack[3]);
+    Tensor out(empty(4, query.sizes, query.dtype));
+    (keys.dtype == query.dtype ? attend_with<float> : attend_with<BFloat16>)(out, query, keys, values, mask);
+    stack[0] = out.release();
+}
+
 }  // namespace
 
 extern "C" __attribute__((visibility("default"))) int register_kernels() {
     TorchLibraryHandle library;
     return aoti_torch_library_init_impl("shardplug_compile", "CPU", __FILE__, __LINE__, &library) ||
            aoti_torch_library_impl(library, "all_reduce", all_reduce) ||
-           aoti_torch_library_impl(library, "linear", linear);
+           aoti_torch_library_impl(library, "linear", linear) ||
+           aoti_torch_library_impl(library, "attend", attend);
 }
