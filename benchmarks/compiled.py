@@ -24,7 +24,7 @@ from shardplug_transformers import from_pretrained
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: The prompts' shape, and how many tokens each gets. A turn's time includes the prompts.
-WORK = {"Decode": (1, 32, 96), "Batch of 8": (8, 32, 96), "Prompt of 500": (1, 500, 1)}
+WORK = {"Decode": (1, 32, 96), "Batch of 8": (8, 32, 32), "Prompt of 500": (1, 500, 1)}
 #: How far the contenders' first logits may be apart. llama.cpp keeps keys and values in float16.
 TOLERANCES = {"float32": 0.01, "bfloat16": 0.1, "int8": 0.2, "int4": 0.7}
 
@@ -57,7 +57,7 @@ def reading(model: Any) -> Callable[[], object]:
 
 @torch.no_grad()
 def main() -> None:
-    parser = harness.options(__doc__, rounds=5)
+    parser = harness.options(__doc__, rounds=7)
     parser.add_argument("--weights", default="float32", choices=gguf_model.FORMATS)
     args = parser.parse_args()
     os.environ["SHARDPLUG_FALLBACK"] = "error"
