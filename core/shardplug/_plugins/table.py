@@ -46,6 +46,16 @@ class Implementation:
     mesh: bool = False
     """Whether it takes operands that have several axes."""
 
+    @property
+    def dims(self) -> Callable[..., Any] | Literal["alike", "moves", "composite"] | None:
+        """Which of the op's dims go together, for planning: the function's attribute `dims`.
+
+        Rules set it. It is a `describe` as `rules.labelled` takes, or says that the result is cut
+        as the first argument is, or only rearranges that argument's elements, or is made by other
+        ops that `call` runs. With None, a plan keeps the op's operands whole.
+        """
+        return getattr(self.function, "dims", None)
+
 
 @dataclass(frozen=True, eq=False)
 class Plugin:

@@ -95,6 +95,8 @@ class Rule:
     """Says why the rule could never run or never be right. Registration asks it."""
     mesh: bool = False
     """Whether `otherwise` takes operands that have several axes."""
+    dims: Any = None
+    """What planning is told of the op, as in `Implementation.dims`."""
 
     __name__ = "rule"  # for messages, which name an implementation as they would a function
 

@@ -56,7 +56,7 @@ def _checked(
         yield from _faults.in_functions(op, describe=describe, local=local, otherwise=otherwise)
 
     decide = functools.partial(prepare, op, describe, local or op, mesh)
-    rule = Rule(op, decide, otherwise, rule_faults=all_faults, mesh=mesh)
+    rule = Rule(op, decide, otherwise, rule_faults=all_faults, mesh=mesh, dims=describe)
     return _marked(op, rule, options)
 
 
@@ -106,7 +106,7 @@ def elementwise(op: Op, **options: Any) -> Op:
             return _CutAlikeRunner(op, layouts)
         return prepare(op, describe, op, True, args, kwargs)
 
-    return _marked(op, Rule(op, prepare_elementwise, reads_numbers=False), options)
+    return _marked(op, Rule(op, prepare_elementwise, reads_numbers=False, dims=describe), options)
 
 
 def batched(op: Op, core: int | Sequence[int], *, pad: bool = False, **options: Any) -> Op:
@@ -185,6 +185,7 @@ def composite(op: Op, **options: Any) -> Op:
     def by_body(types: Args, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
         return _torch.python_body(op)(*args, **kwargs)
 
+    vars(by_body)["dims"] = "composite"
     return _marked(op, by_body, options)
 
 

@@ -73,5 +73,5 @@ def view(op: Callable[..., Any], plan: Callable[..., Any], **options: Any) -> Ca
         return plan(*args, **kwargs)(args[0]) if args else NotImplemented
 
     faults = functools.partial(_faults.in_functions, op, plan=plan)
-    rule = Rule(op, prepare, plan_anew, rule_faults=faults, mesh=True)
+    rule = Rule(op, prepare, plan_anew, rule_faults=faults, mesh=True, dims="moves")
     return sharded_op(op, **options)(rule)

@@ -91,6 +91,7 @@ def fallible(rule: Op, only_on_cpu: bool = False) -> Op:
             with collectives.agreeing(groups_of(args, kwargs) if may_raise else (), op_name(op)):
                 return implementation(types, args, kwargs, process_group)
 
+        vars(together)["dims"] = getattr(implementation, "dims", None)
         return sharded_op(op, priority=priority, mesh=True)(together)
 
     return apply

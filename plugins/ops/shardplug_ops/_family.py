@@ -47,24 +47,34 @@ class Family:
             rule(op, *args, priority=PRIORITY, **options) for op in _find(names)
         ]
 
-    def describes(self, names: str, **options: Any) -> Callable[[_F], _F]:
-        """Register the decorated function as the ops' `describe` for `rules.labelled`."""
+    def describes(self, names: str, dims: Any = None, **options: Any) -> Callable[[_F], _F]:
+        """Register the decorated function as the ops' `describe` for `rules.labelled`.
+
+        Planning reads it too, unless there are other `dims`.
+        """
 
         def register(describe: _F) -> _F:
+            start = len(self.implementations)
             self.rule(rules.labelled, names, _declining(describe, None), **options)
+            for each in self.implementations[start:] if dims else ():
+                vars(each)["dims"] = dims
             return describe
 
         return register
 
-    def serves(self, names: str, otherwise: Op | None = None) -> Callable[[_F], _F]:
+    def serves(
+        self, names: str, otherwise: Op | None = None, dims: Any = None
+    ) -> Callable[[_F], _F]:
         """Make the function the ops' implementation. It takes the op, then the op's arguments.
 
-        `otherwise` is a rule for the calls that the function declines.
+        `otherwise` is a rule for the calls that the function declines. Planning reads that rule,
+        or else `dims`, which is as in `Implementation.dims` but also takes the op first.
         """
 
         def register(function: _F) -> _F:
             self.implementations += [
-                _implementation(op, function, otherwise and otherwise(op)) for op in _find(names)
+                _implementation(op, function, otherwise and otherwise(op), dims)
+                for op in _find(names)
             ]
             return function
 
@@ -101,7 +111,7 @@ def _look_up(name: str) -> Any:
     return function if inspect.isroutine(function) else getattr(torch.Tensor, name, None)
 
 
-def _implementation(op: Op, function: Op, otherwise: Op | None) -> Op:
+def _implementation(op: Op, function: Op, otherwise: Op | None, dims: Any) -> Op:
     attempt = _declining(functools.partial(function, op), NotImplemented)
 
     def call(types: Any, args: Any, kwargs: Any, process_group: Any) -> Any:
@@ -111,6 +121,8 @@ def _implementation(op: Op, function: Op, otherwise: Op | None) -> Op:
         return result
 
     call.__qualname__, call.__module__ = function.__qualname__, function.__module__
+    dims = functools.partial(dims, op) if callable(dims) else dims
+    vars(call)["dims"] = dims or getattr(otherwise, "dims", None)
     return sharded_op(op, priority=PRIORITY, mesh=True)(call)
 
 

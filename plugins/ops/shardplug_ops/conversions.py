@@ -28,10 +28,13 @@ def _in_format(layout: Layout, memory_format: torch.memory_format | None) -> Lay
     return layout.with_strides(strides).fresh
 
 
-@family.serves("""
+@family.serves(
+    """
     to type type_as cpu cuda pin_memory resolve_conj resolve_neg
     bfloat16 bool byte cdouble cfloat chalf char double float half int long short
-""")
+""",
+    dims="alike",
+)
 def _cast(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs:
         args, kwargs = rules.map_tensors(_placeholder, (args, kwargs))
@@ -53,7 +56,7 @@ def _cast(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return input if kept else input.clone(memory_format=memory_format)
 
 
-@family.serves("clone")
+@family.serves("clone", dims="alike")
 def _clone(op: Op, input: ShardedTensor, *, memory_format: Any = None) -> Tensor:
     layout = _in_format(sharded_layout(input), memory_format)
 
@@ -73,7 +76,7 @@ def _contiguous(op: Op, layout: Layout, memory_format: Any = torch.contiguous_fo
     return lambda x: x.clone(memory_format=memory_format)
 
 
-@family.serves("empty_like zeros_like ones_like full_like")
+@family.serves("empty_like zeros_like ones_like full_like", dims="alike")
 def _like(op: Op, input: Tensor, *args: Any, **options: Any) -> Any:
     if not isinstance(input, ShardedTensor) or options.get("layout") not in (None, torch.strided):
         return NotImplemented
@@ -84,7 +87,9 @@ def _like(op: Op, input: Tensor, *args: Any, **options: Any) -> Any:
     return from_layout(local, layout).requires_grad_(requires_grad)
 
 
-@family.serves("new new_empty new_empty_strided new_full new_ones new_tensor new_zeros")
+@family.serves(
+    "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros", dims="alike"
+)
 def _new(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     args, kwargs = rules.map_tensors(full_tensor, (args, kwargs))
     return op(_placeholder(input), *args, **kwargs)

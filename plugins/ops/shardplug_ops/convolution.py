@@ -57,11 +57,28 @@ def _groups_dims(
     return Dims(present((input, labels), (weight, ["group"]), (bias, ["group"])), labels, pad=True)
 
 
+def _conv_dims(
+    op: Op, input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any
+) -> Dims:
+    """With groups, each group's channels go together."""
+    groups = args[3] if len(args) > 3 else kwargs.get("groups", 1)
+    if groups == 1:
+        return _convolve_dims(op, input, weight, bias, groups=1)
+    batch: list[Label] = ["batch"] * (input.ndim == weight.ndim)
+    rows = rules.Ratio("group", len(weight) // groups)
+    taken = rules.Ratio("group", input.shape[len(batch)] // groups)
+    made = rules.Ratio("group", weight.shape[1]) if _is_transposed(op) else rows
+    inputs = present((input, [*batch, taken]), (weight, [rows]), (bias, [made]))
+    return Dims(inputs, [*batch, made], added=[bias])
+
+
 _by_channel = rules.lift(_convolve, _convolve_dims)
 _by_group = rules.lift(_convolve_groups, _groups_dims)
 
 
-@family.serves("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+@family.serves(
+    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d", dims=_conv_dims
+)
 def _conv(
     op: Op, input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any
 ) -> Any:

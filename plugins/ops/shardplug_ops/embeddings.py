@@ -123,7 +123,15 @@ def _result_layout(local_shape: torch.Size, *cuts: Cut) -> Layout | None:
     return Layout.from_cuts([lengths.get(dim, n) for dim, n in enumerate(local_shape)], cuts)
 
 
-@family.serves("F.embedding")
+def _table_dims(op: Op, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> rules.Dims:
+    """A look-up is a sum over the table's rows, of which one counts."""
+    ids = list(range(input.ndim))
+    if kwargs.get("sparse"):  # a sharded parameter's gradient is dense
+        return rules.Dims({})
+    return rules.Dims({input: ids, weight: ["row", "column"]}, [*ids, "column"], summed=["row"])
+
+
+@family.serves("F.embedding", dims=_table_dims)
 def _embedding(
     op: Op,
     input: Tensor,

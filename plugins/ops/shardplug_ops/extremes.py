@@ -61,7 +61,14 @@ def _aminmax(op: Op, input: Tensor, *, dim: int | None = None, keepdim: bool = F
     return torch.return_types.aminmax((low, high))
 
 
-@family.serves("max min", otherwise=reduced_locally)
+def _max_dims(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    """With a second tensor, these work element by element."""
+    _, *other = rules.tensors_in((args, kwargs))
+    rule = rules.elementwise if other else reduced_locally
+    return vars(rule(op))["dims"](*args, **kwargs)
+
+
+@family.serves("max min", otherwise=reduced_locally, dims=_max_dims)
 def _max(
     op: Op, input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None
 ) -> Any:

@@ -74,7 +74,7 @@ def _read_masked(x: Tensor, dim: int, mask: Tensor) -> Tensor:
     return x.flatten(dim, dim + mask.ndim - 1).repeat_interleave(counts, dim)
 
 
-@family.serves("Tensor.__setitem__")
+@family.serves("Tensor.__setitem__", dims="moves")
 def _setitem(op: Op, input: Tensor, index: Any, value: Any) -> Any:
     if type(index) is tuple and len(index) == input.ndim and all(type(i) is int for i in index):
         index = (*index, None)  # a 0-dim view has only one axis, so it would gather the others
@@ -112,7 +112,7 @@ def _index_put(
     return input
 
 
-@family.serves("index_select")
+@family.serves("index_select", dims="moves")
 def _index_select(op: Op, input: Tensor, dim: int, index: Tensor) -> Any:
     if not input.ndim:
         return op(full_tensor(input), dim, full_tensor(index))

@@ -75,7 +75,7 @@ def _cat_along_split(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     return result
 
 
-@family.describes("cat concat concatenate", otherwise=_cat_along_split, mesh=True)
+@family.describes("cat concat concatenate", dims="moves", otherwise=_cat_along_split, mesh=True)
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> rules.Dims | None:
     joined = [x for x in tensors if not _is_skipped(x)]
     if not joined or any(x.ndim != joined[0].ndim or not x.ndim for x in joined):
@@ -87,7 +87,7 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> rules.Dims | None:
     return rules.Dims(dict.fromkeys(joined, labels), labels)
 
 
-@family.serves("stack")
+@family.serves("stack", dims="moves")
 def _stack(op: Op, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if any(x.shape != tensors[0].shape for x in tensors):
         shapes = ", ".join(str(list(x.shape)) for x in tensors)
@@ -95,28 +95,28 @@ def _stack(op: Op, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
 
 
-@family.serves("hstack")
+@family.serves("hstack", dims="moves")
 def _hstack(op: Op, tensors: Sequence[Tensor]) -> Tensor:
     parts = [torch.atleast_1d(x) for x in tensors]
     return torch.cat(parts, min(parts[0].ndim - 1, 1))
 
 
-@family.serves("vstack row_stack")
+@family.serves("vstack row_stack", dims="moves")
 def _vstack(op: Op, tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([torch.atleast_2d(x) for x in tensors])
 
 
-@family.serves("dstack")
+@family.serves("dstack", dims="moves")
 def _dstack(op: Op, tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([torch.atleast_3d(x) for x in tensors], 2)
 
 
-@family.serves("column_stack")
+@family.serves("column_stack", dims="moves")
 def _column_stack(op: Op, tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([x if x.ndim > 1 else x.reshape(x.numel(), 1) for x in tensors], 1)
 
 
-@family.serves("repeat")
+@family.serves("repeat", dims="moves")
 def _repeat(op: Op, input: Tensor, *sizes: Any, repeats: Sequence[int] | None = None) -> Tensor:
     if repeats is None:
         repeats = sizes[0] if isinstance(sizes[0], Sequence) else sizes
@@ -131,12 +131,12 @@ def _repeat(op: Op, input: Tensor, *sizes: Any, repeats: Sequence[int] | None = 
     return with_cuts(local, layout, cuts)
 
 
-@family.serves("tile")
+@family.serves("tile", dims="moves")
 def _tile(op: Op, input: Tensor, dims: Sequence[int]) -> Tensor:
     return input.repeat((1,) * (input.ndim - len(dims)) + tuple(dims))
 
 
-@family.serves("repeat_interleave")
+@family.serves("repeat_interleave", dims="moves")
 def _repeat_interleave(
     op: Op, input: Tensor, repeats: Any, dim: int | None = None, *, output_size: int | None = None
 ) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,6 +44,30 @@ def _layer_dims(input: Tensor, shape: Sequence[int], *args: Any) -> Dims:
     return Dims({input: labels}, labels)
 
 
+def _feature_dims(
+    op: Op, input: Tensor, normalized_shape: Sequence[int], *args: Any, **kwargs: Any
+) -> Dims:
+    """The features may be split too, since only their statistics travel."""
+    labels = range(input.ndim)
+    features = labels[input.ndim - len(normalized_shape) :]
+    affine = dict.fromkeys(rules.tensors_in((args, kwargs)), features)
+    return Dims({input: labels, **affine}, labels, coupled=features)
+
+
+def _channel_dims(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Dims:
+    vectors = dict.fromkeys(rules.tensors_in((args, kwargs)), (1,))
+    return Dims({input: [None, 1], **vectors}, [None, 1])
+
+
+def _group_dims(op: Op, input: Tensor, num_groups: int, *args: Any, **kwargs: Any) -> Dims:
+    """Each group's channels go together. One group is a norm over all of them."""
+    if num_groups == 1:
+        return replace(_channel_dims(op, input, *args, **kwargs), coupled=[1])
+    channels = rules.Ratio("group", input.shape[1] // num_groups)
+    vectors = dict.fromkeys(rules.tensors_in((args, kwargs)), (channels,))
+    return Dims({input: [0, channels], **vectors}, [0, channels])
+
+
 _LAYER_KERNELS = {
     op: rules.lift(op, _layer_dims)
     for op in (torch.layer_norm, torch.native_layer_norm, torch.rms_norm)
@@ -63,7 +88,7 @@ def _split_features(input: Tensor, shape: Sequence[int], *parameters: Any) -> li
     return dims
 
 
-@family.serves("layer_norm native_layer_norm")
+@family.serves("layer_norm native_layer_norm", dims=_feature_dims)
 def _layer_norm(
     op: Op,
     input: Tensor,
@@ -92,7 +117,7 @@ def _typed_as(model: Any, out: Tensor, *statistics: Tensor) -> Any:
     return tuple(x.to(like.dtype) for x, like in zip(values, model, strict=True))
 
 
-@family.serves("rms_norm")
+@family.serves("rms_norm", dims=_feature_dims)
 def _rms_norm(
     op: Op,
     input: Tensor,
@@ -154,7 +179,7 @@ def _grouped(input: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> 
     return out, unviewed(mean.squeeze(2)), unviewed(scale.squeeze(2))
 
 
-@family.serves("group_norm")
+@family.serves("group_norm", dims=_group_dims)
 def _group_norm(
     op: Op,
     input: Tensor,
@@ -218,7 +243,7 @@ def _by_own_statistics(
     return out, mean.flatten().detach(), scale.flatten().detach()
 
 
-@family.serves("batch_norm instance_norm native_batch_norm")
+@family.serves("batch_norm instance_norm native_batch_norm", dims=_channel_dims)
 def _batch_norm(
     op: Op,
     input: Tensor,

@@ -15,7 +15,7 @@ from shardplug_ops._shapes import wrap_dim, wrap_dims
 family = Family()
 
 
-@family.serves("F.glu")
+@family.serves("F.glu", dims="composite")
 def _glu(op: Op, input: Tensor, dim: int = -1) -> Tensor:
     """Nothing moves if each rank holds the same part of both halves."""
     if not input.ndim or input.shape[dim] % 2:

@@ -43,7 +43,7 @@ def _fill(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return input.copy_(random_like(input, lambda block: op(block, *args, **kwargs)))
 
 
-@family.serves("rand_like randn_like randint_like")
+@family.serves("rand_like randn_like randint_like", dims="alike")
 def _like(op: Op, input: Tensor, *args: Any, generator: Any = None, **options: Any) -> Tensor:
     bounds = [*args, *(options.pop(name) for name in ("low", "high") if name in options)]
     requires_grad = options.pop("requires_grad", False)
@@ -90,7 +90,9 @@ def _normal(op: Op, mean: Any, std: Any = 1.0, *, generator: Any = None) -> Tens
     return out.copy_((mean + std * noise).detach())
 
 
-@family.serves("dropout[_] feature_dropout[_] alpha_dropout[_] feature_alpha_dropout[_]")
+@family.serves(
+    "dropout[_] feature_dropout[_] alpha_dropout[_] feature_alpha_dropout[_]", dims="alike"
+)
 def _dropout(op: Op, input: Tensor, p: float, train: bool) -> Tensor:
     if not 0 <= p <= 1:
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {p}")

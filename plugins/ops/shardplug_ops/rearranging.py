@@ -36,7 +36,7 @@ def _listed(value: Any) -> list[int]:
     return [operator.index(item) for item in (value if isinstance(value, Sequence) else [value])]
 
 
-@family.serves("flip")
+@family.serves("flip", dims="moves")
 def _flip(op: Op, input: Tensor, dims: Any) -> Tensor:
     dims = _listed(dims) and wrap_dims(dims, input.ndim)
     if not dims:
@@ -46,7 +46,7 @@ def _flip(op: Op, input: Tensor, dims: Any) -> Tensor:
     return with_cuts(local.flip(dims), layout, cuts, sharded_layout(input).fresh.strides)
 
 
-@family.serves("flipud fliplr")
+@family.serves("flipud fliplr", dims="moves")
 def _flip_one(op: Op, input: Tensor) -> Tensor:
     dim = int(op.__name__ == "fliplr")
     if input.ndim <= dim:
@@ -54,7 +54,7 @@ def _flip_one(op: Op, input: Tensor) -> Tensor:
     return input.flip(dim)
 
 
-@family.serves("rot90")
+@family.serves("rot90", dims="moves")
 def _rot90(op: Op, input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     op(input.new_empty([0] * input.ndim), k, dims)  # torch checks the dims
     first, second = dims
@@ -62,7 +62,7 @@ def _rot90(op: Op, input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> T
     return unviewed(turned.transpose(first, second)) if k % 2 else turned
 
 
-@family.serves("roll")
+@family.serves("roll", dims="moves")
 def _roll(op: Op, input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
     shifts, dims = _listed(shifts), _listed(dims)
     if len(shifts) != max(len(dims), 1):
@@ -93,17 +93,21 @@ def _pad_dims(input: Tensor, pad: Sequence[int], mode: str, *args: Any) -> Dims:
     return Dims({input: labels}, labels, like=if_channels_last(input) if keeps else None, pad=True)
 
 
+def _padded_dims(op: Op, input: Tensor, pad: Any, *args: Any, **kwargs: Any) -> Dims:
+    return _pad_dims(input, _listed(pad), "constant")
+
+
 _pad_by_copying = rules.lift(F.pad, _pad_dims)
 
 
-@family.serves("F.pad")
+@family.serves("F.pad", dims=_padded_dims)
 def _pad(op: Op, input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Tensor:
     if mode == "constant":
         return torch.constant_pad_nd(input, pad, 0 if value is None else value)
     return _pad_by_copying(input, _listed(pad), mode, value)
 
 
-@family.serves("constant_pad_nd")
+@family.serves("constant_pad_nd", dims=_padded_dims)
 def _pad_with_constant(op: Op, input: Tensor, pad: Any, value: Any = 0) -> Any:
     if not isinstance(input, ShardedTensor) or isinstance(value, ShardedTensor):
         return NotImplemented
@@ -145,7 +149,7 @@ def _padding(
     return cuts, tuple(kept), widths
 
 
-@family.serves("tril[_] triu[_]")
+@family.serves("tril[_] triu[_]", dims="alike")
 def _triangle(op: Op, input: Tensor, diagonal: int = 0) -> Tensor:
     if input.ndim < 2:
         raise RuntimeError(f"{op.__name__}: input tensor must have at least 2 dimensions")

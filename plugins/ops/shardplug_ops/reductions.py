@@ -26,9 +26,20 @@ family = Family()
 family.rule(rules.composite, "norm F.softmax F.log_softmax F.softmin F.gumbel_softmax")
 
 
+def _statistic_dims(op: Op, /, *args: Any, **kwargs: Any) -> rules.Dims:
+    """The reduced dims may be split too, since only each rank's result travels."""
+    dims = vars(reduced_locally(op))["dims"](*args, **kwargs)
+    inputs = {
+        x: [("reduced", d) if k is None else k for d, k in enumerate(labels)]
+        for x, labels in dims.inputs.items()
+    }
+    coupled = {k for labels in inputs.values() for k in labels if isinstance(k, tuple)}
+    return rules.Dims(inputs, dims.output, coupled=coupled)
+
+
 def _across(names: str) -> Callable[[Op], Op]:
     """Register a reduction across the split dim. Where it declines, the op runs locally."""
-    return family.serves(names, otherwise=reduced_locally)
+    return family.serves(names, otherwise=reduced_locally, dims=_statistic_dims)
 
 
 def _describe_sum(x: Tensor, dims: list[int], keepdim: bool, **options: Any) -> rules.Dims:

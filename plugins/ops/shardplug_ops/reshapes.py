@@ -158,7 +158,7 @@ def _retyped(x: Tensor, dtype: torch.dtype) -> Any:
     return after_move(Tensor.view, layout, 0, lambda x: x.view(dtype), off=last)(x)
 
 
-@family.serves("view_as reshape_as")
+@family.serves("view_as reshape_as", dims="moves")
 def _reshaped_as(op: Op, input: Tensor, other: Tensor) -> Tensor:
     return (Tensor.view if op is Tensor.view_as else Tensor.reshape)(input, other.shape)
 

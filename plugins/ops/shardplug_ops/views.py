@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import Layout, Split
+from shardplug import Layout, Split, rules
 from shardplug.rules import View
 from shardplug_ops._family import Family, Op, is_in_place
 from shardplug_ops._shapes import axes_on, joint_runs, sharded_layout, wrap_dim
@@ -39,13 +39,13 @@ def _permute(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
     return View(target, Tensor.permute, order)
 
 
-@family.serves("adjoint Tensor.mH Tensor.H")
+@family.serves("adjoint Tensor.mH Tensor.H", dims="moves")
 def _adjoint(op: Op, input: Tensor) -> Tensor:
     _call(op, probe(input.ndim))  # checks the number of dims
     return (input.transpose(-2, -1) if input.ndim else input).conj()
 
 
-@family.serves("conj real imag Tensor.real Tensor.imag")
+@family.serves("conj real imag Tensor.real Tensor.imag", dims="alike")
 def _component(op: Op, input: Tensor) -> Any:
     layout = sharded_layout(input)
     meta = layout.meta(input.dtype)
@@ -55,7 +55,12 @@ def _component(op: Op, input: Tensor) -> Any:
     return View(layout.with_strides(out.stride()), lambda x: _call(op, x))(input)
 
 
-@family.serves("view_as_real view_as_complex")
+def _complex_dims(op: Op, input: Tensor) -> rules.Dims:
+    labels = range(input.ndim - (op is torch.view_as_complex))
+    return rules.Dims({input: labels}, labels)
+
+
+@family.serves("view_as_real view_as_complex", dims=_complex_dims)
 def _complex_view(op: Op, input: Tensor) -> Any:
     layout = sharded_layout(input)
     out = op(layout.meta(input.dtype))
@@ -84,7 +89,7 @@ def _expand(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
     return View(target, Tensor.expand, target.local_shape)
 
 
-@family.serves("expand_as")
+@family.serves("expand_as", dims="moves")
 def _expand_as(op: Op, input: Tensor, other: Tensor) -> Tensor:
     return input.expand(other.shape)
 
