@@ -15,10 +15,12 @@ def adapt_libraries(root: nn.Module) -> None:
     _adapt_peft()  # adapters go on any module, and often after it is sharded
     guard_stock_trainer()  # it trains any module too
     if models := list(filter(TransformersSharder.accepts, root.modules())):
+        from shardplug_transformers._mixtures import sum_mixtures_once
         from shardplug_transformers._stopping import note_root
 
         _adapt_transformers()
         note_root(root, models)
+        sum_mixtures_once(root)
 
 
 def adapt_to_compiling(module: nn.Module) -> None:

@@ -6,6 +6,7 @@ tensors keep their memory and their layout.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,8 @@ def split_static_caches() -> None:
     """Wrap the methods that allocate and fill a static cache."""
     for kind in (StaticLayer, StaticSlidingWindowLayer):
         kind.update = _splitting(kind.update)
+    if linear := getattr(transformers.cache_utils, "LinearAttentionLayer", None):
+        linear.lazy_initialization = _splitting_windows(linear.lazy_initialization)
     shape_ahead = transformers.GenerationMixin._get_static_cache_init_shape
 
     @functools.wraps(shape_ahead)
@@ -41,6 +44,21 @@ def _splitting(update: Callable[..., Any]) -> Callable[..., Any]:
         return update(self, key_states, value_states, *args, **kwargs)
 
     return split_and_update
+
+
+def _splitting_windows(initialise: Callable[..., None]) -> Callable[..., None]:
+    """The last inputs of a convolution, as in Mamba, are cached in such a tensor too."""
+    signature = inspect.signature(initialise)
+
+    @functools.wraps(initialise)
+    def initialise_and_split(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        given = signature.bind(self, *args, **kwargs).arguments
+        states, at = given.get("conv_states"), given.get("state_idx", 0)
+        if isinstance(states, ShardedTensor) and not isinstance(self.conv_states, Tensor):
+            self.conv_states[at] = _cut_like(states, self.conv_states[at])
+
+    return initialise_and_split
 
 
 def _split(layer: Any, keys: Tensor, values: Tensor) -> None:
