@@ -5,12 +5,13 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 TORCHREC := build/torchrec
 TORCHAO := build/torchao
+DIFFUSERS := build/diffusers
 LLAMA_CPP := build/llama-cpp
 # For `test-torch`, as in TORCH='torch==2.11.*'. Without a version it is the newest, as users get.
 TORCH ?= torch
 OTHER := build/other-torch
 
-.PHONY: bench gpu test test-slow test-long test-torch test-torchao check opinfo demo demo-plan pretrained lint format setup
+.PHONY: bench gpu test test-slow test-long test-torch test-torchao test-families check opinfo demo demo-plan pretrained lint format setup
 
 # These start whole jobs, install packages, compile or run real models. With them, `make test` would
 # take more than ten minutes.
@@ -19,10 +20,10 @@ SLOW := $(addprefix tests/,trainers loops devices clusters ops/test_flex.py ops/
 	authors/test_check_sharders_and_transports.py checkpoint/test_interruptions.py shm/test_jobs.py \
 	shm/test_stress.py cli/test_restarts.py cli/test_run.py hosts kit/test_pool.py drift/test_trainer.py \
 	tensor/test_compile.py tensor/test_training.py compile packaging/test_ring.py \
-	opinfo verify quant)
+	opinfo verify quant planner)
 # The widest sweeps among those. CI leaves them out, so that it ends in about an hour on a slow machine.
 LONG := $(addprefix tests/mesh_slow/,test_compiling.py test_fully_sharded_models.py \
-	test_tokens_in_transformers.py test_view_families.py)
+	test_tokens_in_transformers.py test_view_families.py) tests/planner/test_real_widths.py
 
 test: $(READY)
 	$(BIN)/pytest $(addprefix --ignore=,$(SLOW)) $(ARGS)
@@ -46,6 +47,11 @@ test-torch:
 
 test-torchao: $(READY) $(TORCHAO)/.ready
 	PYTHONPATH=$(TORCHAO) $(BIN)/pytest tests/quant/test_torchao.py $(ARGS)
+
+# After a change that improves plans, add ARGS="--record tests/planner/families.json".
+test-families: $(READY) $(DIFFUSERS)/.ready
+	$(BIN)/shardplug run -n 2 -m tests.planner.sweep $(ARGS)
+	PYTHONPATH=$(DIFFUSERS) $(BIN)/pytest tests/planner/test_models.py tests/planner/test_real_widths.py
 
 # Our own ops, sharders and transport against torch. It takes minutes, so `make test` leaves it out.
 check: $(READY)
@@ -93,6 +99,13 @@ $(TORCHREC)/.ready $(LLAMA_CPP)/.ready: build/%/.ready: benchmarks/%.txt | $(REA
 $(TORCHAO)/.ready: constraints.txt | $(READY)
 	rm -rf $(TORCHAO)
 	$(BIN)/pip install --disable-pip-version-check --quiet --no-deps --target $(TORCHAO) -c $< torchao
+	touch $@
+
+# Likewise, with the packages that it imports and $(VENV) lacks.
+$(DIFFUSERS)/.ready: constraints.txt | $(READY)
+	rm -rf $(DIFFUSERS)
+	$(BIN)/pip install --disable-pip-version-check --quiet --no-deps --target $(DIFFUSERS) -c $< \
+		diffusers pillow requests urllib3 charset-normalizer certifi
 	touch $@
 
 lint: $(READY)

@@ -32,6 +32,7 @@ _TOOLS = {
             "state_dict_hook"
         ),
         "parallel": "module_groups parallelize",
+        "planner": "TracingSharder measure_speeds",
     }.items()
     for name in names.split()
 }
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from shardplug_modules import *  # noqa: F403
     from shardplug_parallel import module_groups as module_groups
     from shardplug_parallel import parallelize as parallelize
+    from shardplug_planner import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:

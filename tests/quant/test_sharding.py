@@ -172,3 +172,16 @@ def test_it_compiles(monkeypatch):
 @pytest.mark.ranks(3)
 def test_the_manual():
     assert run("docs/quantizing.md").printed == [(96, 64, 64)]
+
+
+@pytest.mark.ranks(2)
+def test_example_inputs_and_speeds_reach_the_dense_twin():
+    def build():
+        torch.manual_seed(0)
+        parts = nn.Sequential(nn.Linear(64, 256), nn.ReLU()), nn.Sequential(nn.Linear(256, 64))
+        return quantize(nn.Sequential(*parts), "int4")
+
+    model, x = build(), torch.ones(3, 64)
+    plan = shardplug.auto_plan(model, example_inputs=x, speed_per_rank=[3, 1])
+    assert [shard.shard_sizes[0] for shard in plan.plan["0.0.qweight"].shards] == [192, 64]
+    torch.testing.assert_close(shardplug.shard_module(model, plan)(x), build()(x))

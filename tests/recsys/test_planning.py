@@ -182,3 +182,9 @@ def test_a_table_that_is_tied_to_another_layer_is_refused():
     model[1] = model[0]
     shard_module(model, shardplug.ShardingPlan({"*": "embedding-bags"}))
     assert model[1].plan is not None
+
+
+def test_auto_plan_keeps_tables_within_each_ranks_limit():
+    model = nn.Sequential(of_shapes((100, 4), (60, 4)))
+    small, large = auto_plan(model, world_size=2, memory_per_rank=[700, 2200]).bytes_per_rank
+    assert small <= 700 and large <= 2200

@@ -6,6 +6,7 @@ import pytest
 import torch
 from tests.transformers import zoo
 
+import shardplug
 from shardplug import auto_plan
 from shardplug.errors import PlanError
 
@@ -95,3 +96,24 @@ def test_a_limit_splits_more_and_then_gives_the_shortfall():
 def test_a_model_inside_another_module():
     plan = auto_plan(torch.nn.ModuleDict({"text": zoo.build("bert")}))
     assert "text.bert.encoder.layer.1.attention.self.key.bias" in plan.plan
+
+
+def test_example_inputs_keep_the_plugins_hints():
+    model = zoo.build("llama")
+    assert auto_plan(model, example_inputs=zoo.batch_for(model)) == auto_plan(model)
+
+
+def test_loading_onto_unequal_ranks(tmp_path):
+    from shardplug_transformers import from_pretrained
+
+    group, dense = shardplug.group_of(), zoo.build("llama")
+    folder = group.exchange(str(tmp_path))[0]
+    if group.rank == 0:
+        dense.save_pretrained(folder)
+    group.exchange(None)
+    total = sum(x.nbytes for x in dense.parameters())
+    for options in ({"speed_per_rank": [2, 1]}, {"memory_per_rank": [total, total // 3]}):
+        model = from_pretrained(folder, progress=False, **options)
+        assert group.exchange(zoo.share_of(model))[1] == pytest.approx(0.32, abs=0.04)
+        dense.zero_grad()
+        zoo.assert_trains_alike(model, dense)

@@ -1,9 +1,11 @@
 """The ranks that a plan is for, and the memory that is already used on each."""
 
+import heapq
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -25,15 +27,28 @@ class Budget:
     memory_per_rank: int | None = None
     tight: bool = False
     """If True, the usual plan did not fit, so split all that can be, even if that is slower."""
+    portions: tuple[float, ...] | None = field(default=None, kw_only=True)
+    """The fraction of each split that each rank should get, if the ranks are unequal."""
+    example_inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = field(
+        default=None, kw_only=True, compare=False
+    )
+    """The arguments and keywords of a call of the module, if the user gave one."""
 
     def deal(self, count: int, nbytes: int) -> list[int]:
         """How many of `count` units each rank gets, if each takes `nbytes`. Adds them to `used`.
 
-        The shares differ by at most one, and the emptiest ranks get the larger ones.
+        The shares follow `portions`, or else are even. A unit that is left over goes to the rank
+        that would then finish first, or if the budget is `tight`, to the emptiest.
         """
-        share, extra = divmod(count, len(self.ranks))
-        emptiest = sorted(range(len(self.ranks)), key=self.used.__getitem__)[:extra]
-        shares = [share + (index in emptiest) for index in range(len(self.ranks))]
+        portions = self.portions or [1 / len(self.ranks)] * len(self.ranks)
+        shares = [int(count * portion + 1e-9) for portion in portions]
+
+        def turn(at: int) -> tuple[float, int]:
+            time = (shares[at] + 1) / portions[at]
+            return 0 if self.tight else time, self.used[at]
+
+        for at in heapq.nsmallest(count - sum(shares), range(len(shares)), turn):
+            shares[at] += 1
         self.used = [old + new * nbytes for old, new in zip(self.used, shares, strict=True)]
         return shares
 

@@ -1,7 +1,7 @@
 """`auto_plan`: merges the sharders' proposals and counts their bytes. It knows no module type."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,56 +17,106 @@ from shardplug import (
     special_kind,
 )
 from shardplug.errors import PlanError
-from shardplug_modules import checks, paths
+from shardplug_modules import checks, paths, portions
 from shardplug_modules.special import nbytes
 
 #: A module's path, the module, and a sharder that accepts it.
 _Offer = tuple[str, nn.Module, Sharder]
+#: The arguments and keywords of a call.
+_Call = tuple[tuple[Any, ...], dict[str, Any]]
+_MOST_ATTEMPTS = 5
 
 
 def auto_plan(
     module: nn.Module,
     process_group: Any = None,
     *,
-    memory_per_rank: int | None = None,
+    memory_per_rank: int | Sequence[int] | None = None,
     world_size: int | None = None,
+    example_inputs: Any = None,
+    speed_per_rank: Sequence[float] | None = None,
 ) -> ShardingPlan:
     """Make a plan from the installed sharders. What none of them splits stays whole, with a note.
 
-    `memory_per_rank` limits the bytes of parameters and buffers; `PlanError` says if they cannot
-    fit. With `world_size`, the plan is for that many ranks, and no process group is needed.
+    `example_inputs` is a tensor, a tuple of arguments or a dict of keywords. With it, the plan
+    comes from a trace of that call, whatever the module. `memory_per_rank` limits the bytes of
+    parameters and buffers, and may be a list by rank; `PlanError` says if they cannot fit. Within
+    it, the ranks' shares follow `speed_per_rank`. With `world_size`, the plan is for that many
+    ranks, and no process group is needed.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"expected an nn.Module to plan for, not a {type(module).__name__}")
-    for name, value in (("memory_per_rank", memory_per_rank), ("world_size", world_size)):
-        number = isinstance(value, int | float) and not isinstance(value, bool)
-        if value is not None and not (number and value >= 1 and value % 1 == 0):
-            raise ValueError(f"{name} must be a positive whole number or None, not {value!r}")
+    number = isinstance(world_size, int | float) and not isinstance(world_size, bool)
+    if world_size is not None and not (number and world_size >= 1 and world_size % 1 == 0):
+        raise ValueError(f"world_size must be a positive whole number or None, not {world_size!r}")
     if world_size is not None and process_group is not None:
         raise ValueError("give auto_plan a process_group or a world_size, not both")
     for path, x in paths.tensors_of(module).items():
         if nn.parameter.is_lazy(x):
             raise ValueError(f"{path!r} has no shape yet: run the module once before planning")
-    limit = None if memory_per_rank is None else int(memory_per_rank)
     if world_size is None:
         group = shardplug.group_of(process_group)
         ranks, process_group = tuple(group.ranks), group.process_group
     else:
         ranks = tuple(range(int(world_size)))
+    limits = portions.limits_of(memory_per_rank, len(ranks))
+    speeds = portions.speeds_of(speed_per_rank, len(ranks))
+    call = _as_call(example_inputs)
 
-    offers, unclaimed = _offers(module, process_group)
-    plan = _Draft(module, ranks, unclaimed).fill(offers, limit, tight=False)
-    if limit is not None and _peak(plan) > limit:
-        tighter = _Draft(module, ranks, unclaimed).fill(offers, limit, tight=True)
-        plan = min(plan, tighter, key=_peak)
-        if _peak(plan) > limit:
-            error = _shortfall(module, offers, plan, limit)
-            error.closest = plan
+    offers, unclaimed = _offers(module, process_group, call is not None)
+    attempts = _attempts(lambda: _Draft(module, ranks, unclaimed, call), offers, limits, speeds)
+    closest = next(attempts)
+    while limits and _excess(closest, limits) > 0:
+        if (plan := next(attempts, None)) is None:
+            error = _shortfall(module, offers, closest, limits, call)
+            error.closest = closest
             raise error
-    return plan
+        closest = min(closest, plan, key=lambda plan: _excess(plan, limits))
+    return closest
 
 
-def _offers(root: nn.Module, process_group: Any) -> tuple[list[_Offer], str]:
+def _as_call(inputs: Any) -> _Call | None:
+    if inputs is None:
+        return None
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    if not isinstance(inputs, Tensor | tuple | list):
+        raise TypeError(
+            "example_inputs must be a tensor, a tuple of arguments or a dict of keywords, not a "
+            f"{type(inputs).__name__}"
+        )
+    return (inputs,) if isinstance(inputs, Tensor) else tuple(inputs), {}
+
+
+def _attempts(
+    new_draft: Callable[[], "_Draft"],
+    offers: list[_Offer],
+    limits: list[int] | None,
+    speeds: list[float],
+) -> Iterator[ShardingPlan]:
+    """Plans to try, the fastest first. Moving work to a rank with room is tried before `tight`."""
+    unequal = len(set(limits or ())) > 1 or len(set(speeds)) > 1
+    shares = speeds
+    for tight in (False, True):
+        margins = [0] * len(speeds)
+        for attempt in range(_MOST_ATTEMPTS if unequal else 1):
+            draft = new_draft()
+            yield draft.fill(offers, limits, tight, shares)
+            assert limits
+            split = sum(draft.held) - draft.whole * len(speeds)
+            if not (unequal and split):
+                break
+            # Units such as heads do not divide exactly, so a rank that is still over gets less.
+            for at, held in enumerate(draft.held) if attempt else ():
+                if held > limits[at]:
+                    margins[at] += held - limits[at] + (split << attempt) // 2000
+            free = (limit - draft.whole - x for limit, x in zip(limits, margins, strict=True))
+            last, shares = shares, portions.within(speeds, [each / split for each in free])
+            if shares == last and attempt:
+                break
+
+
+def _offers(root: nn.Module, process_group: Any, traced: bool) -> tuple[list[_Offer], str]:
     """Return the offers in the order to try them, and the note for a tensor that none splits."""
     table = shardplug.op_table()
     names = dict.fromkeys(kind.name for kind in table.sharders)
@@ -77,6 +127,9 @@ def _offers(root: nn.Module, process_group: Any) -> tuple[list[_Offer], str]:
         for sharder in sharders
         if sharder.accepts(module)
     ]
+    if traced:  # by the sharder that has hints for a part of the model, if there is one
+        tracers = (each for *_, each in offers if isinstance(each, shardplug.TracingSharder))
+        offers.insert(0, ("", root, next(tracers, None) or shardplug.TracingSharder(process_group)))
     offers.sort(key=lambda offer: -offer[2].priority)
     # Ordinary sharders need all ranks to have the same batch, so they cannot mix with these.
     if shardplug.rank_local_modules(root) or any(sharder.rank_local for *_, sharder in offers):
@@ -87,8 +140,11 @@ def _offers(root: nn.Module, process_group: Any) -> tuple[list[_Offer], str]:
 class _Draft:
     """An unfinished plan. `unclaimed` is the note for a parameter that no sharder splits."""
 
-    def __init__(self, root: nn.Module, ranks: tuple[int, ...], unclaimed: str = "") -> None:
-        self.ranks, self.unclaimed = ranks, unclaimed
+    def __init__(
+        self, root: nn.Module, ranks: tuple[int, ...], unclaimed: str, call: _Call | None
+    ) -> None:
+        self.ranks, self.unclaimed, self.call = ranks, unclaimed, call
+        self.whole = 0  # the part of `held` that every rank has
         self.tensors = paths.distinct_tensors(root)
         self.undecided = {id(x): x for x in self.tensors.values()}
         self.held = [0] * len(ranks)  # each rank's bytes of the tensors that are decided
@@ -113,22 +169,33 @@ class _Draft:
                 size = -(-size * max(split.sizes) // split.length)
         return size
 
-    def fill(self, offers: Sequence[_Offer], limit: int | None, tight: bool) -> ShardingPlan:
+    def fill(
+        self, offers: Sequence[_Offer], limits: list[int] | None, tight: bool, shares: list[float]
+    ) -> ShardingPlan:
         """Ask each sharder in turn, and return the finished plan."""
-        # Until it is planned, a tensor counts as evenly split if some sharder may split it.
+        uneven = tuple(shares) if len(set(shares)) > 1 else None
+        # Sharders know one limit, so what a smaller rank lacks counts as used once memory is short.
+        limit = max(limits) if limits else None
+        lacking = [max(limits) - own for own in limits] if limits and tight else [0] * len(shares)
+        # Until it is planned, a tensor counts as split if some sharder may split it.
         offered = {id(x) for _, module, _ in offers for x in paths.tensors_of(module).values()}
-        guess = {
-            key: self._share(x, nbytes(x)) // (len(self.ranks) if key in offered else 1)
-            for key, x in self.undecided.items()
-        }
+        sizes = {key: self._share(x, nbytes(x)) for key, x in self.undecided.items()}
         for path, module, sharder in offers:
             inside = {id(x) for x in paths.tensors_of(module).values()}
             # Once all its parameters are decided, a module is not offered again for its buffers.
             deciding = set(map(id, module.parameters())) or inside
             if self.undecided.keys().isdisjoint(deciding):
                 continue
-            rest = sum(guess[key] for key in self.undecided if key not in inside)
-            budget = Budget(self.ranks, [held + rest for held in self.held], limit, tight)
+            rest = self.undecided.keys() - inside
+            split, whole = (
+                sum(map(sizes.__getitem__, x)) for x in (rest & offered, rest - offered)
+            )
+            used = [
+                held + lacks + whole + round(split * share)
+                for held, lacks, share in zip(self.held, lacking, shares, strict=True)
+            ]
+            call = None if path else self.call
+            budget = Budget(self.ranks, used, limit, tight, portions=uneven, example_inputs=call)
             try:
                 if (proposal := sharder.propose(module, budget)) is not None:
                     self._accept(path, module, proposal)
@@ -215,6 +282,7 @@ class _Draft:
         if shards is None:
             size = self._share(x, nbytes(x))
             self.held = [held + size for held in self.held]
+            self.whole += size
         for shard in shards or ():
             if (rank := shard.placement.rank()) not in self.ranks:
                 raise ValueError(f"{shard} is not on one of the ranks {list(self.ranks)}")
@@ -226,9 +294,23 @@ def _peak(plan: ShardingPlan) -> int:
     return max(plan.bytes_per_rank or [0])
 
 
-def _shortfall(root: nn.Module, offers: list[_Offer], plan: ShardingPlan, limit: int) -> PlanError:
+def _excess(plan: ShardingPlan, limits: list[int]) -> int:
+    """The most bytes by which a rank is over its limit."""
+    return max(held - limit for held, limit in zip(plan.bytes_per_rank or (), limits, strict=True))
+
+
+def _shortfall(
+    root: nn.Module, offers: list[_Offer], plan: ShardingPlan, limits: list[int], call: _Call | None
+) -> PlanError:
     """Return the error for a plan that is too big. It names a number of ranks that fits, if any."""
-    sizes = plan.bytes_per_rank or ()
+    sizes, limit = plan.bytes_per_rank or (), limits[0]
+    if len(set(limits)) > 1:
+        given, needed = (", ".join(map(format_bytes, each)) for each in (limits, sizes))
+        return PlanError(
+            f"{type(root).__name__} does not fit on ranks of {given}: the closest plan needs "
+            f"{needed}, which on one rank is {format_bytes(_excess(plan, limits))} too much. Raise "
+            "the limits, add a rank, or use that plan, which is this error's `closest`"
+        )
     count, peak, remedy = len(sizes), _peak(plan), "More ranks would not help"
     for _ in range(12):
         # The next count to try assumes that everything can be split, so it is a lower bound.
@@ -236,7 +318,8 @@ def _shortfall(root: nn.Module, offers: list[_Offer], plan: ShardingPlan, limit:
         if count > 1024:
             break
         try:
-            peak = _peak(_Draft(root, tuple(range(count))).fill(offers, limit, tight=True))
+            draft = _Draft(root, tuple(range(count)), "", call)
+            peak = _peak(draft.fill(offers, [limit] * count, True, [1 / count] * count))
         except PlanError:
             continue
         if peak <= limit:

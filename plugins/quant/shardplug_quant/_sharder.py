@@ -36,9 +36,15 @@ class QuantizedSharder(shardplug.Sharder):
         size = len(budget.ranks) if self.process_group is None else None
         # A limit on packed bytes says little about the twin's, so a tight plan splits all it can.
         limit = 1 if budget.tight else None
+        args, keywords = budget.example_inputs or ((), {})
         try:
             return shardplug.auto_plan(
-                twin, self.process_group, world_size=size, memory_per_rank=limit
+                twin,
+                self.process_group,
+                world_size=size,
+                memory_per_rank=limit,
+                example_inputs=(keywords or args) if budget.example_inputs else None,
+                speed_per_rank=budget.portions,
             )
         except PlanError as error:
             if error.closest is None:

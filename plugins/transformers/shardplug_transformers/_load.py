@@ -31,7 +31,8 @@ def from_pretrained(
     device: torch.device | str = "cpu",
     quantize: str | None = None,
     process_group: Any = None,
-    memory_per_rank: int | None = None,
+    memory_per_rank: int | Sequence[int] | None = None,
+    speed_per_rank: Sequence[float] | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
     progress: bool = True,
@@ -59,10 +60,10 @@ def from_pretrained(
     """
     names = list(inspect.signature(shardplug.parallelize).parameters)[1:]
     options = {key: config_changes.pop(key) for key in names if key in config_changes}
-    if options and (process_group is not None or memory_per_rank is not None):
+    if options and any(x is not None for x in (process_group, memory_per_rank, speed_per_rank)):
         raise ValueError(
-            f"{min(options)} is an option of parallelize, which takes no process_group and no "
-            "memory_per_rank. To use only some ranks, pass a mesh"
+            f"{min(options)} is an option of parallelize, which takes no process_group, no "
+            "memory_per_rank and no speed_per_rank. To use only some ranks, pass a mesh"
         )
     groups, name = _groups(process_group, options.get("mesh")), os.fspath(name)
     hub_options = {k: config_changes.pop(k) for k in _files.HUB_OPTIONS if k in config_changes}
@@ -70,6 +71,7 @@ def from_pretrained(
     dtype = older_name if dtype in (None, "auto") else dtype
     with collectives.agreeing(groups, "from_pretrained") as facts:
         facts["the options of parallelize"] = sorted(options)
+        facts.update(memory_per_rank=memory_per_rank, speed_per_rank=speed_per_rank)
         config_changes = _keywords.without_foreign(config_changes)
         if not (config is None or isinstance(config, _CONFIGS)):
             raise TypeError(f"config must be a config of transformers or a path, not {config!r}")
@@ -116,7 +118,9 @@ def from_pretrained(
             shardplug.parallelize(model, **options)
         plan = ShardingPlan({})
     else:
-        plan = shardplug.auto_plan(model, groups[0], memory_per_rank=memory_per_rank)
+        plan = shardplug.auto_plan(
+            model, groups[0], memory_per_rank=memory_per_rank, speed_per_rank=speed_per_rank
+        )
     gc.collect()  # the copy that was traced is a cycle, and the weights can use its memory
     shows = progress and transformers.logging.is_progress_bar_enabled()
     with collectives.agreeing(groups, "from_pretrained"):

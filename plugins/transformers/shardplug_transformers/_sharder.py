@@ -1,55 +1,41 @@
-"""The sharder that `auto_plan` finds. What it needs is imported only when it has a model."""
+"""The sharder that `auto_plan` finds. It gives the planner inputs and hints."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 import shardplug
 from shardplug import Budget, ShardingPlan
+from shardplug_transformers import _hints
 
 
-class TransformersSharder(shardplug.Sharder):
+class TransformersSharder(shardplug.TracingSharder):
     """Splits a Hugging Face model by the structure that a trace of it shows."""
 
     name = "transformers"
     module_types = ("transformers.modeling_utils.PreTrainedModel",)
-    # Before the bundled sharders, which see only layers, and after any made for a certain module.
-    priority = -50
 
-    # One `auto_plan` may ask about several budgets, and tracing takes most of the time.
-    _last: tuple[nn.Module, Any] | None = None
+    def examples(self, module: nn.Module) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+        if self.accepts(module):
+            yield from (((), keywords) for keywords in _hints.calls(module))
+        yield from super().examples(module)
+
+    def prepare(self, copy: nn.Module) -> None:
+        _hints.use_plain_kernels(copy)
+
+    def vocabularies(self, model: nn.Module) -> Iterable[str]:
+        return _hints.vocabularies(model)
+
+    def hints(self, model: nn.Module) -> Iterable[tuple[int, dict[str, tuple[int, int]]]]:
+        return _hints.blocks(model)
 
     def propose(self, module: nn.Module, budget: Budget) -> ShardingPlan:
-        from shardplug_transformers._balance import plan_for
-        from shardplug_transformers._survey import survey
+        import transformers
 
-        with _one_cpu_thread():
-            if self._last is None or self._last[0] is not module:
-                self._last = module, survey(module)
-            return plan_for(self._last[1], budget)
-
-    def shard(self, module: nn.Module) -> nn.Module:
-        if not self.accepts(module):
-            raise ValueError(
-                f"the sharder {self.name!r} needs a PreTrainedModel, not a {type(module).__name__}"
-            )
-        ranks = tuple(shardplug.group_of(self.process_group).ranks)
-        plan = self.propose(module, Budget(ranks, [0] * len(ranks)))
-        self._last = None
-        return shardplug.shard_module(module, plan, self.src_rank, self.process_group)
-
-
-@contextlib.contextmanager
-def _one_cpu_thread() -> Iterator[None]:
-    """Use one CPU thread. Planning is thousands of ops that cost less than waking another."""
-    threads = torch.get_num_threads()
-    elsewhere = torch.get_default_device().type != "cpu"
-    torch.set_num_threads(1)
-    try:
-        with torch.device("cpu") if elsewhere else contextlib.nullcontext():
-            yield
-    finally:
-        torch.set_num_threads(threads)
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()
+        try:
+            return super().propose(module, budget)
+        finally:
+            transformers.logging.set_verbosity(verbosity)

@@ -2,12 +2,14 @@
 
 import heapq
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from shardplug import Budget, EnumerableShardingSpec, ShardingPlan, ShardingSpec, ShardMetadata
-from shardplug_transformers._survey import Block, Survey
+from shardplug_planner.survey import Block, Survey
 
 # A rank may hold this much of the model beyond its even share before we pay to even it out.
 _SLACK = 0.09
@@ -19,24 +21,32 @@ _Deal = list[tuple[Block, list[int]]]
 
 
 def plan_for(survey: Survey, budget: Budget) -> ShardingPlan:
-    """The fastest plan that keeps each rank near its share, and within the limit if it can."""
+    """The plan that sends least while each rank stays near its share, and within the limit.
+
+    Every block is split, since that divides the work. The spare ones are split only to save memory.
+    """
     count = len(budget.ranks)
-    total = sum(x.nbytes for x in survey.parameters.values())
-    room = total * (1 / count + _SLACK)
+    total = sum(map(_nbytes, survey.parameters.values()))
+    portions = budget.portions or [1 / count] * count
+    room = [total * (portion + _SLACK) for portion in portions]
+    fullness = [used - own for used, own in zip(budget.used, room, strict=True)]
     if budget.tight and budget.memory_per_rank is not None:
-        room = min(room, budget.memory_per_rank - max(budget.used) - survey.buffer_bytes)
+        free = (budget.memory_per_rank - used - survey.buffer_bytes for used in budget.used)
+        room = list(map(min, room, free))
+        fullness = [-own for own in room]
     blocks, spare = list(survey.blocks), list(survey.spare)
     while True:
-        deal, peak = _deal(survey, blocks, budget, level=False)
-        if peak > room:
-            deal, peak = _deal(survey, blocks, budget, level=True)
-        if peak <= room or not spare or count == 1:
+        for levels in (None, fullness):
+            deal, held = _deal(survey, blocks, budget, levels)
+            over = [new - own for new, own in zip(held, room, strict=True)]
+            if max(over) <= 0:
+                break
+        if max(over) <= 0 or not spare or count == 1:
             break
-        # Split the largest lone weights too, until that should be enough.
-        saved = 0.0
-        while spare and saved < peak - room:
-            blocks.append(spare.pop(0))
-            saved += _bytes(survey, blocks[-1]) * (1 - 1 / count)
+        # Splitting a weight saves each rank the other ranks' portions of it.
+        needed = max(own / max(1 - part, 1e-9) for own, part in zip(over, portions, strict=True))
+        chosen, spare = _cheapest(survey, spare, needed)
+        blocks += chosen
 
     specs: dict[str, ShardingSpec] = {}
     for block, shares in deal:
@@ -47,19 +57,49 @@ def plan_for(survey: Survey, budget: Budget) -> ShardingPlan:
     return ShardingPlan(ordered, notes=notes)
 
 
+def _nbytes(x: Tensor) -> int:
+    return x.numel() * x.itemsize  # sparse ones lack nbytes
+
+
 def _bytes(survey: Survey, block: Block) -> int:
-    return sum(survey.parameters[path].nbytes for path in block.members)
+    return sum(_nbytes(survey.parameters[path]) for path in block.members)
 
 
-def _deal(survey: Survey, blocks: list[Block], budget: Budget, level: bool) -> tuple[_Deal, float]:
-    """Each block's units on each rank, and the most bytes that a rank then has of the model.
+def _cheapest(
+    survey: Survey, spare: list[tuple[Block, float]], needed: float
+) -> tuple[list[Block], list[tuple[Block, float]]]:
+    """Spare blocks of `needed` bytes in all that send little, and the ones that are left.
 
-    Shares are even, which is fastest. With `level`, a rank that has more of the large units, such
-    as heads, gets fewer of the small ones.
+    It takes those that send least for their size, and then gives back any that it can do without.
+    """
+    sizes = [max(_bytes(survey, block), 1) for block, _ in spare]
+    taken, placed = list[int](), set[str]()
+    for at in sorted(range(len(spare)), key=lambda at: (spare[at][1] / sizes[at], -sizes[at])):
+        if needed > 0 and placed.isdisjoint(spare[at][0].members):
+            taken.append(at)
+            placed.update(spare[at][0].members)
+            needed -= sizes[at]
+    for at in sorted(taken, key=lambda at: -spare[at][1]):
+        if needed + sizes[at] <= 0:
+            taken.remove(at)
+            placed.difference_update(spare[at][0].members)
+            needed += sizes[at]
+    left = [each for each in spare if placed.isdisjoint(each[0].members)]
+    return [spare[at][0] for at in taken], left
+
+
+def _deal(
+    survey: Survey, blocks: list[Block], budget: Budget, levels: Sequence[float] | None
+) -> tuple[_Deal, list[int]]:
+    """Each block's units on each rank, and the bytes that each rank then has of the model.
+
+    Shares follow the ranks' portions, which is fastest. Given how full each rank is, a rank that
+    has more of the large units, such as heads, gets fewer of the small ones instead.
     """
     count, deal = len(budget.ranks), []
-    own = Budget(budget.ranks, list(budget.used))
-    whole = sum(x.nbytes for x in survey.parameters.values())
+    start = budget.used if levels is None else list(map(round, levels))
+    own = replace(budget, used=list(start))
+    whole = sum(map(_nbytes, survey.parameters.values()))
     blocks = [block for block in blocks if block.units]  # an empty table has nothing to deal
     for block in sorted(blocks, key=lambda block: -_bytes(survey, block) / block.units):
         size = _bytes(survey, block)
@@ -69,9 +109,9 @@ def _deal(survey: Survey, blocks: list[Block], budget: Budget, level: bool) -> t
         cuts = ((x, dim, x.shape[dim] // block.units) for x, dim in members)
         grain = math.lcm(grain, budget.grain(block.units, cuts))
         units = block.units // grain
-        shares = (_fill if level else Budget.deal)(own, units, -(-size // units))
+        shares = (Budget.deal if levels is None else _fill)(own, units, -(-size // units))
         deal.append((block, [share * grain for share in shares]))
-    return deal, whole + max(new - old for new, old in zip(own.used, budget.used, strict=True))
+    return deal, [whole + new - old for new, old in zip(own.used, start, strict=True)]
 
 
 def _fill(budget: Budget, units: int, nbytes: int) -> list[int]:
