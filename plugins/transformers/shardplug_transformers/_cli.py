@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,11 +14,14 @@ from typing import Any
 from shardplug_transformers import _files
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
+_AXES = ("data", "context", "tensor")
+_SWITCHES = ("fully_shard", "sequence_parallel", "expert_parallel")
 
 
 def add_commands(commands: Any) -> None:
     plan = commands.add_parser(
-        "plan", description="Show how a model would be split. No weights are loaded."
+        "plan",
+        description="Show how a model would be split, or its peak memory. No weights are loaded.",
     )
     generate = commands.add_parser("generate", description="Stream text from a split model.")
     for parser in (plan, generate):
@@ -28,9 +32,9 @@ def add_commands(commands: Any) -> None:
         parser.add_argument(
             "--memory-per-rank",
             "--memory",
-            type=_size,
+            type=_sizes,
             metavar="SIZE",
-            help="the most that a rank may hold in weights, such as 24GB or 500MiB",
+            help="the most that a rank may hold in weights, such as 24GB, or 24GB,500MiB by rank",
         )
         parser.add_argument(
             "--quantize", metavar="SCHEME", help="int8 or int4, which need shardplug-quant"
@@ -39,6 +43,18 @@ def add_commands(commands: Any) -> None:
     plan.add_argument("--dtype", choices=_DTYPES, default="auto", help="default: the model's own")
     plan.add_argument("--json", action="store_true", help="print JSON")
     plan.set_defaults(command=_plan)
+    add = plan.add_argument_group(
+        "peak memory",
+        "With --batch and --length, predict each rank's peak. --memory-per-rank then limits that, "
+        "and the arguments of parallelize that are not given are chosen to fit and to send least.",
+    ).add_argument
+    add("--batch", type=_count, metavar="B", help="the sequences in a batch, over all ranks")
+    add("--length", type=_count, metavar="L", help="the tokens in each sequence")
+    add("--train", action="store_true", help="a step with AdamW, instead of inference")
+    for name in _AXES:
+        add(f"--{name}", type=_count, metavar="N", help="as for parallelize")
+    for name in _SWITCHES:
+        add(_flag(name), action=argparse.BooleanOptionalAction, help="as for parallelize")
 
     add = generate.add_argument
     add("--prompt", required=True, metavar="TEXT", help="the message, or the text to continue")
@@ -66,9 +82,30 @@ def _fail(command: str, problem: object) -> int:
     return 1
 
 
+def _as_json(options: argparse.Namespace) -> str:
+    return json.dumps({key: x for key, x in vars(options).items() if key != "command"})
+
+
+def _plan_in_a_new_process(options: argparse.Namespace) -> int:
+    code = (
+        f"import argparse, json, sys; from {__name__} import _plan; "
+        "sys.exit(_plan(argparse.Namespace(**json.loads(sys.argv[1]))))"
+    )
+    command = [sys.executable, "-c", code, _as_json(options)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    sys.stdout.write(done.stdout)
+    sys.stderr.write(done.stderr)
+    return done.returncode
+
+
 def _plan(options: argparse.Namespace) -> int:
+    distributed = sys.modules.get("torch.distributed")
+    if options.batch and distributed and distributed.is_initialized():
+        return _plan_in_a_new_process(options)  # a prediction plays a rank of another job
     quieten_hub()
     try:
+        _check_sizes(options)
+        _check_workload(options)
         files = _files.ModelFiles(options.model, options.revision).base()
         _files.read_settings(files.config())  # fails before slow imports
         from shardplug_transformers._report import as_text, report
@@ -76,7 +113,7 @@ def _plan(options: argparse.Namespace) -> int:
         found = report(options, files)
     except (OSError, ValueError, RuntimeError) as error:
         if options.json:
-            print(json.dumps({"error": str(error)}))
+            print(json.dumps({"error": str(error), **getattr(error, "figures", {})}))
         return _fail("plan", error)
     print(json.dumps(found) if options.json else as_text(found))
     return 0
@@ -87,6 +124,7 @@ def _generate(options: argparse.Namespace) -> int:
 
     quieten_hub()
     try:
+        _check_sizes(options)
         files = _files.ModelFiles(options.model, options.revision)
         base = files.base()
         named = _files.read_settings(base.config()).get("transformers_weights")
@@ -96,11 +134,35 @@ def _generate(options: argparse.Namespace) -> int:
     options.revision = files.commit  # the branch may have moved by the time the ranks look
     with tempfile.TemporaryDirectory(prefix="shardplug-generate-") as folder:
         job = Path(folder, "job.json")
-        job.write_text(json.dumps({k: v for k, v in vars(options).items() if k != "command"}))
+        job.write_text(_as_json(options))
         module = "shardplug_transformers._generate"
         status = main(["run", "-n", str(options.ranks), "-m", module, str(job)])
         problem = job.with_name("problem")
         return _fail("generate", problem.read_text()) if problem.exists() else status
+
+
+def _check_sizes(options: argparse.Namespace) -> None:
+    if isinstance(sizes := options.memory_per_rank, list) and len(sizes) != options.ranks:
+        raise ValueError(
+            f"--memory-per-rank has {len(sizes)} sizes, but -n is {options.ranks}. Give one size "
+            "for all ranks, or one for each"
+        )
+
+
+def _check_workload(options: argparse.Namespace) -> None:
+    values = {name: getattr(options, name) for name in ("batch", "length", *_AXES, *_SWITCHES)}
+    given = [name for name, x in values.items() if x is not None] + ["train"] * options.train
+    if given and (missing := [_flag(name) for name in ("batch", "length") if name not in given]):
+        raise ValueError(
+            f"{_flag(given[0])} is for predicting the peak memory, which also needs "
+            + " and ".join(missing)
+        )
+    if options.train and options.quantize is not None:
+        raise ValueError("--train steps every weight, and quantized weights cannot be trained")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _count(text: str) -> int:
@@ -122,6 +184,10 @@ def _temperature(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"expected a number, 0 or more, not {text!r}")
+
+
+def _sizes(text: str) -> int | list[int]:
+    return [_size(each.strip()) for each in text.split(",")] if "," in text else _size(text)
 
 
 def _size(text: str) -> int:

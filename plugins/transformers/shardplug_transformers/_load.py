@@ -126,7 +126,7 @@ def from_pretrained(
     with collectives.agreeing(groups, "from_pretrained"):
         parts = _parts(model, sources, plan, groups[0])
         values = _read(parts, device, quiet=not shows or any(each.rank for each in groups))
-    _assign(model, values)
+    assign(model, values)
     shardplug.shard_module(model, plan, None if options else 0, groups[0])
     if adapter:
         with collectives.agreeing(groups, "from_pretrained"):
@@ -240,7 +240,7 @@ def _set(model: nn.Module, path: str, tensor: Tensor) -> None:
     setattr(model.get_submodule(parent), name, tensor)
 
 
-def _assign(model: nn.Module, values: dict[int, Tensor]) -> None:
+def assign(model: nn.Module, values: dict[int, Tensor]) -> None:
     """Replace tensors, given by id, under all of their paths."""
     made: dict[int, Tensor] = {}
     for path, old in _tensors(model).items():
@@ -252,7 +252,7 @@ def _assign(model: nn.Module, values: dict[int, Tensor]) -> None:
 
 def _initialise(model: Any, tensors: list[Tensor], device: torch.device) -> None:
     """Fill what no file holds, such as rotary tables, while the rest is on the meta device."""
-    _assign(model, {id(x): torch.zeros_like(x, device=device) for x in tensors})
+    assign(model, {id(x): torch.zeros_like(x, device=device) for x in tensors})
     model.initialize_weights()
 
 

@@ -1,6 +1,7 @@
 """What `shardplug plan` prints."""
 
 import argparse
+import itertools
 from typing import Any
 
 import torch
@@ -8,6 +9,10 @@ import transformers
 
 import shardplug
 from shardplug_transformers import _build, _files, _quantizing
+from shardplug_transformers._memory.search import predict
+from shardplug_transformers._memory.trial import Arguments, Workload
+
+_PARTS = ("weights", "gradients", "optimizer", "activations", "kv_cache")
 
 
 def report(options: argparse.Namespace, files: _files.ModelFiles) -> dict[str, Any]:
@@ -19,14 +24,37 @@ def report(options: argparse.Namespace, files: _files.ModelFiles) -> dict[str, A
     if options.quantize is not None:
         _quantizing.quantize(model, options.quantize)
     limit, count = options.memory_per_rank, options.ranks
-    plan = shardplug.auto_plan(model, world_size=count, memory_per_rank=limit)
-    return {
+    found = {
         "model": options.model,
         "class": type(model).__name__,
         "dtype": str(dtype).removeprefix("torch."),
         "quantize": options.quantize,
         "ranks": count,
         "bytes": sum(x.nbytes for x in (*model.parameters(), *model.buffers())),
+    }
+    if options.batch is None:
+        return found | _split(model, count, limit)
+    work = Workload(options.batch, options.length, options.train)
+    given = {key: x for key in Arguments._fields if (x := getattr(options, key)) is not None}
+    arguments, usages = predict(model, work, count, given, limit)
+    if options.json:  # the text has no table of parameters, which takes seconds for a large model
+        found |= _split(model, arguments.tensor, None)
+    if arguments.tensor < count or arguments.expert_parallel or not options.json:
+        found["bytes_per_rank"] = [usage.weights for usage in usages]
+    return found | {
+        **work._asdict(),
+        "parallelize": arguments._asdict(),
+        "call": str(arguments),
+        "peak_bytes_per_rank": [usage.peak for usage in usages],
+        "sent_bytes_per_rank": [usage.sent for usage in usages],
+        "parts_per_rank": [{key: getattr(usage, key) for key in _PARTS} for usage in usages],
+    }
+
+
+def _split(model: Any, count: int, limit: Any) -> dict[str, Any]:
+    """How `auto_plan` splits the weights over `count` ranks."""
+    plan = shardplug.auto_plan(model, world_size=count, memory_per_rank=limit)
+    return {
         "bytes_per_rank": plan.bytes_per_rank,
         "parameters": [_entry(path, x, plan, count) for path, x in model.named_parameters()],
     }
@@ -55,18 +83,39 @@ def _entry(path: str, x: torch.Tensor, plan: shardplug.ShardingPlan, count: int)
 
 def as_text(found: dict[str, Any]) -> str:
     """A report as a table."""
+    total = found["bytes"]
+    form = found["dtype"] + (f", with {found['quantize']} weights" if found["quantize"] else "")
+    title = f"{found['class']} in {form}: {shardplug.format_bytes(total)}"
+    if "call" in found:
+        return f"{title}\n{_memory_text(found)}"
     rows = [("PARAMETER", "SHAPE", "SPLIT")]
     for entry in found["parameters"]:
         rows.append((entry["name"], " x ".join(map(str, entry["shape"])), _split_text(entry)))
-    total = found["bytes"]
-    lines = [shardplug.format_table(rows), ""]
-    form = found["dtype"] + (f", with {found['quantize']} weights" if found["quantize"] else "")
-    lines += [f"{found['class']} in {form}: {shardplug.format_bytes(total)}"]
+    lines = [shardplug.format_table(rows), "", title]
     lines += [
         f"rank {rank}: {shardplug.format_bytes(size)} ({size / total:.1%})"
         for rank, size in enumerate(found["bytes_per_rank"])
     ]
     return "\n".join(lines)
+
+
+def _memory_text(found: dict[str, Any]) -> str:
+    """The call, and a row for each run of ranks that are alike."""
+    parts = [key for key in _PARTS if any(each[key] for each in found["parts_per_rank"])]
+    rows = [["RANK", *(key.upper().replace("_", " ") for key in parts), "PEAK", "SENDS"]]
+    by_rank = [
+        [shardplug.format_bytes(size) for size in (*map(each.get, parts), peak, sent)]
+        for each, peak, sent in zip(
+            *(found[f"{key}_per_rank"] for key in ("parts", "peak_bytes", "sent_bytes")),
+            strict=True,
+        )
+    ]
+    for cells, run in itertools.groupby(range(found["ranks"]), by_rank.__getitem__):
+        first, *rest = run
+        rows.append([f"{first}-{rest[-1]}" if rest else str(first), *cells])
+    what = "A training step with AdamW" if found["train"] else "Inference"
+    table = shardplug.format_table(rows, align_right=range(1, len(rows[0])))
+    return f"{what} on {found['batch']} x {found['length']} tokens\n\n{table}\n\n{found['call']}"
 
 
 def _split_text(entry: dict[str, Any]) -> str:

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from shardplug import Group, Layout, layout_of
 from shardplug.collectives import Pending
-from shardplug.rules import write_stamp
+from shardplug.rules import is_capturing, write_stamp
 from shardplug_parallel.stored.parcels import start_gathers
 
 as_local = torch._C.DisableTorchFunctionSubclass  # in which a sharded tensor is its local tensor
@@ -89,6 +89,7 @@ def unseen() -> Iterator[None]:
     Selective checkpointing would otherwise match these ops with those of another gather.
     """
     hide = torch._C._len_torch_dispatch_stack() and saving_hooks()
+    hide = hide and not is_capturing(torch.device("cpu"))  # a recording mode must see every op
     modes = _disable_current_modes() if hide else contextlib.nullcontext()
     with as_local(), torch.inference_mode(False), modes:
         yield

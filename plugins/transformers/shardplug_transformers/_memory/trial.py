@@ -1,0 +1,295 @@
+"""A trial: one rank parallelizes a shortened model, and takes a step on hollow tensors."""
+
+import copy
+import inspect
+import itertools
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+import shardplug
+from shardplug_transformers._load import assign
+from shardplug_transformers._memory.hollow import Allocation, Recorder, running_node
+from shardplug_transformers._memory.lone_rank import lone_rank
+
+#: The bytes that inference sends are those of the prompt and of this many further tokens.
+NEW_TOKENS = 128
+
+
+class Workload(NamedTuple):
+    """What the model is given, over all ranks together."""
+
+    batch: int
+    length: int
+    train: bool
+
+
+class Arguments(NamedTuple):
+    """The arguments of `parallelize`."""
+
+    data: int = 1
+    context: int = 1
+    tensor: int = 1
+    fully_shard: bool = False
+    sequence_parallel: bool = False
+    expert_parallel: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return self.data * self.context * self.tensor
+
+    def __str__(self) -> str:
+        given = (f", {k}={v}" for k, v in self._asdict().items() if v != self._field_defaults[k])
+        return f"shardplug.parallelize(model{''.join(given)})"
+
+
+class Usage(NamedTuple):
+    """One rank's bytes. Each part is at its own largest, so they may add up to over `peak`."""
+
+    peak: int
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    kv_cache: int
+    sent: int
+
+
+@dataclass
+class _Layer:
+    """A layer that stands for `count` of them, and when it ran."""
+
+    module: nn.Module
+    count: float
+    ticks: list[int] = field(default_factory=list)  # at the start and end of each call
+    nodes: list[int] = field(default_factory=list)  # the numbers of autograd's next node, likewise
+
+
+def run_trial(
+    model: Any, counts: dict[str, float], work: Workload, arguments: Arguments, rank: int
+) -> tuple[Usage, list[float]]:
+    """One rank's usage, and every rank's bytes of weights. `model` stays as it is.
+
+    `counts` says how many layers some of the model's stand for.
+    """
+    model = copy.deepcopy(model)
+    trial = _Trial(model, counts)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        torch.random.fork_rng(devices=[]),
+        lone_rank(rank, arguments.ranks, trial.count_sent),
+    ):
+        with shardplug.keep_on_meta():
+            shardplug.parallelize(model, **arguments._asdict())
+        return trial.run(work), _weights_by_rank(trial.copies(), arguments)
+
+
+class _Trial:
+    def __init__(self, model: Any, counts: dict[str, float]) -> None:
+        self.model, self.recorder = model, Recorder()
+        self.layers = [_Layer(model.get_submodule(path), n) for path, n in counts.items()]
+        self.sent = 0.0
+        self.repeats = 0  # how many calls of the model the present one stands for
+
+    def copies(self) -> Iterator[tuple[Tensor, float]]:
+        """Each parameter and buffer, with the number of the whole model's that it stands for."""
+        counts = {id(x): each.count for each in self.layers for x in _tensors(each.module)}
+        return ((x, counts.get(id(x), 1)) for x in _tensors(self.model))
+
+    def count_sent(self, nbytes: float, summed: Tensor | None) -> None:
+        """Count a collective once for each layer that the one which sends it stands for."""
+        count = self._count(running_node())
+        parts = () if summed is None else self.recorder.allocation(summed).parts
+        if total := _total(parts):  # a bucket, with the gradients of several layers
+            count = sum(self._count(each.node) * each.nbytes for each in parts) / total
+        self.sent += nbytes * count * self.repeats
+
+    def _count(self, node: int) -> float:
+        """For the layer that has this autograd node, or whose forward pass is running."""
+        busy = (x for x in self.layers if _within(x.nodes, node) or len(x.ticks) % 2)
+        return next((layer.count for layer in busy), 1)
+
+    def run(self, work: Workload) -> Usage:
+        for layer in self.layers:  # outside the hooks of `parallelize`, which send too
+            layer.module.register_forward_pre_hook(partial(self._mark, layer), prepend=True)
+            layer.module.register_forward_hook(partial(self._mark, layer))
+        with self.recorder.recording():
+            assign(self.model, {id(x): _allocated(x) for x in _tensors(self.model)})
+            ids = torch.ones(work.batch, work.length, dtype=torch.long)
+            self.repeats = 1
+            return self._train(ids) if work.train else self._infer(ids)
+
+    def _mark(self, layer: _Layer, *_: Any) -> None:
+        layer.ticks.append(self.recorder.tick())
+        layer.nodes.append(torch.autograd._get_sequence_nr())
+
+    def _train(self, ids: Tensor) -> Usage:
+        """A step that is not the first, so the optimizer has its state from the start."""
+        model, recorder = self.model.train(), self.recorder
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        loss = _loss(model, ids)
+        saved = [each for each in recorder.allocations if each.stop is None]
+        loss.backward()
+        end_of_backward = recorder.tick()
+        optimizer.step()
+
+        gradients = [recorder.allocation(x.grad) for x in model.parameters() if x.grad is not None]
+        activations = []
+        for layer in self.layers:
+            # The layers that it stands for fill up as it starts. At the end of its backward pass,
+            # they give their activations for their gradients.
+            own = [each for each in saved if _within(layer.ticks, each.start)]
+            turn = max((each.stop or end_of_backward for each in own), default=end_of_backward)
+            grads = [x.grad for x in layer.module.parameters() if x.grad is not None]
+            activations += [
+                Allocation(_others(layer, _total(own)), x, turn) for x in layer.ticks[:1]
+            ]
+            gradients.append(Allocation(_others(layer, _local_bytes(grads)), turn))
+        trained = [(x, count) for x, count in self.copies() if x.grad is not None]
+        states = [(y, count) for x, count in trained for y in optimizer.state[x].values()]
+        return self._usage(activations, states, gradients, cache=[])
+
+    def _infer(self, ids: Tensor) -> Usage:
+        """`generate` with a prompt that all but fills the length, or else one forward pass."""
+        model = self.model
+        if not model.can_generate():
+            with torch.no_grad():
+                model(**_inputs(model, ids))
+            return self._usage([], [], [], [])
+        cache: set[Allocation] = set()
+
+        def after_call(module: nn.Module, args: Any, output: Any) -> None:
+            self.repeats = NEW_TOKENS
+            states = [x for x in output.values() if not isinstance(x, Tensor)]
+            cache.update(map(self.recorder.allocation, _held_by(states, set())))
+
+        model.register_forward_hook(after_call)
+        model.generation_config = transformers.GenerationConfig(
+            max_new_tokens=2, use_cache=True, decoder_start_token_id=0
+        )
+        prompt = ids[:, : max(ids.shape[1] - 1, 1)]
+        model.generate(prompt, attention_mask=torch.ones_like(prompt))
+
+        others = []
+        for layer in self.layers:
+            # The layers that it stands for change their entries as each of its calls starts.
+            starts, ends = layer.ticks[::2], layer.ticks[1::2]
+            own = [each for each in cache if _within(layer.ticks, each.start)]
+            for start, end, following in itertools.zip_longest(starts, ends, starts[1:]):
+                held = [x for x in own if x.start < end and (x.stop is None or x.stop > end)]
+                others.append(Allocation(_others(layer, _total(held)), start, following))
+        return self._usage([], [], [], [*cache, *others])
+
+    def _usage(
+        self,
+        unrecorded: list[Allocation],
+        states: list[tuple[Tensor, float]],
+        gradients: list[Allocation],
+        cache: list[Allocation],
+    ) -> Usage:
+        """Add up the record. What is no other part is an activation, as are the `unrecorded`."""
+        weights = list(self.copies())
+        lasting = [
+            round(sum(_local_bytes([x]) * count for x, count in part)) for part in (weights, states)
+        ]
+        known = {*gradients, *cache, *(self.recorder.allocation(x) for x, _ in weights + states)}
+        activations = [x for x in self.recorder.allocations if x not in known] + unrecorded
+        return Usage(
+            peak=sum(lasting) + _peak({*activations, *gradients, *cache}),
+            weights=lasting[0],
+            gradients=_peak(set(gradients)),  # small ones share a bucket's storage
+            optimizer=lasting[1],
+            activations=_peak(activations),
+            kv_cache=_peak(cache),
+            sent=round(self.sent),
+        )
+
+
+def _inputs(model: Any, ids: Tensor) -> dict[str, Any]:
+    inputs: dict[str, Any] = {"input_ids": ids}
+    if "use_cache" in inspect.signature(model.forward).parameters:
+        inputs["use_cache"] = False
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids
+    return inputs
+
+
+def _loss(model: Any, ids: Tensor) -> Tensor:
+    """A language model's own loss. Any other head is too small for its loss to matter."""
+    takes_labels = "labels" in inspect.signature(model.forward).parameters
+    if takes_labels and model.get_output_embeddings() is not None:
+        return model(**_inputs(model, ids), labels=ids).loss
+    return model(**_inputs(model, ids))[0].mean()
+
+
+def _tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _allocated(x: Tensor) -> Tensor:
+    """This rank's part of a meta tensor, as `from_pretrained` would allocate it."""
+    layout = shardplug.layout_of(x)
+    local = torch.zeros(layout.local_shape if layout else x.shape, dtype=x.dtype)
+    return shardplug.from_layout(local, layout) if layout else local
+
+
+def _held_by(value: Any, seen: set[int]) -> Iterator[Tensor]:
+    """The tensors in a cache of any class."""
+    if isinstance(value, Tensor):
+        yield value
+    elif id(value) not in seen:
+        seen.add(id(value))
+        inside = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
+        for each in inside.values() if isinstance(inside, dict) else inside:
+            yield from _held_by(each, seen)
+
+
+def _local_bytes(tensors: Iterable[Tensor]) -> int:
+    with torch._C.DisableTorchFunctionSubclass():
+        return sum(x.nbytes for x in tensors)
+
+
+def _total(allocations: Iterable[Allocation]) -> int:
+    return sum(each.nbytes for each in allocations)
+
+
+def _others(layer: _Layer, nbytes: int) -> int:
+    """The bytes of the layers that this one stands for, other than itself."""
+    return round(nbytes * (layer.count - 1))
+
+
+def _within(marks: list[int], at: int) -> bool:
+    return any(start <= at < stop for start, stop in zip(marks[::2], marks[1::2], strict=False))
+
+
+def _peak(allocations: Iterable[Allocation]) -> int:
+    changes = Counter[int]()
+    for each in allocations:
+        changes[each.start] += each.nbytes
+        if each.stop is not None:
+            changes[each.stop] -= each.nbytes
+    return max(itertools.accumulate(changes[at] for at in sorted(changes)), default=0)
+
+
+def _weights_by_rank(copies: Iterable[tuple[Tensor, float]], arguments: Arguments) -> list[float]:
+    """Each rank's bytes of weights, as this rank's layouts tell them."""
+    held = torch.zeros(arguments[:3], dtype=torch.float64)
+    strides = [math.prod(arguments[axis + 1 : 3]) for axis in range(3)]
+    for x, count in copies:
+        size = torch.tensor(x.numel() * x.itemsize * count, dtype=held.dtype)
+        for _, split in layout.cuts if (layout := shardplug.layout_of(x)) else ():
+            if (group := split.group).size > 1:
+                stride = group.ranks[1] - group.ranks[0]
+                shape = [n if n > 1 and s == stride else 1 for n, s in zip(held.shape, strides)]  # noqa: B905
+                shares = torch.tensor(split.sizes, dtype=held.dtype) / max(split.length, 1)
+                size = size * shares.view(shape)
+        held += size
+    return held.flatten().tolist()
