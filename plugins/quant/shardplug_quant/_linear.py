@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardplug import rules
+from shardplug_quant import _cuda
 from shardplug_quant._packing import dequantize, width_of
 
 #: The CPU kernel takes groups that are multiples of this.
@@ -138,6 +139,14 @@ def _in_chunks(
     return total.to(dtype)
 
 
+def _on_cuda(
+    x: Tensor, qweight: Tensor, scales: Tensor, offsets: Tensor | None, transposed: bool
+) -> Tensor:
+    if transposed and _cuda.suits(x, qweight, scales):
+        return _cuda.product(x, qweight, scales, offsets)
+    return _in_chunks(x, qweight, scales, offsets, transposed)
+
+
 def _blank_result(
     x: Tensor, qweight: Tensor, scales: Tensor, offsets: Any = None, transposed: bool = True
 ) -> Tensor:
@@ -167,6 +176,7 @@ def _load_kernel() -> str | None:
 
 _library.impl("linear", _linear, "CompositeImplicitAutograd")
 _library.impl("matmul", _in_chunks, "CompositeExplicitAutograd")
+_library.impl("matmul", _on_cuda, "CUDA")
 _library.impl("matmul", _blank_result, "Meta")
 _library.impl("product", _blank_result, "Meta")
 torch.library.register_autograd(_matmul, _backward, setup_context=_save_weight, lib=_library)
