@@ -12,7 +12,7 @@ from tests.compile.test_modules import Block, assert_trains_alike, blocks, pytes
 from tests.transformers.test_generating import PROMPT
 
 import shardplug
-from shardplug.errors import CollectiveError
+from shardplug.errors import CollectiveError, FallbackWarning
 from shardplug.testing import RankPool
 
 SLOW = 600  # seconds; the first use of inductor compiles torch's headers
@@ -174,3 +174,13 @@ def test_attention_of_one_query(dtype):
     expected = [x.to(dtype) for x in attend(*(x.float() for x in given[:3]), mask)]
     found = backend.compile_recording(recording, given, {})(*given)
     torch.testing.assert_close(list(found), expected)
+
+
+@pytest.mark.ranks(2, timeout=SLOW)
+def test_if_inductor_fails_the_ops_run_as_recorded(monkeypatch):
+    monkeypatch.setattr("shardplug_compile.backend.compile_recording", lambda *_: 1 / 0)
+    model, dense = (each.float() for each in pair("llama", backend=None, fullgraph=False))
+    options = {"cache_implementation": "static", "max_new_tokens": 5}
+    with pytest.warns(FallbackWarning, match="the compiler failed: division by zero"):
+        found = model.generate(PROMPT, **options)
+    assert found.tolist() == dense.generate(PROMPT, **options).tolist()

@@ -1,7 +1,9 @@
 """Whole Hugging Face models: a training step, and `generate`."""
 
 import copy
+import functools
 import sys
+import warnings
 
 import pytest
 import torch
@@ -131,7 +133,7 @@ def test_prompts_of_any_length_share_one_graph_that_needs_no_dispatch():
     [
         ("llama", {}, {"num_beams": 2}),
         ("llama", {}, {"do_sample": True}),
-        ("mistral", {"sliding_window": 256}, {}),
+        ("mistral", {"sliding_window": 32}, {}),
         ("t5", {}, {}),
     ],
 )
@@ -152,6 +154,20 @@ def test_a_cache_that_changes_its_shape_is_not_compiled(name, cache):
         found = generate(model, cache_implementation=cache)
     assert [each.category for each in warned].count(FallbackWarning) == 1
     assert found.tolist() == generate(dense).tolist() and graphs == []
+
+
+@pytest.mark.ranks(2)
+def test_generate_with_a_forward_that_is_not_the_compiled_one():
+    model, dense = pair("llama")
+    with warnings.catch_warnings(action="ignore"):  # it calls generate again, with a dynamic cache
+        found, expected = (
+            each.generate(PROMPT[:1], assistant_early_exit=1, max_new_tokens=4)
+            for each in (model, dense)
+        )
+    assert found.tolist() == expected.tolist()
+    model.forward = functools.partial(model.forward)
+    with pytest.warns(FallbackWarning, match="was wrapped after"):
+        assert generate(model).tolist() == generate(dense).tolist()
 
 
 @pytest.mark.ranks(2)
@@ -205,3 +221,12 @@ def test_a_change_between_two_tokens_is_noticed(change):
         options |= {"cache_implementation": "static", "logits_processor": [between]}
         logits.append(list(map(shardplug.full_tensor, model.generate(PROMPT, **options).logits)))
     torch.testing.assert_close(*logits)
+
+
+@pytest.mark.ranks(2)
+def test_generate_skips_the_guards(monkeypatch):
+    model, _ = pair("llama")
+    call, guarded = model.forward._tracer.call, []
+    monkeypatch.setattr(model.forward._tracer, "call", lambda *x: guarded.append(1) or call(*x))
+    generate(model, max_new_tokens=8, cache_implementation="static")
+    assert len(guarded) == 2

@@ -485,7 +485,8 @@ def test_a_loop_skips_the_guards_only_while_the_calls_are_alike(monkeypatch):
         block.calls = min(block.calls + 1, 3)
         return block.down(block.up(x)) * block.calls
 
-    dense, sharded = blocks(counting, fullgraph=True)
+    monkeypatch.setattr(Block, "forward", counting)  # a loop does not trust a `body`
+    dense, sharded = blocks(fullgraph=True)
     dense.calls = sharded.calls = 0
     step, tracer, guarded = sharded.forward.in_a_loop(), sharded.forward._tracer, []
     call = tracer.call
@@ -494,3 +495,19 @@ def test_a_loop_skips_the_guards_only_while_the_calls_are_alike(monkeypatch):
         x = torch.full((rows, 4), at).double()
         torch.testing.assert_close(step(x), dense(x))
     assert guarded == [0, 1, 2, 3, 4, 7, 8]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("is_hooked", [False, True])
+@torch.no_grad()
+def test_a_loop_notices_a_hooks_state_and_arguments_that_part(monkeypatch, is_hooked):
+    monkeypatch.setattr(Block, "forward", lambda block, xs: block.down(block.up(xs[0])) + xs[1])
+    dense, sharded = blocks(fullgraph=True)
+    state, step = {"shift": 0}, sharded.forward.in_a_loop()
+    for block in (dense, sharded) if is_hooked else ():
+        block.up.register_forward_hook(lambda module, args, out: out + state["shift"])
+    x, y = torch.randn(2, 3, 4).double()
+    for at in range(6):
+        state["shift"] = 5 * (at > 3)
+        pair = x, y if at > 3 and not is_hooked else x
+        torch.testing.assert_close(step(pair), dense(pair))

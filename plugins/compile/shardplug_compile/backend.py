@@ -25,7 +25,7 @@ _AUTOGRAD = {"force_non_lazy_backward_lowering": True, "donated_buffer": False}
 
 
 def uses_inductor(options: dict[str, Any]) -> bool:
-    return options.get("backend", "inductor") == "inductor"
+    return options.get("backend") in (None, "inductor")
 
 
 @functools.cache

@@ -104,7 +104,10 @@ class _Tracer:
         self.placeholders, self.status = Placeholders(module), Status(type(module).__name__)
         kind: Any = type(module)
         self.entry = _entry_for(kind)
-        self._traced = torch.compile(self.entry, backend=_backend, fullgraph=True, dynamic=False)
+        limits = {key: x for key, x in options.items() if "recompile" in key}
+        self._traced = torch.compile(
+            self.entry, backend=_backend, fullgraph=True, dynamic=False, **limits
+        )
         self._untraceable: set[tuple[bool, bool]] = set()  # in which modes
         self._lock = threading.RLock()
 

@@ -31,10 +31,13 @@ class Piece:
         self._all_reduces: list[native.AllReduces] = []
         with _as_local():
             self._strides = list(map(_stride, inputs))
+            # Compiling rewrites the recording to kernels that only compiled code can call.
+            as_recorded, constants = backend.as_module(recording), list(recording.constants)
             try:
                 self._run = self._compile(inputs, options)
             except Exception as error:
-                self._run, self.failure = backend.as_module(recording), error
+                self._run, self.failure, self._all_reduces = as_recorded, error, []
+                recording.constants, self._uses_inductor = constants, False
 
     def _compile(self, inputs: Sequence[Tensor], options: dict[str, Any]) -> backend.Compiled:
         recording = self._recording

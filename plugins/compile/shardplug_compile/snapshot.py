@@ -4,6 +4,7 @@ The guards and the placeholders take a fifth of a small model's token. This look
 the arguments, but not at globals or classes, so it serves only a loop that asks for it.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -17,6 +18,7 @@ from shardplug import layout_of, op_table
 from shardplug_compile.places import search, version_of
 
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_LIBRARIES = ("builtins", "contextlib", "torch.", "transformers.", "shardplug")
 _OWN = vars(nn.Module()).keys()
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 
@@ -35,13 +37,19 @@ class Snapshot:
         self._dicts = [*modules, *tables]
         self._dicts += [*_GLOBAL_HOOKS, *(each for each in holders if isinstance(each, dict))]
         self._lists = [each for each in holders if isinstance(each, list)]
+        self._lists += [x for x in others if isinstance(x, set | deque)]
         self._items = list(chain(*self._lists))
+        self._held = set(map(id, chain(self._items, *map(dict.values, self._dicts))))
+        hooks = (each[name].values() for each in modules for name in _TABLES[-2:])
+        functions = chain(filter(callable, others), *hooks, *map(dict.values, _GLOBAL_HOOKS))
+        # A user's hook or patched `forward` may read any state, which only the guards follow.
+        self._is_complete = all(_home(each).startswith(_LIBRARIES) for each in functions)
         self._inputs, self._modes = list(inputs), torch._C._dynamo.guards.GlobalStateGuard()
         self._state = self._now(arguments)
 
     def fits(self, arguments: Any) -> bool:
         """Whether nothing but the values of tensors would differ in a call with these."""
-        return self._modes.check() and self._now(arguments) == self._state
+        return self._is_complete and self._modes.check() and self._now(arguments) == self._state
 
     def _now(self, arguments: Any) -> list[Any]:
         leaves, structure = tree_flatten(arguments)
@@ -49,10 +57,18 @@ class Snapshot:
         with torch._C.DisableTorchFunction():
             memory = list(map(torch._C.TensorBase.data_ptr, self._inputs))  # `.data =` changes it
             kinds = [(type(x), x.shape, x.stride(), x.dtype, x.device) for x in given]
+        ids = list(map(id, given))  # a graph takes one input for a tensor that it got twice
         return [
+            [each if each in self._held else ids.index(each) for each in ids],
             (op_table(), torch.is_inference_mode_enabled(), torch._C._len_torch_function_stack()),
             (structure, [id(x) for x in leaves if not isinstance(x, Tensor)]),
             (kinds, memory, list(map(layout_of, given + self._inputs))),
             (list(map(version_of, self._dicts)), RemovableHandle.next_id),
             (list(map(len, self._lists)), list(map(id, chain(*self._lists)))),
         ]
+
+
+def _home(function: Any) -> str:
+    """The module that has a callable's code, whatever it claims to wrap."""
+    function = getattr(function, "func", function)  # of a partial
+    return getattr(function, "__globals__", {}).get("__name__", type(function).__module__)

@@ -19,11 +19,15 @@ from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 import shardplug
 from shardplug.errors import FallbackWarning
 
-_COMPILED = "_shardplug_compiled"
+_COMPILED, _BY_STEPS = "_shardplug_compiled", "_shardplug_by_steps"
 _SHORTEST_CACHE = 256  # tokens. Longer ones are powers of two, so that there are few graphs
 _NEEDS_STATIC = (
     "compile_module leaves generate eager: its cache has another shape for each token. Pass "
     "cache_implementation='static', and generate no more than fits in any sliding window"
+)
+_WRAPPED = (
+    "compile_module leaves generate eager: the model's forward was wrapped after it was compiled, "
+    "as accelerate does for mixed precision. Unwrap the model first"
 )
 
 
@@ -43,9 +47,13 @@ def _wrap_generate() -> None:
 
     @functools.wraps(generate)
     def generate_by_steps(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _COMPILED not in vars(self) or "forward" not in vars(self):
+        compiled = vars(self).get("forward") if _COMPILED in vars(self) else None
+        if compiled is None or hasattr(compiled, _BY_STEPS):  # one generate may call another
             return generate(self, *args, **kwargs)
-        compiled = self.forward
+        if not hasattr(compiled, "in_a_loop"):
+            warnings.warn(_WRAPPED, FallbackWarning, stacklevel=2)
+            with torch.compiler.set_stance("force_eager"):
+                return generate(self, *args, **kwargs)
         self.forward = _by_steps(compiled)
         try:
             return generate(self, *args, **kwargs)
@@ -56,7 +64,11 @@ def _wrap_generate() -> None:
     def steady_cache(self: Any, *args: Any, **kwargs: Any) -> Any:
         if _COMPILED not in vars(self):
             return make_cache(self, *args, **kwargs)
-        length = max(_SHORTEST_CACHE, 1 << (kwargs["max_cache_len"] - 1).bit_length())
+        needed = kwargs["max_cache_len"]
+        length = max(_SHORTEST_CACHE, 1 << (needed - 1).bit_length())
+        window = getattr(self.config.get_text_config(decoder=True), "sliding_window", None) or 0
+        length = min(length, window) if needed <= window else length
+        vars(self).pop("_previous_max_cache_length", None)  # or no later cache would be shorter
         cache = make_cache(self, *args, **kwargs | {"max_cache_len": length})
         # A sliding layer counts its tokens in Python, so each would need a graph. A plain layer
         # does the same while all of them fit in the window.
@@ -95,4 +107,5 @@ def _by_steps(compiled: Any) -> Callable[..., Any]:
         output.logits = shardplug.full_tensor(output.logits)
         return output
 
+    vars(forward)[_BY_STEPS] = True
     return forward
