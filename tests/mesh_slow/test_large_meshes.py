@@ -7,18 +7,12 @@ import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 from benchmarks import fake_mesh
 
 import shardplug
 
-
-@pytest.fixture(autouse=True)
-def no_world():
-    """An earlier test in this process may have made a world of one, and these make their own."""
-    if dist.is_initialized():
-        dist.destroy_process_group()
+pytestmark = pytest.mark.usefixtures("no_world")
 
 
 @functools.cache

@@ -43,7 +43,7 @@ CASES = {
 
 
 @pytest.fixture
-def plan(tmp_path):
+def plan(tmp_path, no_world):
     def run(config, options):
         (path := tmp_path / "config.json").write_text(json.dumps(config))
         status, out, err = here("plan", path, *options.split())
@@ -114,7 +114,7 @@ def test_the_parts_of_a_large_model(plan):
 
 
 @pytest.mark.parametrize("train", [False, True])
-def test_the_search_finds_what_trying_everything_does(train, tmp_path):
+def test_the_search_finds_what_trying_everything_does(train, tmp_path, no_world):
     from shardplug_transformers import _build, _files
     from shardplug_transformers._memory.search import Search, Trials
     from shardplug_transformers._memory.trial import Workload
