@@ -36,7 +36,7 @@ class Snapshot:
         tables += [each._modules for each in module.modules() if hasattr(each, "__len__")]
         self._dicts = [*modules, *tables]
         self._dicts += [*_GLOBAL_HOOKS, *(each for each in holders if isinstance(each, dict))]
-        self._lists = [each for each in holders if isinstance(each, list)]
+        self._lists: list[Any] = [each for each in holders if isinstance(each, list)]
         self._lists += [x for x in others if isinstance(x, set | deque)]
         self._items = list(chain(*self._lists))
         self._held = set(map(id, chain(self._items, *map(dict.values, self._dicts))))
