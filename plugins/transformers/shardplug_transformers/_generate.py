@@ -60,13 +60,15 @@ def main(job: Path) -> None:
     streamer = None
     if group.rank == 0 and options.beams == 1:
         streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    # The second token compiles, and the line of progress would erase the first.
+    gathering = _GatheringStreamer(streamer, held_back=2 * options.compile)
     start = time.perf_counter()
     output = model.generate(
         **{key: prompt[key].to(device) for key in ("input_ids", "attention_mask") if key in prompt},
         max_new_tokens=min(options.max_new_tokens, room),
         num_beams=options.beams,
         do_sample=options.temperature > 0,
-        streamer=_GatheringStreamer(streamer) if options.beams == 1 else None,
+        streamer=gathering if options.beams == 1 else None,
         **settings,
     )
     seconds = time.perf_counter() - start
@@ -76,23 +78,32 @@ def main(job: Path) -> None:
         if streamer is None:
             print(tokenizer.decode(new, skip_special_tokens=True), flush=True)
         held = " + ".join(map(shardplug.format_bytes, sizes))
-        print(f"{len(new)} tokens, {len(new) / seconds:.1f} a second; {held}", file=sys.stderr)
+        rate = f"{len(new) / seconds:.1f} a second" + ", compiling included" * options.compile
+        print(f"{len(new)} tokens, {rate}; {held}", file=sys.stderr)
 
 
 class _GatheringStreamer:
     """Gathers each new token, which takes every rank. Only the first rank has a printer."""
 
-    def __init__(self, printer: Any) -> None:
-        self.printer = printer
+    def __init__(self, printer: Any, held_back: int) -> None:
+        """So many values, of which the prompt is the first, are printed only with the next."""
+        self.printer, self.held_back = printer, held_back
+        self.waiting: list[torch.Tensor] = []
 
     def put(self, value: torch.Tensor) -> None:
-        value = shardplug.full_tensor(value)
-        if self.printer:
-            self.printer.put(value)
+        self.waiting.append(shardplug.full_tensor(value))
+        if len(self.waiting) > self.held_back:
+            self._print()
 
     def end(self) -> None:
+        self._print()
         if self.printer:
             self.printer.end()
+
+    def _print(self) -> None:
+        for value in self.waiting if self.printer else ():
+            self.printer.put(value)
+        self.waiting, self.held_back = [], 0
 
 
 def _device(options: Namespace) -> str:
