@@ -41,7 +41,7 @@ def queued(device: torch.device) -> Callable[[], None]:
 
 def is_capturing(device: torch.device) -> bool:
     """Whether the device's work is being recorded in a graph, such as a CUDA graph."""
-    if _torch.has_dispatch_modes() and _torch.is_recording():
+    if _torch.is_recording():
         return True
     if not is_asynchronous(device):
         return False

@@ -82,7 +82,7 @@ def shardplug_module_sharded(module: nn.Module) -> None:
 
 @_hookspec
 def shardplug_module_compiled(module: nn.Module) -> None:
-    """After each call of `compile_module`, hear of the module, whose `forward` is now compiled."""
+    """Hear of each module whose `forward` `compile_module` has just replaced."""
 
 
 @_hookspec

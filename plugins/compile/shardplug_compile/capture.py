@@ -74,7 +74,8 @@ class _Loop:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward, last = self._forward, self._last
-        if torch.is_grad_enabled() or _must_be_eager(forward.options):
+        needs_guards = self._snapshot is not None and not self._snapshot.is_complete
+        if needs_guards or torch.is_grad_enabled() or _must_be_eager(forward.options):
             return forward(*args, **kwargs)
         is_alike = self._snapshot is not None and self._snapshot.fits((args, kwargs))
         if is_alike and self._is_steady:
@@ -242,6 +243,14 @@ def _check(graph: fx.GraphModule) -> None:
             raise NotImplementedError(f"its graph takes or gives {node.name}, which is no tensor")
 
 
+def _caller_in(file: str) -> Callable[..., Any]:
+    """The nearest running function whose code is from this file."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_filename != file:
+        frame = frame.f_back
+    return types.FunctionType(frame.f_code, frame.f_globals)
+
+
 def _backend(graph: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
     """Torch shares a graph between modules of one class, whose layouts and options may differ."""
     _check(graph)
@@ -261,12 +270,8 @@ def _backend(graph: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any
             if from_all_ranks([], call.groups):
                 raise _TracedAlone(_ALONE)
             programs.append(program := Program(graph, inputs, tracer.options))
-        frame: Any = sys._getframe()
-        while frame.f_code.co_filename != tracer.entry.__code__.co_filename:
-            frame = frame.f_back
-        call.rewritten = types.FunctionType(frame.f_code, frame.f_globals)
         call.program, call.inputs = program, inputs
-        del frame  # or it would keep the placeholders
+        call.rewritten = _caller_in(tracer.entry.__code__.co_filename)
         return program(inputs, tracer.status)
 
     return run

@@ -6,6 +6,7 @@ through the checkpoints that transformers puts in layers.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -28,8 +29,14 @@ def _traceable(module: nn.Module) -> Iterator[nn.Module]:
 def _outermost_barriers(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         hooks = (*child._forward_pre_hooks.values(), *child._forward_hooks.values())
-        ours = any(str(getattr(hook, "__module__", "")).startswith("shardplug") for hook in hooks)
+        ours = any(home_of(hook).startswith("shardplug") for hook in hooks)
         yield from [child] if ours or _has_checkpoint(child) else _outermost_barriers(child)
+
+
+def home_of(function: Any) -> str:
+    """The module that has a callable's code, whatever it claims to wrap."""
+    function = getattr(function, "func", function)  # of a partial
+    return getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
 
 
 def _has_checkpoint(module: nn.Module) -> bool:

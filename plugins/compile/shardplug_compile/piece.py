@@ -42,7 +42,6 @@ class Piece:
     def _compile(self, inputs: Sequence[Tensor], options: dict[str, Any]) -> backend.Compiled:
         recording = self._recording
         if self._uses_inductor and any(x.is_cpu for x in inputs):
-            native.kernels()  # without a C++ compiler, this fails before anything is rewritten
             self._all_reduces = native.bypass_python(recording)
             for graph in recording.graphs():
                 decoding.speed_up(graph)

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_flatten
 from torch.utils.hooks import RemovableHandle
 
 from shardplug import layout_of, op_table
+from shardplug_compile.parts import home_of
 from shardplug_compile.places import search, version_of
 
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
@@ -43,13 +44,13 @@ class Snapshot:
         hooks = (each[name].values() for each in modules for name in _TABLES[-2:])
         functions = chain(filter(callable, others), *hooks, *map(dict.values, _GLOBAL_HOOKS))
         # A user's hook or patched `forward` may read any state, which only the guards follow.
-        self._is_complete = all(_home(each).startswith(_LIBRARIES) for each in functions)
+        self.is_complete = all(home_of(each).startswith(_LIBRARIES) for each in functions)
         self._inputs, self._modes = list(inputs), torch._C._dynamo.guards.GlobalStateGuard()
         self._state = self._now(arguments)
 
     def fits(self, arguments: Any) -> bool:
         """Whether nothing but the values of tensors would differ in a call with these."""
-        return self._is_complete and self._modes.check() and self._now(arguments) == self._state
+        return self.is_complete and self._modes.check() and self._now(arguments) == self._state
 
     def _now(self, arguments: Any) -> list[Any]:
         leaves, structure = tree_flatten(arguments)
@@ -66,9 +67,3 @@ class Snapshot:
             (list(map(version_of, self._dicts)), RemovableHandle.next_id),
             (list(map(len, self._lists)), list(map(id, chain(*self._lists)))),
         ]
-
-
-def _home(function: Any) -> str:
-    """The module that has a callable's code, whatever it claims to wrap."""
-    function = getattr(function, "func", function)  # of a partial
-    return getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
