@@ -121,7 +121,8 @@ format: $(READY)
 setup: $(READY)
 
 # An editable install also compiles the C extension, so it runs again when that changes.
-$(READY): pyproject.toml constraints.txt hatch_build.py $(wildcard */*/*/csrc/* plugins/*/setup.py plugins/*/pyproject.toml)
+$(READY): pyproject.toml constraints.txt hatch_build.py \
+		$(wildcard core/*/*/csrc/* plugins/*/shardplug_*/csrc/* plugins/*/setup.py plugins/*/pyproject.toml)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --disable-pip-version-check --quiet -c constraints.txt -e ".[dev]" -e plugins/recsys \
 		-e plugins/transformers -e plugins/lightning -e plugins/quant
