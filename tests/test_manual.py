@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 
 
 # The pages whose examples need no checks beyond their own, and are run here.
-SIMPLE = ["concepts.md", "training.md", "compiling.md", "clusters.md", "drift.md", "planning.md"]
+SIMPLE = ["concepts.md", "compiling.md", "clusters.md", "drift.md", "planning.md"]
 # The test that runs each other page's examples.
 RUN_BY = {
     "README.md": "test_manual.py::test_the_readme",
@@ -25,7 +25,6 @@ RUN_BY = {
     "debugging.md": "authors/test_seeing.py::test_the_page_prints_what_it_shows",
     "interop.md": "interop/test_dcp.py::test_the_examples_in_the_docs",
     "lightning.md": "loops/test_lightning.py::test_the_examples_in_the_docs",
-    "loaders.md": "loops/test_loaders.py::test_the_page_gives_what_one_process_gives",
     "meshes.md": "test_manual.py::test_the_page_on_meshes",
     "migrating.md": "authors/test_migrating.py::test_the_code_runs",
     "modules.md": "sharding/test_docs.py::test_the_modules_page",
@@ -38,6 +37,7 @@ RUN_BY = {
     "sharders.md": "plugins/test_docs.py::test_the_examples_run",
     "testing.md": "sharding/test_docs.py::test_the_tests_on_the_testing_page",
     "trainer.md": "trainers/test_recipes.py::test_the_manual",
+    "training.md": "loops/test_loaders.py::test_the_page_gives_what_one_process_gives",
     "transformers.md": "test_manual.py::test_the_hugging_face_example",
     "transports.md": "shm/test_docs.py::test_the_example_transport",
     "tutorial.md": "authors/test_tutorial.py::test_the_tutorial",

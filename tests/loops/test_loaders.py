@@ -41,11 +41,11 @@ def network():
 def test_the_page_gives_what_one_process_gives(tmp_path, monkeypatch):
     start(monkeypatch)
     monkeypatch.chdir(tmp_path)
-    page = run("docs/loaders.md")
+    page = run("docs/training.md")
     assert page.accelerator.num_processes == 4 and len(page.printed) == (dist.get_rank() == 0)
 
     # The page's own definitions, with no sharding, and then its loops as one process runs them.
-    dense, first = {}, examples("docs/loaders.md")[0]
+    dense, first = {}, examples("docs/training.md")[0]
     exec(first.replace("shardplug.parallelize(model, data=2)", ""), dense)
     model, optimizer, dataset = dense["model"], dense["optimizer"], dense["dataset"]
     dense["losses"] += [dense["step"](*batch) for batch in DataLoader(dataset, 5, shuffle=True)]
