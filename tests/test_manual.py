@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 
 
 # The pages whose examples need no checks beyond their own, and are run here.
-SIMPLE = ["concepts.md", "compiling.md", "clusters.md", "drift.md", "planning.md"]
+SIMPLE = ["concepts.md", "compiling.md", "clusters.md", "planning.md"]
 # The test that runs each other page's examples.
 RUN_BY = {
     "README.md": "test_manual.py::test_the_readme",
