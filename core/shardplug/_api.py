@@ -5,7 +5,6 @@ from shardplug._checkpoint import load, save
 from shardplug._collectives.group import Group
 from shardplug._collectives.transport import Transport
 from shardplug._drift.fingerprint import checksum
-from shardplug._launchers import Job, find_job
 from shardplug._layout.boxes import Box, BoxTree
 from shardplug._layout.budget import Budget
 from shardplug._layout.layout import Layout
@@ -25,21 +24,11 @@ from shardplug._plugins.table import Implementation, OpTable, Plugin
 from shardplug._runtime import group_of, groups_in_use, init
 from shardplug._shardable import check_shardable
 from shardplug._tensor import dispatch, shortcuts
-from shardplug._tensor.create import (
-    empty,
-    from_local,
-    full,
-    init_from_local_shards,
-    ones,
-    rand,
-    randn,
-    shard_tensor,
-    zeros,
-)
 from shardplug._tensor.nesting import call_next
 from shardplug._tensor.observers import Call, Observer
 from shardplug._tensor.partial import PartialTensor
-from shardplug._tensor.placing import special_kind
+from shardplug._tensor.placing import agreed_layout, special_kind
+from shardplug._tensor.scatter import shard_tensor
 from shardplug._tensor.sharded import (
     ShardedTensor,
     from_layout,
@@ -54,8 +43,8 @@ from shardplug._tensor.sharded import (
     unshard,
 )
 from shardplug._tensor.states import cut_state, gather_state
-from shardplug._text import format_bytes, format_table
-from shardplug._torch import when_imported
+from shardplug._text import format_bytes, format_ranks, format_table
+from shardplug._torch import when_imported, without_modes
 from shardplug.hookspecs import hookimpl, require_api
 
 __all__ = [
@@ -67,7 +56,6 @@ __all__ = [
     "EnumerableShardingSpec",
     "Group",
     "Implementation",
-    "Job",
     "Layout",
     "Observer",
     "OpTable",
@@ -85,18 +73,16 @@ __all__ = [
     "Split",
     "TensorProperties",
     "Transport",
+    "agreed_layout",
     "call_next",
     "check_shardable",
     "check_torch",
     "checksum",
     "cut_state",
-    "empty",
-    "find_job",
     "format_bytes",
+    "format_ranks",
     "format_table",
     "from_layout",
-    "from_local",
-    "full",
     "full_tensor",
     "gather_state",
     "group_of",
@@ -104,15 +90,11 @@ __all__ = [
     "groups_of",
     "hookimpl",
     "init",
-    "init_from_local_shards",
     "layout_of",
     "load",
-    "ones",
     "op_name",
     "op_table",
     "pending_groups",
-    "rand",
-    "randn",
     "rank_local_modules",
     "read_commands",
     "register_plugin",
@@ -128,7 +110,7 @@ __all__ = [
     "unregister_plugin",
     "unshard",
     "when_imported",
-    "zeros",
+    "without_modes",
 ]
 
 dispatch.install()

@@ -8,13 +8,16 @@ from typing import Any
 
 # Each old module within `shardplug`, and a module that has its classes and functions now.
 _MOVED = {
-    **dict.fromkeys(("_collectives.counting", "_compile", "_sharder"), "shardplug"),
+    **dict.fromkeys(
+        ("_collectives.counting", "_compile", "_sharder", "_tensor.create"), "shardplug"
+    ),
     **dict.fromkeys(("_interop", "_interop.conversions"), "shardplug"),
     **dict.fromkeys(("_sharding", "_sharding.apply", "_sharding.auto"), "shardplug"),
     **{f"testing._{name}": "shardplug.testing" for name in ("asserts", "pool", "report", "sweep")},
     "_compile.capture": "shardplug_compile.capture",
     "_sharding.outputs": "shardplug_modules.outputs",
     "_tensor.picture": "shardplug_debug._picture",
+    "_tensor.random": "shardplug.rules",
     "_tensor.tracing": "shardplug_debug._trace",
     "rules._run": "shardplug.rules",
 }

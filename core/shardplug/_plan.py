@@ -12,7 +12,6 @@ from torch.distributed import ProcessGroup
 
 from shardplug._layout.budget import Budget
 from shardplug._layout.specs import ChunkShardingSpec, EnumerableShardingSpec, ShardingSpec
-from shardplug._layout.tiling import bounding_shape
 from shardplug._text import format_bytes, format_table
 
 
@@ -104,7 +103,7 @@ def _describe(value: object) -> str:
     if isinstance(value, ChunkShardingSpec):
         return f"dim {value.dim} in chunks on {', '.join(value.placements)}"
     if isinstance(value, EnumerableShardingSpec):
-        shape, shards = bounding_shape(value.shards), value.shards
+        shape, shards = value.shape, value.shards
         cut = {d for x in shards for d, size in enumerate(shape) if x.shard_sizes[d] != size}
         if len(cut) == 1:
             dim = cut.pop()

@@ -1,4 +1,4 @@
-"""Joining the job, and the one Group of each process group."""
+"""The one Group of each process group, from its first use until it is destroyed."""
 
 import atexit
 import contextlib
@@ -14,16 +14,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardplug import _torch, settings
 from shardplug._collectives.axes import Axes
-from shardplug._collectives.cards import take_card
 from shardplug._collectives.group import Group
-from shardplug._collectives.rendezvous import confirm_joined, meet
 from shardplug._drift.checks import SpotChecks
-from shardplug._launchers import find_job
 from shardplug._layout import caches
 from shardplug._layout.ranks import in_order
 from shardplug._plugins.registry import op_table
 from shardplug._plugins.settings_check import setting_faults
-from shardplug.errors import CollectiveError, LaunchWarning, TransportWarning
+from shardplug.errors import CollectiveError
 
 _groups = weakref.WeakKeyDictionary[dist.ProcessGroup, Group]()
 _DESTROYED = "it was destroyed"
@@ -35,26 +32,11 @@ def init() -> None:
     With no launcher it makes a group of one. It is harmless if there is a default group already.
     """
     settings.check_platform()
-    if dist.is_initialized():
-        return
-    job, timeout = find_job(), _backend_timeout()
-    if job.doubt:
-        warnings.warn(
-            f"this process runs alone, as a job of one rank: {job.doubt}. For one job of several "
-            "ranks, start them all with torchrun, srun or mpirun, and leave RANK and WORLD_SIZE to "
-            "the launcher",
-            LaunchWarning,
-            stacklevel=2,
-        )
-    store = meet(job, timeout)
-    backend, slow_because = take_card(job, store)
-    dist.init_process_group(
-        backend, timeout=timeout, store=store, rank=job.rank, world_size=job.size
-    )
-    atexit.register(_leave)
-    confirm_joined(job, store)
-    if slow_because:
-        warnings.warn(slow_because, TransportWarning, stacklevel=2)
+    if not dist.is_initialized():
+        from shardplug_launch import join
+
+        atexit.register(_leave)
+        join(_backend_timeout())
 
 
 def _backend_timeout() -> timedelta:

@@ -1,6 +1,8 @@
-"""Formats sizes and tables for people to read. Commands use it, so it does not import torch."""
+"""Formats sizes, ranks and tables for people. Commands use it, so it does not import torch."""
 
 from collections.abc import Container, Sequence
+
+_MOST_NAMED = 16  # ranks in one message
 
 
 def format_bytes(count: int) -> str:
@@ -9,6 +11,13 @@ def format_bytes(count: int) -> str:
         if count >= 1000**power:
             return f"{count / 1000**power:.4g} {unit}"
     return f"{count} bytes"
+
+
+def format_ranks(ranks: Sequence[int], separator: str = ", ") -> str:
+    """Name some ranks, as in "rank 1, rank 4". The text stays short in a large job."""
+    names = [f"rank {rank}" for rank in ranks[:_MOST_NAMED]]
+    more = [f"{len(ranks) - _MOST_NAMED} more"] if len(ranks) > _MOST_NAMED else []
+    return separator.join(names + more)
 
 
 def format_table(rows: Sequence[Sequence[str]], align_right: Container[int] = ()) -> str:

@@ -54,7 +54,7 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
-    """A context for shardplug's own work on plain tensors, of which no mode is to hear."""
+    """A context for bookkeeping that no function or dispatch mode sees. Tensors are local in it."""
     with torch._C.DisableTorchFunction(), without_dispatch_modes():
         yield
 
@@ -149,11 +149,6 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 def keep_in_order(library: Any, op: Any) -> None:
     """Make an op an effect, which compilers run once and in the program's order."""
     library._register_effectful_op(op, EffectType.ORDERED)
-
-
-def elementwise_cuda_kernel(source: str) -> Callable[..., Tensor]:
-    """A kernel from a C++ function of one element, which torch compiles at its first call."""
-    return torch.cuda.jiterator._create_jit_fn(source)
 
 
 def new_group(ranks: list[int], name: str, **options: Any) -> Any:

@@ -16,8 +16,8 @@ from tests.cli.test_run import finish, start  # noqa: F401
 
 import shardplug
 from shardplug import _runtime
-from shardplug._collectives.rendezvous import fresh_store
 from shardplug.errors import CollectiveError
+from shardplug_launch.rendezvous import fresh_store
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "resume.py"
 

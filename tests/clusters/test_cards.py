@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from shardplug import Job
-from shardplug._collectives.cards import take_card
+from shardplug_launch.cards import take_card
 
 NCCL = "cpu:gloo,cuda:nccl"
 

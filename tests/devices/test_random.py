@@ -10,7 +10,7 @@ from tests.devices.helpers import on
 
 import shardplug
 from shardplug import full_tensor
-from shardplug._tensor import philox
+from shardplug_creation import philox
 
 pytestmark = on_ranks()
 

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import shardplug
 from shardplug import ChunkShardingSpec, ShardingPlan, full_tensor, rules
-from shardplug._tensor import philox
 from shardplug.testing import sample_specs, sim
+from shardplug_creation import philox
 
 on_a_device = pytest.mark.ranks(3, device="sim")
 

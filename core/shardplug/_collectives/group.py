@@ -16,11 +16,12 @@ from torch import Tensor
 
 from shardplug import _torch, settings
 from shardplug._collectives import agreement, ops
-from shardplug._collectives.health import Health, name_ranks
+from shardplug._collectives.health import Health
 from shardplug._collectives.pending import Pending
 from shardplug._collectives.process_group import ProcessGroupTransport
 from shardplug._collectives.transport import Transport, Wait
 from shardplug._layout.ranks import Ranks
+from shardplug._text import format_ranks
 from shardplug._torch import profiling
 from shardplug.errors import CollectiveError, MismatchError
 
@@ -98,6 +99,14 @@ class Group(Ranks):
     def position(self) -> tuple[int, int] | None:
         """The collectives and errors so far, equal on ranks that are in step. None if broken."""
         return None if self.health.broken else (self.health.turn, self.health.faults)
+
+    def check_rank(self, name: str, rank: object) -> int:
+        """Return `rank`, or raise if it is no rank within the group. `name` is the argument's."""
+        if not isinstance(rank, int) or not 0 <= rank < self.size:
+            raise ValueError(
+                f"{name} must be a rank in the group, 0 to {self.size - 1}, not {rank!r}"
+            )
+        return rank
 
     def poll(self, waited: float, absent: Sequence[int] = ()) -> None:
         """For a waiting transport: raises if a peer has failed or `waited` seconds is too long."""
@@ -208,11 +217,17 @@ class Group(Ranks):
             module = torch.get_device_module(device)
             module.set_rng_state(self.broadcast(module.get_rng_state(device), src_rank), device)
 
+    def exchange_integers(self, values: Sequence[int]) -> Tensor:
+        """A table on the CPU, with every rank's integers as a row. All ranks pass as many."""
+        with _torch.without_modes():
+            mine = torch.tensor(values, dtype=torch.int64, device="cpu")
+            return self._gather(mine, [len(values)] * self.size).view(self.size, -1)
+
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, which travels as JSON."""
         text = json.dumps(value, default=str).encode()
         with _torch.without_modes():  # it is no part of the program, or of a graph of that
-            sizes = self._gather(torch.tensor([len(text)], device="cpu"), [1] * self.size).tolist()
+            sizes = self.exchange_integers([len(text)]).view(-1).tolist()
             texts = self._gather(torch.frombuffer(bytearray(text), dtype=torch.uint8), sizes)
             return [json.loads(part.numpy().tobytes()) for part in texts.split(sizes)]
 
@@ -235,6 +250,15 @@ class Group(Ranks):
                 self._reports({"error": agreement.describe(error)})
             raise
         agreement.judge(what, self._reports({"facts": {"the call": what, **facts}}), exact)
+
+    @contextmanager
+    def reporting(self) -> Iterator[dict[str, Any]]:
+        """Like `agreeing`, but it sends nothing. The peers learn of an error only if they wait."""
+        try:
+            yield {}
+        except Exception as error:
+            self.report_error(error)
+            raise
 
     def _reports(self, report: dict[str, Any]) -> list[dict[str, Any]]:
         """Every rank's report, or none if all are alike, which takes only a digest to see."""
@@ -371,7 +395,7 @@ class Group(Ranks):
         reason = f"a collective on rank {self.rank} ended in {error!r}"
         if transport is self._native and isinstance(error, RuntimeError):
             # The backend reports a dead peer only by its network address.
-            silent = name_ranks(self.health.silent_peers(), " or ")
+            silent = format_ranks(self.health.silent_peers(), " or ")
             reason = f"{silent} may have died: {reason}" if silent else reason
         reason = self.health.mark_broken(reason)
         if isinstance(error, RuntimeError):

@@ -20,9 +20,9 @@ import torch.distributed as dist
 
 from shardplug import settings
 from shardplug._collectives.board import Board, Fault
+from shardplug._text import format_ranks
 from shardplug.errors import CollectiveError, WaitWarning
 
-_MOST_NAMED = 16  # ranks in one message
 _LONG_WAIT = 4.0  # seconds, after which a rank says what it is waiting for
 _SAME_CALLS = "Every rank must make the same calls on sharded tensors, in the same order"
 
@@ -85,7 +85,7 @@ class Health:
         overdue = waited > settings.timeout()
         warn = self._warned != self.turn and waited > min(_LONG_WAIT, settings.timeout() / 2)
         absent = absent or self._roll_call(listen=overdue or warn)
-        who = name_ranks(absent, ", ") or "another rank"
+        who = format_ranks(absent) or "another rank"
         if overdue:
             self.give_up(
                 f"rank {self._rank} timed out after {settings.timeout():g} s (SHARDPLUG_TIMEOUT) "
@@ -127,7 +127,9 @@ class Health:
                 self.give_up(f"an op failed on rank {self._rank}, and the store's host has exited")
             if waited > settings.timeout():
                 peers = self._board.peers().items()
-                who = name_ranks([peer for peer, its in peers if its.faults < self.faults], " or ")
+                who = format_ranks(
+                    [peer for peer, its in peers if its.faults < self.faults], " or "
+                )
                 if who:
                     self.give_up(f"rank {self._rank} failed with {self._last_error}, but not {who}")
                 break
@@ -171,13 +173,6 @@ class Health:
             warnings.warn_explicit(warning, WaitWarning, *place, registry=warned)
         except WaitWarning:  # a filter made it an error, but the others may only be slow
             warnings.showwarning(warning, WaitWarning, *place)
-
-
-def name_ranks(ranks: Sequence[int], separator: str) -> str:
-    """Name some ranks in a message, which stays short in a large job."""
-    names = [f"rank {rank}" for rank in ranks[:_MOST_NAMED]]
-    more = [f"{len(ranks) - _MOST_NAMED} more"] if len(ranks) > _MOST_NAMED else []
-    return separator.join(names + more)
 
 
 def _is_library(frame: FrameType) -> bool:

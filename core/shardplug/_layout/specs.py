@@ -16,7 +16,7 @@ from shardplug._layout.metadata import (
     TensorProperties,
     shard_list,
 )
-from shardplug._layout.tiling import check_tiling
+from shardplug._layout.tiling import bounding_shape, check_tiling
 
 
 class ShardingSpec(ABC):
@@ -76,6 +76,11 @@ class EnumerableShardingSpec(ShardingSpec):
     def __post_init__(self) -> None:
         object.__setattr__(self, "shards", shard_list(self.shards))
         check_tiling(self.shards, None)
+
+    @property
+    def shape(self) -> list[int]:
+        """The smallest shape that holds all the shards."""
+        return bounding_shape(self.shards)
 
     def build_metadata(
         self, tensor_sizes: torch.Size, tensor_properties: TensorProperties

@@ -11,6 +11,7 @@ from shardplug._collectives.group import Group
 from shardplug._layout.layout import Layout
 from shardplug._layout.metadata import TensorProperties
 from shardplug._layout.specs import ShardingSpec
+from shardplug._runtime import plugin_facts
 
 # A subclass may override these methods, and still compute as a plain tensor does.
 _HARMLESS = {
@@ -31,6 +32,7 @@ def agreed_layout(
 ) -> Layout:
     """Return the layout that `spec` gives `x`. Raise unless all ranks agree on it and on `more`.
 
+    They also compare their plugins, and the shape and dtype of `x`. `what` names the call.
     `device` is where this rank's part will be if the spec names none. Its type must agree too.
     """
     others = (
@@ -45,9 +47,10 @@ def agreed_layout(
         if kind := special_kind(x):
             raise ValueError(f"{what} needs a plain tensor, not {kind}. {CONVERT}")
         if more.get("src_rank") is not None:
-            check_rank("src_rank", more["src_rank"], group)
+            group.check_rank("src_rank", more["src_rank"])
         layout = Layout.of(spec, x.shape, group, TensorProperties.create_from_tensor(x))
         placed = layout.local_device(device or x.device)  # raises if the device does not exist
+        facts.update(plugin_facts())
         facts["the type of device"] = device and placed.type
         facts.update(shape=list(x.shape), dtype=x.dtype, requires_grad=x.requires_grad, **more)
         facts["the spec"] = f"{type(spec).__name__} with {list(layout.shards)}"
@@ -71,10 +74,3 @@ def special_kind(x: Tensor) -> str | None:
     if x.is_quantized or x.is_nested:
         return f"a {'quantized' if x.is_quantized else 'nested'} tensor"
     return None if x.layout is torch.strided else f"a {x.layout} tensor"
-
-
-def check_rank(name: str, rank: object, group: Group) -> int:
-    """Return `rank`, or raise if it is not a rank within the group."""
-    if not isinstance(rank, int) or not 0 <= rank < group.size:
-        raise ValueError(f"{name} must be a rank in the group, 0 to {group.size - 1}, not {rank!r}")
-    return rank

@@ -17,7 +17,7 @@ from shardplug._runtime import axes_of, group_of
 from shardplug._tensor import moves, resharding
 from shardplug._tensor.calls import map_tensors, tensors_in
 from shardplug._tensor.partial import PartialTensor, reduced
-from shardplug._tensor.placing import agreed_layout, check_rank
+from shardplug._tensor.placing import agreed_layout
 from shardplug._torch import as_local, dispatching
 from shardplug.errors import MeshError
 
@@ -149,7 +149,7 @@ class ShardedTensor(Tensor):
     ) -> Tensor | None:
         group, dtype = self._layout.group, dtype or self.dtype
         with group.agreeing("gather") as facts:
-            facts["dst"] = check_rank("dst", dst, group)
+            facts["dst"] = group.check_rank("dst", dst)
             if out is not None and group.rank != dst:
                 raise ValueError(f"only rank {dst}, the destination, may pass `out`")
             if out is not None and (out.shape, out.dtype) != (self.shape, dtype):

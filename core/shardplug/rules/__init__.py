@@ -5,6 +5,8 @@ cheapest move, runs the dense op on the local tensors, and gets the gradients ri
 returns a function marked by `sharded_op`, to be bound to a name in a plugin.
 """
 
+from typing import TYPE_CHECKING
+
 from shardplug._layout.caches import cached
 from shardplug._streams import is_capturing, is_readable
 from shardplug._tensor.calls import (
@@ -17,11 +19,16 @@ from shardplug._tensor.calls import (
 )
 from shardplug._tensor.guards import guarded_copy, note_write, write_stamp
 from shardplug._tensor.one_axis import announce_fallback, on_one_axis
-from shardplug._tensor.random import random_like
 from shardplug._tensor.runners import Runner
+from shardplug._tools import forward_the_rest
 from shardplug.rules._dims import Dims, Label, Ratio, broadcast
 from shardplug.rules._kinds import along, batched, composite, einsum, elementwise, labelled, lift
 from shardplug.rules._views import View, view
+
+if TYPE_CHECKING:
+    from shardplug_creation import random_like
+else:
+    forward_the_rest(globals(), "shardplug_creation")
 
 __all__ = [
     "Dims",

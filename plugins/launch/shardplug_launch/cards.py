@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from shardplug._launchers import Job
+from shardplug_launch.launchers import Job
 
 
 class Seen(NamedTuple):

@@ -13,13 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug import _torch
-from shardplug._collectives import ops
-from shardplug._collectives.group import Group
-from shardplug._collectives.pending import Pending
-from shardplug._tensor import moves
+from shardplug import Group, without_modes
+from shardplug.collectives import Pending, differentiable
 from shardplug.errors import CollectiveError, MismatchError
 
+_as_local = torch._C.DisableTorchFunctionSubclass
+_will_run = torch._C._will_engine_execute_node
 _REVERSE = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
 
 
@@ -53,15 +52,14 @@ def send(x: Tensor, route: Route, blocking: bool) -> Pending[Tensor]:
         started.append(_send_data(x, route, blocking))
         return x.new_empty(0)  # it only links the two nodes
 
-    with _torch.as_local():
-        link = moves.move(x, group, start, lambda _: returning.pop().wait())
-    data, turn = started.pop(), group.health.turn
+    link = differentiable(x, group, start, lambda _: returning.pop().wait())
+    data, turn = started.pop(), _turn(group)
     if not link.requires_grad:
         return data
 
     def wait() -> Tensor:
         label = f"{route.name} (the group's collective {turn}"
-        label += ")" if turn == group.health.turn else f", waited for after {group.health.turn})"
+        label += ")" if turn == _turn(group) else f", waited for after {_turn(group)})"
         step, order = _Step(label), _orders.setdefault(group, _BackwardOrder())
 
         def start_reverse(grad: Tensor, anchor: Tensor) -> list[Tensor]:
@@ -70,7 +68,7 @@ def send(x: Tensor, route: Route, blocking: bool) -> Pending[Tensor]:
             return [grad.new_empty(0)]
 
         # The start decided that there is a gradient, whatever the mode is by now.
-        with _torch.as_local(), torch.inference_mode(False), torch.enable_grad():
+        with _as_local(), torch.inference_mode(False), torch.enable_grad():
             out = _Anchored.apply(data.wait, start_reverse, link)[0]
         order.steps[out.grad_fn] = step
         return out
@@ -78,10 +76,17 @@ def send(x: Tensor, route: Route, blocking: bool) -> Pending[Tensor]:
     return Pending(wait)
 
 
+def _turn(group: Group) -> int | None:
+    """How many collectives the group has begun."""
+    return group.position[0] if group.position else None
+
+
 def _send_data(x: Tensor, route: Route, blocking: bool) -> Pending[Tensor]:
     group, kind, dim = route.group, route.kind, route.dim
     if kind == "all_reduce":
-        return _done(ops.all_reduce(x, group.name)) if blocking else group.start_all_reduce(x)
+        if not blocking:
+            return group.start_all_reduce(x)
+        return _done(torch.ops.shardplug.all_reduce.default(x, group.name))
     rows = x.detach().movedim(dim, 0)
     row = rows.shape[1:]
     sizes, out_sizes = ([n * row.numel() for n in each] for each in (route.sizes, route.out_sizes))
@@ -99,14 +104,11 @@ def _done(result: Tensor) -> Pending[Tensor]:
 
 
 def depend_on(x: Tensor, others: Sequence[Tensor]) -> Tensor:
-    """An alias of `x` whose backward passes, of every order, reach each of the others.
-
-    Unlike `moves.depend_on`, which stands in for an op that this rank skips, all ranks call it.
-    """
+    """An alias of `x` whose backward passes, of every order, reach each of the others."""
     others = [other for other in others if other.requires_grad]
     if not (others and torch.is_grad_enabled()):
         return x
-    with _torch.as_local():
+    with _as_local():
         zeros = [other.new_zeros(()).expand(other.shape) for other in others]
 
         def backward(grad: Tensor, anchor: Tensor) -> list[Tensor]:
@@ -137,7 +139,7 @@ class _Anchored(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         (anchor,) = ctx.saved_tensors  # with dispatch still on, which a recomputation needs
-        with _torch.as_local():
+        with _as_local():
             return None, None, *ctx.gradients(grad, anchor)
 
 
@@ -167,14 +169,14 @@ class _BackwardOrder:
 
     def check(self, step: _Step, group: Group) -> None:
         """Raise unless this is the next step on every rank."""
-        step.backward = backward = _torch.backward_id()
+        step.backward = backward = torch._C._current_graph_task_id()
         if self._backward == backward and self._agreed[-1:] == [step]:
             self._agreed.pop()
             return
         steps = list(self.steps.items())
-        rest = [each for node, each in steps if each.backward != backward and _torch.will_run(node)]
+        rest = [each for node, each in steps if each.backward != backward and _will_run(node)]
         try:
-            with _torch.without_modes(), group.agreeing("a backward pass") as facts:
+            with without_modes(), group.agreeing("a backward pass") as facts:
                 for count, each in enumerate([step, *rest[::-1]], 1):
                     facts[f"gradient {count} that it sends"] = each.label
         except (MismatchError, CollectiveError) as error:

@@ -17,9 +17,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardplug._collectives.health import name_ranks
-from shardplug._launchers import Job, export
+from shardplug import format_ranks
 from shardplug.errors import CollectiveError
+from shardplug_launch.launchers import Job, export
 
 # A server lasts as long as its process, so that the ranks can meet there again.
 _servers: list[dist.Store] = []
@@ -114,7 +114,7 @@ def fresh_store(store: dist.Store, rank: int, size: int, timeout: float) -> dist
         elif absent := [n for n, key in enumerate(signatures or posts) if not store.check([key])]:
             raise CollectiveError(
                 f"rank {rank} timed out after {timeout:g} s waiting for "
-                f"{name_ranks(absent, ', ')} to join the job. Every rank must "
+                f"{format_ranks(absent)} to join the job. Every rank must "
                 "start it in the same way, such as with shardplug.init(). If they are only slow, "
                 "raise SHARDPLUG_TIMEOUT"
             )

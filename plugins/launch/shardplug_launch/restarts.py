@@ -2,7 +2,7 @@
 
 import torch.distributed as dist
 
-from shardplug._collectives.rendezvous import rendezvous
+from shardplug_launch.rendezvous import rendezvous
 
 
 def install() -> None:

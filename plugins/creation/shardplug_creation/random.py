@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from shardplug._layout.layout import Box, dense_strides
-from shardplug._tensor import philox
-from shardplug._tensor.distributions import Distribution, distribution_of
-from shardplug._tensor.sharded import ShardedTensor, tag
+from shardplug import Box, ShardedTensor, from_layout, layout_of
+from shardplug_creation import philox
+from shardplug_creation.distributions import Distribution, distribution_of
 
 Fill = Callable[[Tensor], object]
 
@@ -31,12 +30,12 @@ def random_like(
     a rank on an accelerator draws only its part. With `in_place`, the values go into the memory of
     `x`, which must be contiguous. That records no gradient.
     """
-    if not isinstance(x, ShardedTensor):
+    if not isinstance(x, ShardedTensor) or not (own := layout_of(x)):
         values = x.detach() if in_place else torch.empty_like(x, dtype=dtype)
         if not _drawn_by_position({Box.whole(x.shape): values}, values, x.shape, fill):
             fill(values)
         return values
-    layout = x._layout.fresh
+    layout = own.fresh
     if in_place:
         local = x.local_tensor().detach()
         torch.autograd.graph.increment_version(local)  # also on a rank that holds nothing
@@ -47,7 +46,7 @@ def random_like(
     pieces = layout.pieces(local)
     if not _drawn_by_position(pieces, local, layout.shape, fill):
         _draw_all(pieces, local, layout.shape, layout.order or range(x.ndim), fill)
-    return tag(local, layout)
+    return from_layout(local, layout)
 
 
 def _drawn_by_position(
@@ -89,7 +88,8 @@ def _halved(box: Box, most: int) -> Iterator[Box]:
 def _values(box: Box, shape: Sequence[int], key: Tensor, distribution: Distribution) -> Tensor:
     """The values in a box. Each row of the whole tensor, along its last dim, has its own stream."""
     rows = key.new_zeros(())
-    for at, size, stride in zip(box.offsets, box.sizes, dense_strides(shape[:-1]), strict=False):
+    for dim, (at, size) in enumerate(zip(box.offsets[:-1], box.sizes[:-1], strict=True)):
+        stride = math.prod(shape[dim + 1 : -1])
         numbers = torch.arange(at * stride, (at + size) * stride, stride, device=key.device)
         rows = rows.unsqueeze(-1) + numbers
     start, size, per_word = box.offsets[-1], box.sizes[-1], 8 // distribution.bits.itemsize

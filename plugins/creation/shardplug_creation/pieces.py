@@ -7,14 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug._collectives.group import Group
-from shardplug._layout.layout import Layout
-from shardplug._layout.metadata import Shard, ShardedTensorMetadata, ShardMetadata, TensorProperties
-from shardplug._layout.split import Split
-from shardplug._layout.tiling import bounding_shape, check_tiling
-from shardplug._tensor.placing import special_kind
-from shardplug._tensor.sharded import (
-    owning_groups,
+from shardplug import (
+    EnumerableShardingSpec,
+    Group,
+    Layout,
+    PartialTensor,
+    Shard,
+    ShardedTensor,
+    ShardedTensorMetadata,
+    ShardMetadata,
+    Split,
+    TensorProperties,
+    special_kind,
 )
 from shardplug.errors import MismatchError
 
@@ -132,8 +136,7 @@ def gather_metadata(
         listed = _end_to_end(listed)
         own = (each for each in listed if each.placement.rank() == group.ranks[group.rank])
         shards = [Shard(shard.tensor, each) for shard, each in zip(shards, own, strict=True)]
-    check_tiling(listed, None)
-    shape = bounding_shape(listed)
+    shape = EnumerableShardingSpec(listed).shape
     if None not in size:
         shape = size or shape
     elif size != [None] and not _matches(size, shape):
@@ -162,7 +165,7 @@ def _end_to_end(shards: Sequence[ShardMetadata]) -> list[ShardMetadata]:
 
 def not_plain(x: object) -> str | None:
     """A phrase for what `x` is, if it cannot be a rank's part of a sharded tensor."""
-    if isinstance(x, Tensor) and not owning_groups(x):
+    if isinstance(x, Tensor) and not isinstance(x, ShardedTensor | PartialTensor):
         return special_kind(x)
     return f"a {type(x).__name__}"
 

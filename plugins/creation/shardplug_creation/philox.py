@@ -10,8 +10,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardplug import _torch
-
 _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 _ROUNDS, _LOW = 10, 0xFFFFFFFF
 
@@ -49,7 +47,7 @@ def words(key: Tensor, rows: Tensor, start: int, stop: int) -> Tensor:
 
 @functools.cache
 def _cuda_kernel() -> Callable[..., Tensor]:
-    return _torch.elementwise_cuda_kernel(CUDA_SOURCE)
+    return torch.cuda.jiterator._create_jit_fn(CUDA_SOURCE)  # it is compiled at its first call
 
 
 def _in_torch_ops(key: Tensor, low: Tensor, high: Tensor) -> Tensor:
