@@ -158,6 +158,18 @@ def test_a_rule_that_reads_layouts_is_not_trusted_with_a_mesh():
     assert {len(groups) for groups in seen} == {1}
 
 
+@pytest.mark.parametrize("kind", ["uneven", "empty"])
+def test_a_write_that_autograd_does_not_count_reaches_the_operand_through_the_gather(kind):
+    x, op = randn(5, 6).detach(), dispatched(lambda x: None)
+
+    def by_hand(types, args, kwargs, process_group):
+        args[0].local_tensor().data.mul_(2)
+
+    with plugin(shardplug.sharded_op(op)(by_hand)), pytest.warns(FallbackWarning):
+        op(sharded := cut(x, (0, 1), kind))
+    torch.testing.assert_close(full_tensor(sharded), x * 2)
+
+
 def test_writes_and_views_reach_the_operand_through_the_gather():
     x, op = randn(5, 6), dispatched(lambda x, y: x.mul_(y)[:])
 

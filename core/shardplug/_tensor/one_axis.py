@@ -5,17 +5,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from shardplug import _torch, settings
+from shardplug import settings
 from shardplug._collectives.group import Group
 from shardplug._drift.checks import this_thread
 from shardplug._plugins.spellings import op_name
-from shardplug._tensor import guards
-from shardplug._tensor.calls import Args, Kwargs, map_tensors, tensors_in, written
+from shardplug._tensor.calls import Args, Kwargs, tensors_in
+from shardplug._tensor.gathered import run_gathered
 from shardplug._tensor.partial import reduced
-from shardplug._tensor.sharded import ShardedTensor, groups_of, layout_of, to_local, unshard
+from shardplug._tensor.sharded import ShardedTensor, groups_of
 from shardplug.errors import FallbackWarning, UnsupportedOpError
 
 Serve = Callable[[Args, Kwargs, Group], Any]
@@ -48,83 +45,7 @@ def serve_gathered(op: Any, serve: Serve, args: Args, kwargs: Kwargs) -> Any:
     _announce(name, "no implementation for a mesh", "to leave one axis", cost(kept)[1])
     if this_thread.running and hasattr(call := this_thread.running[-1], "fell_back"):
         call.fell_back = True
-    copies = {key: _Copy(x, kept) for key, x in sharded.items() if x._layout.groups != (kept,)}
-    outputs = set(map(id, written(op, args, kwargs)))
-    args, kwargs = map_tensors(
-        lambda x: copies[id(x)].copy if id(x) in copies else x, (args, kwargs)
-    )
-    result = serve(args, kwargs, kept)
-    if result is NotImplemented:
-        return result
-    for copy in copies.values():
-        copy.check(name)
-    for key, copy in copies.items():
-        if key in outputs or copy.was_written():
-            copy.write_back()
-
-    def returned(out: Tensor) -> Tensor:
-        for copy in copies.values():
-            with _torch.as_local():
-                is_alias = out.layout is torch.strided and _torch.shares_storage(out, copy.copy)
-            if is_alias:
-                return copy.source if out is copy.copy else copy.guard(out, name)
-        return out
-
-    return map_tensors(returned, result)
-
-
-class _Copy:
-    """An operand, gathered over all axes but one."""
-
-    def __init__(self, source: ShardedTensor, kept: Group) -> None:
-        self.source = source
-        tracked = torch.is_grad_enabled()
-        # Outside inference mode, so that writes to it are counted.
-        with torch.inference_mode(False), torch.set_grad_enabled(tracked):
-            self.copy = unshard(source, *(x for x in source._layout.groups if x is not kept))
-        self.form, self.history = self._form(), self._history()
-
-    def _form(self) -> Any:
-        with _torch.as_local():
-            return layout_of(self.copy) or (self.copy.shape, self.copy.stride())
-
-    def _history(self) -> tuple[Any, Any]:
-        with _torch.as_local():
-            return _torch.version(self.copy), self.copy.grad_fn
-
-    def check(self, name: str) -> None:
-        if self._form() != self.form:
-            raise UnsupportedOpError(
-                f"{name} changes a tensor's shape in place, and has no implementation for a mesh. "
-                "Use an op that returns a new tensor"
-            )
-
-    def was_written(self) -> bool:
-        return self._history()[0] != self.history[0]
-
-    def write_back(self) -> None:
-        # A write that autograd did not follow, as under no_grad, must not be followed here.
-        tracked = self._history()[1] is not self.history[1]
-        with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
-            self._store(self.copy)
-
-    def _store(self, copy: Tensor) -> None:
-        local = to_local(copy, self.source._layout)
-        with _torch.as_local():
-            self.source.copy_(local)
-
-    def guard(self, view: Tensor, name: str) -> Tensor:
-        """Let a view of the copy stand for one of the operand."""
-        if not isinstance(view, ShardedTensor) or not isinstance(self.copy, ShardedTensor):
-            raise UnsupportedOpError(
-                f"{name} gives a view, and has no implementation for a mesh. Gather the other "
-                "axes first, with unshard(x, group)"
-            )
-        guarded: Any = guards.guarded_copy(self.copy, self.source, name, self._store_all)
-        return guards.guard_views(view, guarded)
-
-    def _store_all(self, copy: Tensor) -> None:
-        self.source.copy_(copy)  # through dispatch, as the operand may be guarded too
+    return run_gathered(op, lambda *args, **kwargs: serve(args, kwargs, kept), args, kwargs, kept)
 
 
 def announce_fallback(name: str, nbytes: int) -> None:

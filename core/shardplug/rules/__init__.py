@@ -17,6 +17,7 @@ from shardplug._tensor.calls import (
     tensors_in,
     written,
 )
+from shardplug._tensor.gathered import run_gathered
 from shardplug._tensor.guards import guarded_copy, note_write, write_stamp
 from shardplug._tensor.one_axis import announce_fallback, on_one_axis
 from shardplug._tensor.runners import Runner
@@ -56,6 +57,7 @@ __all__ = [
     "on_one_axis",
     "random_like",
     "replace_tensors",
+    "run_gathered",
     "tensors_in",
     "view",
     "write_stamp",
