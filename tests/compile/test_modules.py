@@ -511,3 +511,20 @@ def test_a_loop_notices_a_hooks_state_and_arguments_that_part(monkeypatch, is_ho
         state["shift"] = 5 * (at > 3)
         pair = x, y if at > 3 and not is_hooked else x
         torch.testing.assert_close(step(pair), dense(pair))
+
+
+@pytest.mark.ranks(2)
+@torch.no_grad()
+def test_a_loop_that_does_not_settle_takes_few_snapshots(monkeypatch):
+    from shardplug_compile import loop
+
+    monkeypatch.setattr(Block, "forward", lambda block, x: block.down(block.up(x)) + block.cache)
+    dense, sharded = blocks(fullgraph=True)
+    step, snapshot, taken = sharded.forward.in_a_loop(), loop.Snapshot, []
+    monkeypatch.setattr(loop, "Snapshot", lambda *args: taken.append(at) or snapshot(*args))
+    x = torch.ones(2, 4).double()
+    for at in range(40):
+        if at < 26:  # as beam search does
+            dense.cache = sharded.cache = x * at
+        torch.testing.assert_close(step(x), dense(x))
+    assert taken == [*range(8), 15, 23, 31, 32]

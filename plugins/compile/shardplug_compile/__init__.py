@@ -1,8 +1,9 @@
 """Compiling a sharded module to local ops and collectives, with no dispatch left between them.
 
-`capture` has torch trace the module as if it were dense, and `layers` cuts that graph where it
+`tracer` has torch trace the module as if it were dense, and `layers` cuts that graph where it
 repeats. `rehearsal` runs each distinct piece once on the shards, while `recorder` writes down the
-ATen ops of this rank. `backend` compiles those, and `program` runs the pieces in turn.
+ATen ops of this rank. `backend` compiles those, and `program` runs the pieces in turn. `capture`
+has the `forward` that starts all this, and `loop` its quicker form for decoding.
 """
 
 from typing import Any, TypeVar

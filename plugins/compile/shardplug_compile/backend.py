@@ -106,5 +106,5 @@ def compile_recording(
         cached = mock.patch.object(with_effects, "_cacheable", True)
         with tracing(TracingContext(fake)), torch._functorch.config.patch(_AUTOGRAD), cached:
             compiled = backend(as_module(recording), examples)
-    # Torch wraps it so that it is not traced, which the caller has seen to already.
+    # Torch adds a wrapper that turns tracing off. It is off already wherever this runs.
     return getattr(compiled, "_torchdynamo_orig_callable", compiled)

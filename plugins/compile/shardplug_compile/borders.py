@@ -1,4 +1,4 @@
-"""Between sharded tensors outside a compiled graph and plain, local ones inside it."""
+"""Converts between sharded tensors outside a compiled graph and plain, local ones inside it."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -22,7 +22,7 @@ class Alias(torch.autograd.Function):
 
 
 def alias(x: Tensor) -> Tensor:
-    """Another object for a graph's result, which may be given a layout."""
+    """A new object for a graph's result, which can then be given a layout and a class."""
     return Alias.apply(x) if x.requires_grad else x.detach()
 
 
@@ -31,7 +31,7 @@ def local_tensor(x: Tensor) -> Tensor:
 
 
 def summed(x: Any) -> Any:
-    """Take a tensor's pending sum in place, since a graph's inputs and results are never terms."""
+    """Take a tensor's pending sum in place, as a graph's inputs and results must be whole sums."""
     if isinstance(x, PartialTensor):
         return x.reduce()
     if pending_groups(x):
@@ -43,7 +43,7 @@ def is_guarded(x: object) -> bool:
     return isinstance(x, ShardedTensor) and x.is_guarded_copy
 
 
-def groups_of(values: Iterable[Any]) -> list[Group]:
+def groups_among(values: Iterable[Any]) -> list[Group]:
     """The groups of the sharded tensors among the values, each once. They need not be a mesh."""
     layouts = filter(None, map(layout_of, values))
     return list(dict.fromkeys(group for layout in layouts for group in layout.groups))

@@ -20,27 +20,28 @@ from shardplug import checksum
 _SLOT = Ellipsis  # keeps a tensor's place in a call's arguments
 
 
-class _Call(NamedTuple):
+class _Draw(NamedTuple):
+    """A recorded call of a random op, without its tensors."""
+
     op: OpOverload
     arguments: Any
     results: list[tuple[Any, ...]]
     """The shape, strides, dtype and device of each."""
 
 
-_calls: dict[
-    str, _Call
-] = {}  # by a key that is the same in every process, as inductor's cache needs
+# By a key that is the same in every process, as inductor's cache needs.
+_recorded: dict[str, _Draw] = {}
 
 
 def _blanks(tensors: list[Tensor], key: str) -> list[Tensor]:
     return [
         torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        for shape, strides, dtype, device in _calls[key].results
+        for shape, strides, dtype, device in _recorded[key].results
     ]
 
 
 def _draw(tensors: list[Tensor], key: str) -> list[Tensor]:
-    op, arguments, _ = _calls[key]
+    op, arguments, _ = _recorded[key]
     # The strides decide which value goes where, so an op in place gets a tensor that has them.
     given = iter(_blanks(tensors, key) + tensors[1:] if op._schema.is_mutable else tensors)
     args, kwargs = tree_map_only(type(_SLOT), lambda _: next(given), arguments)
@@ -70,6 +71,7 @@ def generator_states(devices: Sequence[torch.device]) -> list[str]:
 
 
 def obstacle(op: OpOverload, args: Any, kwargs: Any) -> str | None:
+    """Why a graph cannot hold this call of a random op, if it cannot."""
     if any(isinstance(x, torch.Generator) for x in tree_leaves((args, kwargs))):
         return f"passes a generator of its own to {op}"
     if any(argument.alias_info for argument in op._schema.arguments[1:]):
@@ -81,8 +83,8 @@ def add(graph: fx.Graph, op: OpOverload, arguments: Any, results: list[Tensor]) 
     """Add a random op, whose tensors are nodes. Returns the node that has its result."""
     tensors = [x for x in tree_leaves(arguments) if isinstance(x, fx.Node)]
     forms = [(x.shape, x.stride(), x.dtype, x.device) for x in results]
-    call = _Call(op, tree_map_only(fx.Node, lambda _: _SLOT, arguments), forms)
-    _calls[key := f"{op} {hashlib.sha256(repr(call[1:]).encode()).hexdigest()[:16]}"] = call
+    call = _Draw(op, tree_map_only(fx.Node, lambda _: _SLOT, arguments), forms)
+    _recorded[key := f"{op} {hashlib.sha256(repr(call[1:]).encode()).hexdigest()[:16]}"] = call
     node = graph.call_function(torch.ops.shardplug_compile.draw.default, (tensors, key))
     if len(op._schema.returns) > 1:
         return node

@@ -34,7 +34,7 @@ def kernels() -> Any:
 
 
 class AllReduces:
-    """A recording's all-reduces of one group and dtype, of which Python hears before and after."""
+    """A recording's all-reduces of one group and dtype. The group is told of them around a run."""
 
     def __init__(self, group: Group, function: tuple[int, int, int]) -> None:
         self.forward, self.backward = list[int](), list[int]()  # the bytes of each

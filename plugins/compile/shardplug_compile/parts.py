@@ -2,7 +2,7 @@
 
 shardplug's hooks look at layouts, so torch cannot trace through a module that has one. They are on
 a sharded model inside a wrapper such as PEFT's, and on each fully sharded layer. Nor can it trace
-through the checkpoints that transformers puts in layers.
+through activation checkpoints.
 """
 
 from collections.abc import Iterator
@@ -40,6 +40,7 @@ def home_of(function: Any) -> str:
 
 
 def _has_checkpoint(module: nn.Module) -> bool:
+    """Whether it has the flag by which transformers and diffusers both turn checkpoints on."""
     return bool(getattr(module, "gradient_checkpointing", False))
 
 

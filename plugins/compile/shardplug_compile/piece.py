@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardplug import rules
 from shardplug_compile import backend, decoding, native
-from shardplug_compile.borders import alias, groups_of, local_tensor
+from shardplug_compile.borders import alias, groups_among, local_tensor
 from shardplug_compile.rehearsal import Recording
 
 _as_local = torch._C.DisableTorchFunctionSubclass
@@ -23,7 +23,7 @@ class Piece:
     ) -> None:
         self.failure: Exception | None = None
         """Why the compiler gave up. The recorded ops then run one by one, as on the other ranks."""
-        self._recording, self._groups = recording, groups_of(inputs)
+        self._recording, self._groups = recording, groups_among(inputs)
         self._views = [rules.View(each, alias) if each else None for each in recording.layouts]
         self._uses_inductor = backend.uses_inductor(options)
         # After its first call, inductor's code only takes a tensor's address, so it needs no alias.

@@ -31,10 +31,10 @@ class Placeholders:
         self.kinds: dict[int, Any] = {}
         """The class and the layout of that shard, by the same id."""
         self.are_suspect = False
-        """Whether new code has seen them, which may give them a hook or a gradient."""
+        """Whether newly traced code has seen them. It may have given them a hook or a gradient."""
         self.tree = Tree(module)
         self._tensors: list[Tensor] = []
-        self._facts: Any = None  # what they were made for
+        self._facts: Any = None  # the metadata of the shards for which they were made
 
     def restore(self, x: Any) -> Any:
         """The sharded tensor that `x` replaces, or `x` itself if it is no placeholder."""
@@ -63,7 +63,7 @@ class Placeholders:
                 with suppress(LookupError):
                     if all(map(operator.is_, map(operator.getitem, holders, keys), swapped)):
                         list(map(operator.setitem, holders, keys, shards))
-                # One is in a tuple, or the module has returned it, moved it or kept it.
+                # A placeholder is still in a tuple, or the module has returned, moved or kept it.
                 if list(map(sys.getrefcount, self._tensors)) != counts:
                     for holder in (*own.searched, *holders, *search([arguments]).searched):
                         replace_tensors(holder, self.restore, in_place=True)
@@ -72,7 +72,7 @@ class Placeholders:
                 self.originals = {}
 
     def _pair(self, shards: list[Tensor]) -> dict[int, Tensor]:
-        """A placeholder for each shard and for each parameter's gradient, by the id of that."""
+        """A placeholder for each shard and each parameter's gradient, by the id of the original."""
         is_parameter = list(map(dict.get, map(vars, shards), repeat("_is_param")))
         parameters = list(compress(shards, is_parameter))
         with torch._C.DisableTorchFunction():
@@ -95,7 +95,7 @@ class Placeholders:
         return by_id
 
     def _discard(self) -> None:
-        """Make new ones for the next call, so that one which is kept stands for no other shard."""
+        """Disable the placeholders, so that one that the module kept stands for no later shard."""
         self._facts = None
         for x in self._tensors:
             x.__class__ = _NoValues

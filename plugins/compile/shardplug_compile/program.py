@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from shardplug import Group, layout_of
 from shardplug.errors import UnsupportedOpError, WaitWarning
-from shardplug_compile.borders import groups_of, is_guarded, local_tensor, summed
+from shardplug_compile.borders import groups_among, is_guarded, local_tensor, summed
 from shardplug_compile.layers import Section, sections
 from shardplug_compile.piece import Piece
 from shardplug_compile.recorder import is_ordinary, memory_of
@@ -23,7 +23,8 @@ _Run = Callable[..., Sequence[Tensor]]
 
 
 def from_all_ranks(reasons: list[str], groups: Sequence[Group]) -> list[str]:
-    """The first of each rank's reasons. Ranks compile at their own pace, so a wait is no fault."""
+    """Gather each rank's first reason, if it has any, over all the axes."""
+    # Ranks compile at their own pace, so a long wait here is no mistake.
     with warnings.catch_warnings(action="ignore", category=WaitWarning):
         for group in groups:  # each axis passes on what it has heard
             reasons = [reason for heard in group.exchange(reasons[:1]) for reason in heard]
@@ -31,8 +32,8 @@ def from_all_ranks(reasons: list[str], groups: Sequence[Group]) -> list[str]:
 
 
 @dataclass
-class _Step:
-    """A section, and where its values are in the list that a run keeps."""
+class _Stage:
+    """A section, with the places of its inputs and outputs in the list of a run's values."""
 
     section: Section
     inputs: list[int]
@@ -49,7 +50,7 @@ class Program:
         self, graph: fx.GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]
     ) -> None:
         self.options = options
-        self._groups = groups_of(inputs)
+        self._groups = groups_among(inputs)
         self._pieces: dict[Hashable, _Run] = {}
         held, parts = graph.graph.find_nodes(op="get_attr"), list(sections(graph.graph))
         self._constants = [operator.attrgetter(node.target)(graph) for node in held]
@@ -59,53 +60,54 @@ class Program:
         results = graph.graph.output_node().args[0]
         self._results = [places[node] for node in results]  # type: ignore[union-attr]
         last = {places[node]: part for part in parts for node in part.inputs}
-        self._steps, end = [], len(inputs) + len(held)
+        self._stages, end = [], len(inputs) + len(held)
         for part in parts:
             reads, start, end = [places[n] for n in part.inputs], end, end + len(part.outputs)
             done = [at for at in reads if last[at] is part and at >= len(inputs)]
             done = [at for at in done if at not in self._results]
-            self._steps.append(_Step(part, reads, slice(start, end), done, part.grad_mode()))
+            self._stages.append(_Stage(part, reads, slice(start, end), done, part.grad_mode()))
         self._blanks = [None] * (len(nodes) - len(inputs) - len(held))
 
     def __call__(self, inputs: Sequence[Tensor], status: Status) -> list[Tensor]:
         values: list[Any] = [*inputs, *self._constants, *self._blanks]
         with self._restoring_modes():
-            for step in self._steps:
-                given = list(map(values.__getitem__, step.inputs))
-                if step.run is None:
-                    step.run = self._prepare(step, given, status)
-                values[step.outputs] = step.run(*given)
-                if step.grad_mode is not None:
-                    torch.set_grad_enabled(step.grad_mode)
-                for at in step.last_uses:
+            for stage in self._stages:
+                given = list(map(values.__getitem__, stage.inputs))
+                if stage.run is None:
+                    stage.run = self._prepare(stage, given, status)
+                values[stage.outputs] = stage.run(*given)
+                if stage.grad_mode is not None:
+                    torch.set_grad_enabled(stage.grad_mode)
+                for at in stage.last_uses:
                     values[at] = None
         return [values[at] for at in self._results]
 
-    def _prepare(self, step: _Step, inputs: Sequence[Tensor], status: Status) -> _Run:
-        number = self._steps.index(step)
-        key = step.section.code(), torch.is_grad_enabled(), _describe(inputs)
+    def _prepare(self, stage: _Stage, inputs: Sequence[Tensor], status: Status) -> _Run:
+        number = self._stages.index(stage)
+        key = stage.section.code(), torch.is_grad_enabled(), _recording_key(inputs)
         if key not in self._pieces:
-            status.show(f"compiling part {number + 1} of {len(self._steps)}")
+            status.show(f"compiling part {number + 1} of {len(self._stages)}")
             with outside_checkpoints():
-                self._pieces[key] = self._compile(step.section.module(), inputs, status)
+                self._pieces[key] = self._compile(stage.section.module(), inputs, status)
         run = self._pieces[key]
         # As in an eager call, the spot checks see the data at the start and near the end.
-        is_watched = step in (self._steps[0], self._steps[-1]) and isinstance(run, Piece)
+        is_watched = stage in (self._stages[0], self._stages[-1]) and isinstance(run, Piece)
         return self._watched(run, inputs) if is_watched else run
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Tensor], status: Status) -> _Run:
         recording = rehearse(graph, inputs)
         # An eager rank also compares and checks, so all must be eager if one is.
         if obstacles := from_all_ranks(recording.obstacles, self._groups):
-            self._give_way(obstacles[0], status)
+            self._report_uncompiled(obstacles[0], status)
             return lambda *inputs: list(map(summed, graph(*inputs)))
         piece = Piece(recording, inputs, self.options)
         failures = [f"the compiler failed: {piece.failure}"] if piece.failure else []
         if failures := from_all_ranks(failures, self._groups):
-            self._give_way(failures[0], status, piece.failure)
+            self._report_uncompiled(failures[0], status, piece.failure)
         return piece
 
-    def _give_way(self, why: str, status: Status, cause: Exception | None = None) -> None:
+    def _report_uncompiled(self, why: str, status: Status, cause: Exception | None = None) -> None:
+        """Warn that a piece is not compiled, or raise if the user asked for one whole graph."""
         if self.options.get("fullgraph"):
             raise UnsupportedOpError(f"cannot compile this module as one graph: {why}") from cause
         status.warn(why)
@@ -113,8 +115,8 @@ class Program:
     def _watched(self, run: _Run, inputs: Sequence[Tensor]) -> _Run:
         """Show the spot checks a piece as one op, on the inputs that each axis does not cut."""
         watchers = []
-        for group in groups_of(inputs):
-            alike = [at for at, x in enumerate(inputs) if group not in groups_of([x])]
+        for group in groups_among(inputs):
+            alike = [at for at, x in enumerate(inputs) if group not in groups_among([x])]
             alike.sort(key=lambda at: isinstance(inputs[at], nn.Parameter))  # the batch is first
             watchers += [(group.spot_checks, alike)] if group.spot_checks else []
         device = next((x.device for x in inputs if layout_of(x)), None)
@@ -150,7 +152,7 @@ def _autocast_depth() -> int:
     return torch.autocast_decrement_nesting()
 
 
-def _describe(inputs: Sequence[Tensor]) -> Hashable:
+def _recording_key(inputs: Sequence[Tensor]) -> Hashable:
     """All that a recording depends on. It is global, so that the ranks share the same pieces."""
     if not all(map(is_ordinary, inputs)):
         return None

@@ -5,7 +5,7 @@ is known by its place in memory and not by its object, which an implementation m
 """
 
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from shardplug import PartialTensor, ShardedTensor, checksum, op_name
+from shardplug import PartialTensor, ShardedTensor, checksum, op_name, rules
 from shardplug_compile import draws
 
 aten, collectives = torch.ops.aten, torch.ops.shardplug
@@ -38,7 +38,7 @@ _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
 
 
 def memory_of(x: Tensor) -> StorageWeakRef:
-    """Names a tensor's storage. Even once that is freed, no other has the same name."""
+    """A key for a tensor's storage. Even once that is freed, no other storage has an equal key."""
     with torch._C.DisableTorchFunction():
         return StorageWeakRef(x.untyped_storage())
 
@@ -133,7 +133,7 @@ class Recorder(TorchDispatchMode):
         if func is aten.lift_fresh.default:  # each run must get a tensor of its own
             func = aten.clone.default
         traced = tree_map_only(Tensor, self.node_of, (args, kwargs))
-        written = list(_written(func, args, kwargs))
+        written = _written(func, args, kwargs)
         if not func.is_view:
             self.check_memory(given)
         for x in written:
@@ -150,7 +150,7 @@ class Recorder(TorchDispatchMode):
         if why := _obstacle(func, args, kwargs, made):
             self.refuse(why)
             made = list(filter(is_ordinary, made))
-        if func.overloadpacket in _EMPTY:  # or a hidden write could find its values there already
+        if func.overloadpacket in _EMPTY:  # so that a kernel's hidden write changes the checksum
             bytes_of(result).fill_(0x55)
         for x in written:
             self._checksums.pop(memory_of(x), None)
@@ -191,21 +191,20 @@ class Recorder(TorchDispatchMode):
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(value) if isinstance(x, Tensor)]
+    return list(rules.tensors_in(value))
 
 
 def _place(x: Tensor) -> Hashable:
+    """A key that is equal for tensors which show the same memory in the same way."""
     form = x.shape, x.stride(), x.dtype, x.is_conj(), x.is_neg()
     return memory_of(x), x.storage_offset(), form
 
 
-def _written(func: OpOverload, args: Any, kwargs: Any) -> Iterator[Tensor]:
+def _written(func: OpOverload, args: Any, kwargs: Any) -> list[Tensor]:
+    """The tensors whose memory a call writes, which an op such as `t_` does not."""
     if func.overloadpacket in _BATCH_NORMS:
-        yield from _tensors(args[3:5])
-    elif torch.Tag.inplace_view not in func.tags:
-        for at, argument in enumerate(func._schema.arguments):
-            if argument.alias_info and argument.alias_info.is_write:
-                yield from _tensors(args[at] if at < len(args) else kwargs.get(argument.name))
+        return _tensors(args[3:5])
+    return [] if torch.Tag.inplace_view in func.tags else rules.written(func, args, kwargs)
 
 
 def _obstacle(func: OpOverload, args: Any, kwargs: Any, made: list[Tensor]) -> str | None:

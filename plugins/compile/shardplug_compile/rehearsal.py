@@ -122,7 +122,7 @@ def _leaving_no_mark(recorder: Recorder, devices: Sequence[torch.device]) -> Ite
 
 @contextmanager
 def outside_checkpoints() -> Iterator[None]:
-    """A block of which no checkpoint hears, since that expects the same work when it recomputes."""
+    """Hide a block from activation checkpoints, which expect the same work when they recompute."""
     autograd: Any = torch._C._autograd
     with ExitStack() as stack:
         while hooks := autograd._top_saved_tensors_default_hooks(False):
@@ -149,7 +149,7 @@ def _leaves(inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _standing_for(x: Tensor, leaf: Tensor) -> Tensor:
-    """An alias that is laid out as `x`. As it is no leaf, no bucket or cache takes it for one."""
+    """An alias of `leaf` with the layout of `x`. It is no leaf, so no gradient bucket takes it."""
     layout = layout_of(x)
     return rules.View(layout, Alias.apply)(leaf) if layout else Alias.apply(leaf)
 
@@ -161,7 +161,7 @@ def _check_aliases(
     written: Sequence[int],
     new: Sequence[Tensor],
 ) -> None:
-    """Autograd sees one node, and so cannot follow a write or a view across its edge."""
+    """Refuse the writes and views that autograd cannot follow, as it sees a graph as one node."""
     memories = list(map(memory_of, inputs))
     for at in written:
         if memories.count(memories[at]) > 1:

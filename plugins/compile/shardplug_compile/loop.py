@@ -1,11 +1,11 @@
-"""Tells cheaply that a call is like the last one, so that a loop can skip torch's guards.
+"""Skips torch's guards in a loop of calls that are alike, such as the steps of decoding.
 
-The guards and the placeholders take a fifth of a small model's token. This looks at the module and
-the arguments, but not at globals or classes, so it serves only a loop that asks for it.
+The guards and the placeholders take a fifth of a small model's token. A `Snapshot` is quicker, but
+it does not look at globals or classes, so it serves only a loop that asks for it.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -17,11 +17,49 @@ from torch.utils.hooks import RemovableHandle
 from shardplug import layout_of, op_table
 from shardplug_compile.parts import home_of
 from shardplug_compile.places import search, version_of
+from shardplug_compile.recorder import is_ordinary
+from shardplug_compile.tracer import ModuleCall, Tracer, must_be_eager
 
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 _LIBRARIES = ("builtins", "contextlib", "torch.", "transformers.", "shardplug")
-_OWN = vars(nn.Module()).keys()
+_TORCHS_ATTRIBUTES = vars(nn.Module()).keys()
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+# After this many calls in a row that were unlike the last, only one in so many gets a snapshot.
+_PATIENCE = 8
+
+
+class Loop:
+    """A `forward` that repeats the last call's program for as long as each call is like the last.
+
+    That starts after two calls have passed the same guards, since a call may itself change what
+    they look at.
+    """
+
+    def __init__(self, tracer: Tracer, forward: Callable[..., Any]) -> None:
+        self._tracer, self._forward, self._last = tracer, forward, ModuleCall(tracer)
+        self._snapshot: Snapshot | None = None
+        self._is_steady = False
+        self._misses = 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tracer, forward, last = self._tracer, self._forward, self._last
+        if must_be_eager(tracer.options):
+            return forward(*args, **kwargs)
+        if torch.is_grad_enabled() or (self._snapshot and not self._snapshot.is_complete):
+            return tracer.call(ModuleCall(tracer), forward, args, kwargs)
+        is_alike = self._snapshot is not None and self._snapshot.fits((args, kwargs))
+        if is_alike and self._is_steady:
+            return last.repeat(forward, args, kwargs)
+        self._snapshot, self._last = None, (call := ModuleCall(tracer))
+        result = tracer.call(call, forward, args, kwargs)
+        self._is_steady = is_alike and call.program is last.program
+        # Some loops never settle. Beam search gives its cache new tensors for each token.
+        self._misses = 0 if is_alike else self._misses + 1
+        is_due = self._misses < _PATIENCE or self._misses % _PATIENCE == 0
+        is_served = tracer.placeholders.tree.is_served
+        if is_due and call.program and not is_served and all(map(is_ordinary, call.inputs)):
+            self._snapshot = Snapshot(tracer.module, (args, kwargs), call.inputs)
+        return result
 
 
 class Snapshot:
@@ -30,9 +68,12 @@ class Snapshot:
     def __init__(self, module: nn.Module, arguments: Any, inputs: Sequence[Tensor]) -> None:
         modules = list(map(vars, module.modules()))
         self._leaves = tree_flatten(arguments)[0]  # kept, so that no other object gets their ids
-        others = [x for each in modules for name, x in each.items() if name not in _OWN]
+        others = [
+            x for each in modules for name, x in each.items() if name not in _TORCHS_ATTRIBUTES
+        ]
         _, *holders = search([self._leaves + others]).searched
-        # Most tables are empty. A new hook is counted, and only a container runs a new entry.
+        # Most of a module's tables are empty, and need no watching: a new hook shows in the count
+        # of handles, and only a container such as `Sequential` would run a new child.
         tables = [each[name] for each in modules for name in _TABLES if each[name]]
         tables += [each._modules for each in module.modules() if hasattr(each, "__len__")]
         self._dicts = [*modules, *tables]
@@ -50,7 +91,7 @@ class Snapshot:
 
     def fits(self, arguments: Any) -> bool:
         """Whether nothing but the values of tensors would differ in a call with these."""
-        return self.is_complete and self._modes.check() and self._now(arguments) == self._state
+        return self._modes.check() and self._now(arguments) == self._state
 
     def _now(self, arguments: Any) -> list[Any]:
         leaves, structure = tree_flatten(arguments)
