@@ -22,8 +22,8 @@ import shardplug
 from shardplug import rules
 from shardplug.errors import CollectiveError, UnsupportedOpError
 from shardplug.testing import assert_equals_dense, sample_layouts, sample_specs
-from shardplug_testing._asserts import Difference
 from shardplug_testing._check.samples import doubled
+from shardplug_testing._flaws import Difference
 
 
 def run_entry(name, count, seed, mesh=None, device="cpu"):

@@ -20,7 +20,8 @@ __all__ = [
 ]
 # These need torch, so they load on first use: pytest imports this package in every run.
 _MODULES = {
-    **dict.fromkeys(("CheckResult", "Checker"), "_check.checker"),
+    "CheckResult": "_check.result",
+    "Checker": "_check.checker",
     **dict.fromkeys(("assert_collectives", "assert_equals_dense"), "_asserts"),
     "assert_raises_like_dense": "_asserts",
     **dict.fromkeys(("sample_layouts", "sample_specs"), "_sweep"),
@@ -33,7 +34,8 @@ if TYPE_CHECKING:
         assert_equals_dense,
         assert_raises_like_dense,
     )
-    from shardplug_testing._check.checker import Checker, CheckResult
+    from shardplug_testing._check.checker import Checker
+    from shardplug_testing._check.result import CheckResult
     from shardplug_testing._sweep import sample_layouts, sample_specs
 else:
 

@@ -14,8 +14,9 @@ import shardplug
 from shardplug import Group, ShardingPlan
 from shardplug.errors import CollectiveError
 from shardplug.rules import replace_tensors
-from shardplug_testing._asserts import Difference, _first_flaw, _leaves, _snapshot
+from shardplug_testing._calls import to_differentiate
 from shardplug_testing._check.samples import Inputs, doubled
+from shardplug_testing._flaws import Difference, first_flaw, named_leaves, snapshot
 from shardplug_testing._report import name_ranks
 
 #: What a step showed, as plain values under readable names.
@@ -67,7 +68,7 @@ class ModuleTrial:
             self.gradients |= any(
                 name.startswith("the gradient") and x is not None for name, x in expected.items()
             )
-            flaws = self.group.exchange(_first_flaw(found, expected, tolerance, tolerance))
+            flaws = self.group.exchange(first_flaw(found, expected, tolerance, tolerance))
             if flaw := next(filter(None, flaws), ""):
                 ranks = name_ranks(itertools.compress(self.group.ranks, flaws))
                 raise Difference(f"{when}, {flaw}\nIt showed on {ranks}.{_layouts(root[PATH])}")
@@ -122,7 +123,7 @@ class _Model:
         # In order of keys, so that both modules name the same difference first.
         values = _plain(dict(sorted(state.items())), "state_dict()")
         # Copied now, because a call may change the state, as an Embedding with `max_norm` does.
-        values = {name: _snapshot(value) for name, value in values.items()}
+        values = {name: snapshot(value) for name, value in values.items()}
         return {"the list of keys in state_dict()": sorted(state), **values}
 
     def set_training(self, mode: bool) -> "_Model":
@@ -130,14 +131,11 @@ class _Model:
         return self
 
     def forward_and_backward(self) -> _Seen:
-        """Gradients are those of the inputs that require them, or if none does, of all that can."""
-        chosen = any(x.requires_grad for x in _tensors(self.inputs).values())
-
-        def tracked(x: Tensor) -> Tensor:
-            able = x.is_floating_point() or x.is_complex()
-            return x.detach().clone().requires_grad_(x.requires_grad if chosen else able)
-
-        sources = _each_once(self.inputs, tracked)
+        given = _tensors(self.inputs).values()
+        tracked = dict(zip(map(id, given), to_differentiate(given), strict=True))
+        sources = _each_once(
+            self.inputs, lambda x: x.detach().clone().requires_grad_(tracked[id(x)])
+        )
         args, kwargs = _each_once(sources, Tensor.clone)  # a module may write to its inputs
         self.module.zero_grad()
         seen = _plain(self.module(*args, **kwargs), "output")
@@ -192,14 +190,14 @@ def _each_once(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
 
 
 def _tensors(inputs: Inputs) -> dict[str, Tensor]:
-    leaves = (*_leaves(inputs[0], "args"), *_leaves(inputs[1], "kwargs"))
+    leaves = (*named_leaves(inputs[0], "args"), *named_leaves(inputs[1], "kwargs"))
     return {name: x for name, x in leaves if isinstance(x, Tensor)}
 
 
 def _plain(value: Any, name: str) -> _Seen:
     """The whole tensors and simple values in `value`. Of any other object, only its class."""
     seen: _Seen = {}
-    for key, x in _leaves(value, name):
+    for key, x in named_leaves(value, name):
         if isinstance(x, Tensor):
             seen[key] = shardplug.full_tensor(x)
         else:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplug_testing._asserts import HALVES, Calls, _first_flaw
+from shardplug_testing._calls import Calls
+from shardplug_testing._flaws import HALVES, first_flaw
 from shardplug_testing._sweep import Case
 
 _DRAWS = 4  # of rounding errors in the inputs, to see how far they move each result
@@ -52,7 +53,7 @@ def is_rounding(calls: Calls, case: Case) -> bool:
             if name.startswith("the gradient") and _nears_overflow(exact[name], ours.dtype):
                 close |= ~(ours.isfinite() & dense[name].isfinite())
             found[name] = dense[name].where(close, ours.detach())
-    return not any(calls.group.exchange(bool(_first_flaw(found, dense))))
+    return not any(calls.group.exchange(bool(first_flaw(found, dense))))
 
 
 def _nearby_runs(calls: Calls, eps: float) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:

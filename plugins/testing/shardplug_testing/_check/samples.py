@@ -17,8 +17,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardplug import Implementation
+from shardplug import Implementation, Plugin, op_name
+from shardplug.errors import PluginError
 from shardplug.rules import composite, map_tensors, tensors_in
+from shardplug_testing._calls import to_differentiate
 from shardplug_testing._memory import Strides
 
 #: Positional and keyword arguments.
@@ -183,15 +185,38 @@ def _differentiable(function: Any, sample: Sample, wanted: list[Tensor]) -> list
     return [x for x, grad in zip(wanted, grads, strict=True) if grad is not None]
 
 
-def from_plugin(op: Implementation, calls: Iterable[functools.partial[Any]]) -> Iterator[Sample]:
-    """The plugin's samples of `op`. If no tensor requires a gradient, all that can are made to."""
+def given_calls(plugin: Plugin) -> list[functools.partial[object]]:
+    """The calls that the plugin's `shardplug_samples` gives. Raises if any is invalid."""
+    hook = plugin.hooks.get("shardplug_samples")
+    torch.manual_seed(0)
+    try:
+        calls = list(hook() or ()) if hook else []
+    except Exception as error:
+        raise PluginError(None, f"shardplug_samples raised {error!r}") from error
+    known = {spelling for op in plugin.implementations for spelling in op.spellings}
     for call in calls:
-        if call.func in op.spellings:
+        if not isinstance(call, functools.partial):
+            form = "functools.partial(op, *args, **kwargs)"
+            raise PluginError(None, f"shardplug_samples gives calls as {form}, not {call!r}")
+        if call.func not in known:
+            name = op_name(call.func)
+            raise PluginError(None, f"shardplug_samples has {name}, which is not one of its ops")
+    return calls
+
+
+def from_plugin(op: Implementation, calls: Iterable[functools.partial[Any]]) -> list[Sample]:
+    """The samples of `op` among the plugin's calls. Raises if dense torch rejects one."""
+    found = []
+    try:
+        for call in (call for call in calls if call.func in op.spellings):
             inputs = map_tensors(own_copy, (call.args, call.keywords))
-            if not any(x.requires_grad for x in tensors_in(inputs)):
-                for x in tensors_in(inputs):
-                    x.requires_grad_(x.is_floating_point() or x.is_complex())
-            yield prepared(op, op.spellings.index(call.func), inputs)
+            tensors = list(tensors_in(inputs))
+            for x, tracked in zip(tensors, to_differentiate(tensors), strict=True):
+                x.requires_grad_(tracked)
+            found.append(prepared(op, op.spellings.index(call.func), inputs))
+    except Exception as error:
+        raise PluginError(None, f"dense torch rejects the plugin's sample: {error!r}") from error
+    return found
 
 
 def from_opinfo(op: Implementation) -> tuple[Iterator[Sample], Iterator[Sample]]:

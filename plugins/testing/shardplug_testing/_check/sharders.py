@@ -4,19 +4,17 @@ import copy
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import shardplug
 from shardplug import Budget, Group, Plugin, Sharder, ShardingPlan
-from shardplug_testing._asserts import Difference
 from shardplug_testing._check.module_samples import HOOK, ModuleSample, samples_for
 from shardplug_testing._check.module_trial import PATH, ModuleTrial, RefusalError
+from shardplug_testing._check.result import CheckResult
 from shardplug_testing._check.teams import teams
+from shardplug_testing._flaws import Difference
 from shardplug_testing._pool import RankPool
 from shardplug_testing._report import RankError
-
-if TYPE_CHECKING:
-    from shardplug_testing._check.checker import CheckResult
 
 
 @dataclass
@@ -30,7 +28,7 @@ class Verdict:
 
 
 def check(
-    plugin: Plugin, kind: type[Sharder], pools: Mapping[int, RankPool], result: "CheckResult"
+    plugin: Plugin, kind: type[Sharder], pools: Mapping[int, RankPool], result: CheckResult
 ) -> None:
     """Fill in `result`. The ranks make the samples, since not every module can be pickled."""
     address = plugin.name, plugin.sharders.index(kind)

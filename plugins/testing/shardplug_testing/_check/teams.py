@@ -1,7 +1,6 @@
 """The sets of ranks on which sharders and transports are tried."""
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -47,14 +46,6 @@ def teams(pools: Mapping[int, RankPool]) -> list[Team]:
     if (most := max(pools)) > 2:
         found.append(Team(pools[most], tuple(range(1, most))))
     return found
-
-
-def source_of(value: Any) -> str:
-    """The file and line of a class or function, or "" if they are not known."""
-    try:
-        return f"{inspect.getfile(value)}:{inspect.getsourcelines(value)[1]}"
-    except (OSError, TypeError):
-        return ""
 
 
 def _as_member(ranks: tuple[int, ...], function: Callable[..., Any], *args: Any) -> Any:

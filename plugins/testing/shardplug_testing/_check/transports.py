@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,13 +15,11 @@ from torch import Tensor
 
 import shardplug
 from shardplug import Group, Transport
-from shardplug_testing._asserts import Difference, _first_flaw
+from shardplug_testing._check.result import CheckResult
 from shardplug_testing._check.teams import Team, teams
+from shardplug_testing._flaws import Difference, first_flaw
 from shardplug_testing._pool import RankPool
 from shardplug_testing._report import RankError, name_ranks
-
-if TYPE_CHECKING:
-    from shardplug_testing._check.checker import CheckResult
 
 HOOK = "shardplug_transport"
 _SUMS, _MOVES = ("all_reduce", "reduce_scatter"), ("all_gather", "all_to_all")
@@ -112,7 +110,7 @@ def offered_name(plugin: str, pools: Mapping[int, RankPool]) -> str:
     return plugin
 
 
-def check(plugin: str, pools: Mapping[int, RankPool], depth: int, result: "CheckResult") -> None:
+def check(plugin: str, pools: Mapping[int, RankPool], depth: int, result: CheckResult) -> None:
     """Fill in `result`."""
     where, offered, reasons = "", False, dict[str, None]()
     try:
@@ -272,7 +270,7 @@ def _flaw(ours: Tensor, native: Tensor, call: Collective) -> str:
         ours = ours.float().where(gap > len(call.sizes) ** 2, native.float())
     if not is_float or call.dtype.itemsize <= 2:  # torch cannot compare every dtype
         ours, native = (x.float() if is_float else x.long() for x in (ours, native))
-    flaw = _first_flaw({"the result": ours}, {"the result": native}, tolerance, tolerance)
+    flaw = first_flaw({"the result": ours}, {"the result": native}, tolerance, tolerance)
     flaw = flaw.replace("from dense", "from the process group's")
     return flaw.replace("\nsharded:", "\ntransport:").replace("\ndense:", "\nprocess group:")
 

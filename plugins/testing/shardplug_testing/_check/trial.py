@@ -16,16 +16,11 @@ from shardplug import Implementation
 from shardplug.errors import CollectiveError, MeshError
 from shardplug.rules import map_tensors, tensors_in
 from shardplug_testing import sim
-from shardplug_testing._asserts import (
-    HALVES,
-    Calls,
-    Difference,
-    assert_equals_dense,
-    assert_raises_like_dense,
-    sharded,
-)
+from shardplug_testing._asserts import assert_equals_dense, assert_raises_like_dense
+from shardplug_testing._calls import Calls, sharded
 from shardplug_testing._check import rounding, variants
 from shardplug_testing._check.samples import UNINITIALISED, Sample, doubled, placed
+from shardplug_testing._flaws import HALVES, Difference
 from shardplug_testing._memory import Strides, writable
 from shardplug_testing._sweep import Case
 

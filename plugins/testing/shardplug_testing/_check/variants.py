@@ -7,15 +7,16 @@ import random
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten
 
 from shardplug import Implementation
 from shardplug.rules import tensors_in, written
-from shardplug_testing._asserts import HALVES
-from shardplug_testing._check.samples import UNINITIALISED, Inputs, Sample, prepared
+from shardplug_testing._check.samples import UNINITIALISED, Sample, prepared
+from shardplug_testing._flaws import HALVES
 from shardplug_testing._memory import Strides, as_expanded, writable
 
 _LONG = 4000  # at values of 100, even a quarter of such a dim overflows float16 when summed
@@ -118,9 +119,11 @@ def _long(dtype: torch.dtype, op: Implementation, sample: Sample) -> Iterator[Sa
 def _bad_dims(op: Implementation, sample: Sample) -> Iterator[Sample]:
     """Each int argument just past either end of the dims, if torch finds it out of range."""
     ndim = max(x.ndim for x in sample.tensors)
-    for at in range(len(list(_ints(sample.inputs)))):
+    leaves, structure = tree_flatten(sample.inputs, lambda x: type(x) not in (tuple, list, dict))
+    for at in [at for at, leaf in enumerate(leaves) if type(leaf) is int]:
         for values in ((ndim, ndim + 1), (-ndim - 1, -ndim - 2)):
-            calls = (replace(sample, inputs=_with_int(sample.inputs, at, n)) for n in values)
+            changed = (structure.unflatten([*leaves[:at], n, *leaves[at + 1 :]]) for n in values)
+            calls = (replace(sample, inputs=inputs) for inputs in changed)
             errors = (studied(op, call, call.tensors, valid=False) for call in calls)
             yield from itertools.islice((x for x in errors if "out of range" in x.rejection), 1)
 
@@ -223,25 +226,3 @@ def _lengthened(tensors: Sequence[Tensor], dims: Sequence[int | None], length: i
         x.clone() if dim is None else x.index_select(dim, torch.arange(length) % x.shape[dim])
         for x, dim in zip(tensors, dims, strict=True)
     ]
-
-
-def _ints(value: Any) -> Iterator[int]:
-    if type(value) is int:
-        yield value
-    elif type(value) in (tuple, list, dict):
-        for item in value.values() if type(value) is dict else value:
-            yield from _ints(item)
-
-
-def _with_int(inputs: Inputs, at: int, new: int) -> Inputs:
-    """The arguments, with `new` in place of the int that `_ints` gives as number `at`."""
-    count = itertools.count()
-
-    def changed(value: Any) -> Any:
-        if type(value) is dict:
-            return {key: changed(item) for key, item in value.items()}
-        if type(value) in (tuple, list):
-            return type(value)(map(changed, value))
-        return new if type(value) is int and next(count) == at else value
-
-    return changed(inputs)

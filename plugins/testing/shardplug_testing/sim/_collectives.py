@@ -34,7 +34,7 @@ _REDUCTIONS: dict[Any, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-class _Call:
+class _HostCollective:
     """One collective on host tensors. Each method is the c10d op of its name."""
 
     def __init__(self, backend: Any, arguments: dict[str, Any]) -> None:
@@ -181,7 +181,7 @@ def _run(name: str, /, *args: Any, **kwargs: Any) -> Any:
     names = [x.name for x in schema.arguments]
     arguments = dict(zip(names, args, strict=False), **kwargs)
     group = dist.ProcessGroup.unbox(arguments["process_group"])
-    call = _Call(group._get_backend(_memory.device()), arguments)
+    call = _HostCollective(group._get_backend(_memory.device()), arguments)
     with in_a_kernel():
         tensors = mapped(_to_host, args[: names.index("process_group")])
 
@@ -206,7 +206,7 @@ def _unsupported(*args: Any) -> None:
 
 def install() -> None:
     kernels: dict[str, Callable[..., Any]] = dict.fromkeys(("send", "recv_"), _unsupported)
-    for name in vars(_Call):
+    for name in vars(_HostCollective):
         if not name.startswith("__") and hasattr(torch.ops.c10d, name):
             kernels[name] = functools.partial(_run, name)
     register("c10d", kernels)
