@@ -3,7 +3,6 @@
 Each rank compares its own part of every value. They then exchange verdicts, so all raise together.
 """
 
-import cmath
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +12,6 @@ from torch import Tensor
 
 from shardplug import (
     Call,
-    checksum,
     format_bytes,
     layout_of,
     op_name,
@@ -21,11 +19,12 @@ from shardplug import (
     pending_groups,
     to_local,
 )
-from shardplug.errors import MismatchError, VerificationError
+from shardplug.errors import VerificationError
 from shardplug.rules import tensors_in, written
 from shardplug_debug._places import Place
 from shardplug_debug._trace import layouts_in
 from shardplug_debug._verify import origins
+from shardplug_debug._verify.agreement import BACKWARD, Agreement, numbers_in
 from shardplug_debug._verify.dense import DenseCall, Part, local, named_tensors, operand_name
 from shardplug_debug._verify.gradients import Tap
 from shardplug_debug._verify.rounding import Precision, are_close, compare
@@ -33,10 +32,6 @@ from shardplug_debug._verify.team import Team
 
 # Besides `empty_like` and its kin, these leave memory as they find it.
 _UNINITIALISED = {"new", "resize_", "resize_as_"}
-_REMEDY = (
-    "A plain value must be the same on every rank. Seed all ranks alike and give them the same "
-    "batch, or join data that differs with shardplug.from_local"
-)
 
 
 class NotCompared(Exception):
@@ -49,6 +44,7 @@ class Comparison:
     def __init__(self, call: Call, place: Place, team: Team, limit: float) -> None:
         self.op, self.place, self.team, self._limit = op_name(call.func), place, team, limit
         self._layouts = layouts_in((call.args, call.kwargs))
+        self._agreement = Agreement(team, self.op, place, self._layouts)
         self._outputs: list[str] = []
         self._served_by: list[str] = []
         self._tracked = torch.is_grad_enabled()
@@ -60,14 +56,16 @@ class Comparison:
         numbers = {id(x): index for index, x in enumerate(operands)}
         plain = [x for x in call.plain_inputs() if not (pending_groups(x) or x.is_meta)]
         values = {f"plain operand {numbers[id(x)]}": local(x) for x in plain}
-        reports = self._meet("", values, lambda: known.of(plain), _numbers(call), _size(operands))
-        self._same_numbers([report[0] for report in reports])
+        facts = numbers_in(call), _size(operands)
+        reports = self._agreement.exchange("", values, lambda: known.of(plain), *facts)
+        self._agreement.check_numbers([report[0] for report in reports])
         origins.forget_ancestors(known.of(plain))
         self._bytes = max(report[1] for report in reports)
         self._require_room(self._bytes)
         self._dense = DenseCall(call, operands, self._tracked)
         self._inputs = [Part(_gathered(Part.of(x)), layout_of(x)) for x in operands]
-        self._same_replicas("", {f"operand {at}": part for at, part in enumerate(self._inputs)})
+        named = {f"operand {at}": part for at, part in enumerate(self._inputs)}
+        self._agreement.check_replicas("", named)
         self.tap = Tap(operands, self.team.axes) if any(self._dense.tracked) else None
 
     def forward(
@@ -75,7 +73,7 @@ class Comparison:
     ) -> None:
         """Compare the results and the operands after the call. `inner` has the calls that it made.
 
-        If there is a tap, this attaches it, with `start`.
+        If gradients are to be compared, this also attaches the `Tap`, whose hooks call `start`.
         """
         self._outputs, self._served_by = layouts_in(result), _servers(call, inner)
         operands, results = _operands(call), named_tensors(result, "the result")
@@ -127,7 +125,7 @@ class Comparison:
         return flaw or self._hidden_from_autograd(precision)
 
     def _hidden_from_autograd(self, precision: Precision) -> str | None:
-        """A write with no node passes its gradient on unchanged, and the tap never hears of it."""
+        """Find a write that autograd did not record. The tap cannot hear its wrong gradient."""
         for name, index in self.tap.unrecorded.items() if self.tap else ():
             if name in self._dense.recorded:
                 operands = [x for x, _ in self._inputs]
@@ -144,8 +142,8 @@ class Comparison:
         assert self.tap
         seeds = self.tap.output_gradients()
         plain = {f"the gradient of {name}": x for name, (x, layout) in seeds.items() if not layout}
-        reports = self._meet(
-            "the backward pass of ", plain, lambda: roots, list(seeds), self.tap.obstacle
+        reports = self._agreement.exchange(
+            BACKWARD, plain, lambda: roots, list(seeds), self.tap.obstacle
         )
         if obstacle := next((obstacle for _, obstacle in reports if obstacle), None):
             raise NotCompared(obstacle)
@@ -155,7 +153,7 @@ class Comparison:
         parts = [*self._inputs, *(seeds[name] for name in names)]
         inputs = [Part(part.whole(), part.layout) for part in parts]
         given = zip(map("the gradient of {}".format, names), inputs[count:], strict=True)
-        self._same_replicas("the backward pass of ", dict(given))
+        self._agreement.check_replicas(BACKWARD, dict(given))
         found = {_gradient_name(index): part for index, part in self.tap.gradients().items()}
 
         def run(values: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -205,77 +203,6 @@ class Comparison:
         if any(excuses):
             raise NotCompared(next(filter(None, excuses)))
 
-    def _meet(
-        self,
-        stage: str,
-        plain: dict[str, Tensor],
-        sources: Callable[[], Sequence[origins.Origin]],
-        *facts: Any,
-    ) -> list[Any]:
-        """Every rank's `facts`. Raises unless all are at this call, with the same plain values."""
-        plain = {name: x.to_dense() for name, x in plain.items()}
-        digests = {name: checksum(x) for name, x in plain.items()}
-        step = stage + re.sub(r" at 0x\w+", "", self.op)
-        # Each line of a mesh has its own ranks, so those are no part of what is compared.
-        cuts = [re.sub(r" over \(.*?\)", "", x) for x in self._layouts if not x.endswith("]")]
-        reports = self.team.exchange([[step, cuts], str(self.place), digests, facts])
-        for rank, report in zip(self.team.ranks, reports, strict=True):
-            if report[0] != reports[0][0]:
-                ours, theirs = (
-                    f"{x[0][0]} on {'; '.join(x[0][1])} at {x[1]}" for x in (reports[0], report)
-                )
-                self.team.give_up(
-                    f"the ranks are out of step: rank {self.team.ranks[0]} is in {ours}, but rank "
-                    f"{rank} is in {theirs}. Every rank must make the same calls on sharded "
-                    "tensors. For work on one rank, use local_tensor()"
-                )
-        for name in reports[0][2]:
-            texts = [report[2].get(name) for report in reports]
-            if all(texts) and len(set(texts)) > 1 and (how := self._unequal(plain[name], texts)):
-                raise self._drifted(stage, f"{name} {how}", origins.explain(self.team, sources()))
-        return [report[3] for report in reports]
-
-    def _same_replicas(self, stage: str, wholes: dict[str, Part]) -> None:
-        """Raise if ranks gathered different values for a tensor that some axis does not cut."""
-        copies = {
-            f"{name}, which is replicated over an axis,": x
-            for name, (x, layout) in wholes.items()
-            if self.team.has_replicas(layout)
-        }
-        if copies:
-            self._meet(stage, copies, tuple)
-
-    def _unequal(self, x: Tensor, digests: Sequence[str]) -> str | None:
-        """How a plain tensor with different checksums differs, or None if rounding explains it."""
-        forms, first = [text.partition(" with ")[0] for text in digests], self.team.ranks[0]
-        for rank, form in zip(self.team.ranks, forms, strict=True):
-            if form != forms[0]:
-                return f"is {forms[0]} on rank {first}, and {form} on rank {rank}"
-        kind = x.device.type
-        casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        precision = Precision.of([x], [torch.get_autocast_dtype(kind)] if casting else [])
-        close = self.team.exchange(are_close(x, self.team.first_copy(x), precision))
-        if all(close):
-            return None
-        return (
-            f"({forms[0]}) differs between ranks {first} and {self.team.ranks[close.index(False)]}"
-        )
-
-    def _same_numbers(self, numbers: Sequence[list[str]]) -> None:
-        for rank, theirs in zip(self.team.ranks, numbers, strict=True):
-            ours = numbers[0]
-            if len(ours) != len(theirs) or not all(map(_is_same_number, ours, theirs)):
-                first = self.team.ranks[0]
-                shown = [", ".join(each[:8]) or "none" for each in (ours, theirs)]
-                how = f"its numbers are {shown[0]} on rank {first}, and {shown[1]} on rank {rank}"
-                raise self._drifted("", how, "")
-
-    def _drifted(self, stage: str, how: str, origin: str) -> MismatchError:
-        return MismatchError(
-            f"plain values differ between the ranks\n{origin}"
-            f"They reach {stage}{self.op}, where {how}\n{self.place.quoted()}\n{_REMEDY}"
-        )
-
     def _require_room(self, size: int) -> None:
         if size > self._limit:
             raise NotCompared(f"too large: its tensors take over {format_bytes(int(self._limit))}")
@@ -315,29 +242,6 @@ def _changed_through_aliases(call: Call) -> Iterator[int]:
         shared = (torch._C._is_alias_of(local(x), local(other)) for other in changed)  # type: ignore[attr-defined]
         if not _is_in(x, changed) and any(shared):
             yield index
-
-
-def _numbers(call: Call) -> list[str]:
-    """The Python numbers in the arguments, but not a device's index, which may differ by rank."""
-
-    def walk(value: Any) -> Iterator[str]:
-        if isinstance(value, int | float | complex):
-            yield str(complex(value) if isinstance(value, complex) else value + 0)
-        elif isinstance(value, slice):
-            yield from walk((value.start, value.stop, value.step))
-        elif isinstance(value, list | tuple):
-            for item in value:
-                yield from walk(item)
-
-    if call.func in (Tensor.to, Tensor.cuda, Tensor.xpu):
-        return []
-    return list(walk([call.args, [x for name, x in call.kwargs.items() if name != "device"]]))
-
-
-def _is_same_number(one: str, other: str) -> bool:
-    if one == other or one.lstrip("-").isdecimal():
-        return one == other
-    return cmath.isclose(complex(one), complex(other), rel_tol=1e-5)
 
 
 def _servers(call: Call, inner: Sequence[Call]) -> list[str]:

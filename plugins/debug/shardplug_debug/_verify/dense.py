@@ -25,7 +25,8 @@ from shardplug.rules import container_items, map_tensors, tensors_in
 
 as_local: Any = torch._C.DisableTorchFunctionSubclass
 _SLOT = torch.empty(0, device="meta")  # keeps a tensor's place in a call, and not the tensor
-# Torch does not say which of several equal elements these choose. Each has the position of `dim`.
+# Torch does not say which of several equal elements these choose.
+# Each number is the place of `dim` among the op's arguments.
 _FREE_TIES = {"sort": 1, "argsort": 1, "mode": 1, "median": 1, "nanmedian": 1}
 _FREE_TIES |= {"topk": 2, "kthvalue": 2}
 

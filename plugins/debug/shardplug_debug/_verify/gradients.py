@@ -48,7 +48,10 @@ def in_tapped_node() -> bool:
 
 
 class Tap:
-    """Made before a call, and attached after it. Its nodes refer to it, and so it not to them."""
+    """The hooks on one call's autograd nodes. It is made before the call, and attached after it.
+
+    Those nodes refer to it, so it keeps no reference to them, which would make a cycle.
+    """
 
     def __init__(self, operands: Sequence[Tensor], axes: Sequence[Group]) -> None:
         self.obstacle: str | None = None
@@ -83,7 +86,7 @@ class Tap:
                         self._views.append((x.detach(), x._version))
         nodes = list(dict.fromkeys(node for node, _ in ends))
         seen = set(nodes)
-        for node in nodes:  # it grows
+        for node in nodes:  # the loop appends each node's parents within the call
             taps = node.metadata.setdefault(_KEY, [])
             if node._sequence_nr() < self._first_node:
                 # Autocast's cache does this, and so does a write to a view.
@@ -107,7 +110,7 @@ class Tap:
             node.register_prehook(partial(self._before, start, own))
             node.register_hook(partial(self._after, routes))
         shared = [x for x in self._grads if x != (x.operand, self._forms[x.operand][0], ())]
-        return sorted(map(self._turn, shared)) if nodes else None
+        return sorted(map(self._sort_key, shared)) if nodes else None
 
     def _route(self, edge: _Edge) -> _Route | None:
         """The route of an edge that leads to an operand, at once or through shared nodes."""
@@ -115,7 +118,7 @@ class Tap:
         while edge not in self._inputs and (axis := getattr(edge[0], "shardplug_sums_over", None)):
             sums, edge = (*sums, axis), edge[0].next_functions[0]
         index = self._inputs.get(edge)
-        if index is None and (use := getattr(edge[0], "shardplug_use", None)):  # a bucket's
+        if index is None and (use := getattr(edge[0], "shardplug_use", None)):  # gradient bucket
             index, sums = self._numbers.get(id(use.leaf)), (*sums, *use.axes)
         elif index is None and (gather := getattr(edge[0], "shardplug_gathers", None)):
             source, layout, working = gather
@@ -124,7 +127,7 @@ class Tap:
             return None if index is None else _Route(index, layout, sums)
         return None if index is None else _Route(index, self._forms[index][0], sums)
 
-    def _turn(self, route: _Route) -> tuple[int, str, list[int]]:
+    def _sort_key(self, route: _Route) -> tuple[int, str, list[int]]:
         """A key that puts the routes in the same order on all ranks."""
         places = [self._axes.index(x) if x in self._axes else -x.size for x in route.sums]
         return route.operand, str(route.layout), places
@@ -174,7 +177,7 @@ class Tap:
             return Part(torch.zeros(shape, dtype=dtype, device=device), layout)
 
         totals = {index: zeros(index, self._forms[index][0]) for index in self._inputs.values()}
-        for route in sorted(self._grads, key=self._turn):
+        for route in sorted(self._grads, key=self._sort_key):
             (total, layout), grad = totals[route.operand], self._grads[route]
             grad = zeros(route.operand, route.layout).local if grad is None else grad.contiguous()
             for axis in route.sums:

@@ -18,8 +18,8 @@ from shardplug_debug._verify.dense import Part
 # and the whole tensor from that run.
 _Allowance = Callable[[Tensor, Tensor, Tensor], Tensor]
 _NUDGES = 12  # one random change may happen to leave an element where it is, but not all of these
-_SHARDS = 4  # that are scaled in turn
-_SHAKES = 4
+_SHARDS = 4  # how many ranks' shards are scaled, one at a time
+_SHAKES = 4  # runs on inputs that are changed by much more than rounding
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Precision:
     tolerance: float
 
     @classmethod
-    def of(cls, tensors: Iterable[Tensor], dtypes: Iterable[torch.dtype] = ()) -> "Precision":
+    def of(cls, tensors: Iterable[Tensor], dtypes: Iterable[torch.dtype]) -> "Precision":
         floats = [x for x in tensors if _is_inexact(x)]
         dtypes = [torch.float64, *dtypes, *(x.dtype for x in floats)]
         eps = max(torch.finfo(dtype).eps for dtype in dtypes)
@@ -47,8 +47,8 @@ def compare(
     expected: Mapping[str, Tensor],
     precision: Precision,
     inputs: Sequence[Part],
-    rerun: Callable[[Sequence[Tensor]], Mapping[str, Tensor]] | None,
-    is_random: bool = False,
+    rerun: Callable[[Sequence[Tensor]], Mapping[str, Tensor]],
+    is_random: bool,
 ) -> str | None:
     """A sentence on the first of this rank's parts that rounding cannot explain, or None.
 
@@ -61,7 +61,7 @@ def compare(
         if (suspect := _Suspect.of(name, box, piece, expected[name], precision))
     ]
     exact = [suspect for suspect in suspects if not _is_inexact(suspect.dense)]
-    if rerun and suspects and not exact:
+    if suspects and not exact:
         for changed, allowance in _probes(inputs, precision, is_random):
             try:
                 moved = rerun(changed)
@@ -151,7 +151,10 @@ class _Suspect:
 def _probes(
     inputs: Sequence[Part], precision: Precision, is_random: bool
 ) -> Iterator[tuple[list[Tensor], _Allowance]]:
-    """Changed inputs, each with what its result excuses. Values only shrink, to stay in range."""
+    """Changed inputs, each with how to turn the change in the result into an allowed error.
+
+    Values only shrink, so that they stay in the op's domain.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def shrunk(amount: float) -> list[Tensor]:
@@ -184,8 +187,9 @@ def _probes(
             yield [scaled(x, layout, axis, rank) for x, layout in inputs], sensitivity
     for _ in range(_NUDGES // 2):
         yield shrunk(precision.tolerance), sensitivity
-    # A saturated op, such as a softmax near 0 and 1, still rounds as it does at its usual size.
-    # The inputs' sizes cap that, since the result may hold a mask's -1e38 or a tiny divisor's work.
+    # A saturated op, such as a softmax near 0 and 1, still rounds as it does on ordinary inputs.
+    # That allowance is capped by the inputs' sizes, since the result may be huge, as it is with a
+    # mask's -1e38 or after a division by a tiny number.
     sizes = [float(_sizes(x).max()) if _can_change(x) else 0 for x, _ in inputs]
 
     def usual_rounding(dense: Tensor, moved: Tensor, whole: Tensor) -> Tensor:

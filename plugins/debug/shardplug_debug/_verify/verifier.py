@@ -25,6 +25,7 @@ from shardplug import (
 from shardplug.errors import MismatchError, VerificationError
 from shardplug.rules import tensors_in
 from shardplug_debug._places import here, in_compiled_module
+from shardplug_debug._verify.agreement import BACKWARD
 from shardplug_debug._verify.comparison import Comparison, NotCompared
 from shardplug_debug._verify.dense import has_saved_tensor_hooks, unnoticed, without_dispatch_modes
 from shardplug_debug._verify.gradients import backward_id, in_tapped_node
@@ -32,7 +33,7 @@ from shardplug_debug._verify.origins import Origin, Origins, explain, is_collect
 from shardplug_debug._verify.report import Report
 from shardplug_debug._verify.team import Team, leads
 
-_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_STARTS_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 @contextmanager
@@ -55,7 +56,7 @@ def verify(*, limit: float = 2**30) -> Iterator[Report]:
         if error.code or not report.error:
             raise
     finally:
-        if verifier.speaks():
+        if verifier.prints_report():
             print(report, file=sys.stderr)
     if report.error:
         report.error.add_note("The program caught this error, so verify raises it again.")
@@ -87,13 +88,13 @@ class _Verifier(Observer):
         self._current.clear()
         super().__exit__(*error)
 
-    def speaks(self) -> bool:
+    def prints_report(self) -> bool:
         """Whether this process prints the report: rank 0 does, and the first of any other mesh."""
         rank = dist.get_rank() if dist.is_initialized() else find_job().rank
         return os.getpid() == self._home[0] and (rank == 0 or leads(self._groups))
 
     def any_call(self, func: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
-        if func in _BACKWARD:
+        if func in _STARTS_BACKWARD:
             return self._run_backward(list(tensors_in((args, kwargs))), proceed)
         result = proceed()
         if not torch._C._are_functorch_transforms_active():
@@ -206,7 +207,7 @@ class _Verifier(Observer):
         if task not in self._current:
             return
         comparison, creates_graph = self._current.pop(task)
-        with self._checking(comparison, "the backward pass of "):
+        with self._checking(comparison, BACKWARD):
             comparison.backward(self._losses)
             self.report.backward += 1
             autograd: Any = torch._C._autograd
