@@ -21,7 +21,7 @@ from tests.checkpoint.helpers import barrier, cut, flip, same, shard_files, stra
 
 import shardplug
 from shardplug.errors import CheckpointError
-from shardplug_checkpoint import _boxes, _folder, _team
+from shardplug_checkpoint import _folder, _team, _tensors
 
 
 def test_a_kill_at_any_point_leaves_the_old_checkpoint_or_the_new(tmp_path):
@@ -192,11 +192,11 @@ def test_a_folder_that_ranks_do_not_share(tmp_path, monkeypatch):
 def test_a_rank_that_has_finished_keeps_meeting_a_slow_one(tmp_path, monkeypatch):
     """So that SHARDPLUG_TIMEOUT limits one step, and not the whole save."""
     state = {index: cut(torch.ones(2)) for index in range(5)}
-    memory, shown = _boxes.memory, []
+    memory, shown = _tensors.memory, []
     monkeypatch.setattr(_team, "_ROUND", 0.005)
     monkeypatch.setattr(_team._Progress, "show", lambda _, done, *rest: shown.append(done))
     if dist.get_rank():
-        monkeypatch.setattr(_boxes, "memory", lambda x: time.sleep(0.01) or memory(x))
+        monkeypatch.setattr(_tensors, "memory", lambda x: time.sleep(0.01) or memory(x))
     barrier()
     shardplug.save(state, tmp_path)
     assert len(set(shown)) >= 6

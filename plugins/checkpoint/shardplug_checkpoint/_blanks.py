@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import shardplug
-from shardplug_checkpoint import _boxes
+from shardplug_checkpoint import _tensors
 from shardplug_checkpoint._manifest import Stored
 
 
@@ -12,7 +12,7 @@ def like(x: Tensor, dtype: torch.dtype) -> Tensor:
     """An empty tensor with the shape, layout and device of `x`."""
     layout = shardplug.layout_of(x)
     device = _real_device(layout) if x.is_meta else x.device
-    local = torch.empty_like(_boxes.local(x), dtype=dtype, device=device)
+    local = torch.empty_like(_tensors.local(x), dtype=dtype, device=device)
     return shardplug.from_layout(local, layout) if layout else local
 
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from shardplug import Box
-from shardplug_checkpoint import _boxes, _folder, _safetensors
+from shardplug_checkpoint import _boxes, _folder, _safetensors, _tensors
 from shardplug_checkpoint._manifest import Stored
 from shardplug_checkpoint._reader import Reader
 from shardplug_checkpoint._team import Team
@@ -35,13 +35,13 @@ def export(checkpoint: str, out: str, key: str | None) -> str:
         tensors = _select(state, key)
         for file in reader.manifest.files:
             reader.check_file(file)
-        plan = _safetensors.plan({name: (x.dtype, x.shape) for name, x in tensors.items()})
+        layout = _safetensors.lay_out({name: (x.dtype, x.shape) for name, x in tensors.items()})
         _folder.make_folder(folder)
         draft = f"{out}.{secrets.token_hex(4)}.tmp"
-        with closing(_steps(reader, tensors, plan, draft, out)) as steps:
-            team.work(f"exporting {checkpoint}", steps, plan.size - len(plan.header))
+        with closing(_steps(reader, tensors, layout, draft, out)) as steps:
+            team.work(f"exporting {checkpoint}", steps, layout.size - len(layout.header))
     origin = f" from {key!r}" if key else ""
-    return f"wrote {len(tensors)} tensors{origin} to {out} ({plan.size:,} bytes)"
+    return f"wrote {len(tensors)} tensors{origin} to {out} ({layout.size:,} bytes)"
 
 
 def _select(state: Any, key: str) -> dict[str, Stored]:
@@ -67,15 +67,19 @@ def _select(state: Any, key: str) -> dict[str, Stored]:
 
 
 def _steps(
-    reader: Reader, tensors: dict[str, Stored], plan: _safetensors.Plan, draft: str, out: str
+    reader: Reader,
+    tensors: dict[str, Stored],
+    layout: _safetensors.FileLayout,
+    draft: str,
+    out: str,
 ) -> Generator[int, None, None]:
     """Write `draft` and rename it to `out`, yielding the number of bytes after each step."""
     with _safetensors.new_file(draft) as descriptor:
-        _safetensors.write(descriptor, plan.header)
-        for stored in map(tensors.__getitem__, plan.starts):
+        _safetensors.write(descriptor, layout.header)
+        for stored in map(tensors.__getitem__, layout.starts):
             whole, limit = Box.whole(stored.shape), _STEP // stored.dtype.itemsize
             for box in _boxes.parts(whole, whole, limit) if whole.numel() else ():
-                _safetensors.write(descriptor, _boxes.memory(reader.read(stored, box)))
+                _safetensors.write(descriptor, _tensors.memory(reader.read(stored, box)))
                 yield box.numel() * stored.dtype.itemsize
     os.replace(draft, out)
     _folder.sync_folder(os.path.dirname(out))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardplug_checkpoint import _boxes, _folder, _values
+from shardplug_checkpoint import _boxes, _folder, _tensors, _values
 from shardplug_checkpoint._matching import Fill, Matching
 from shardplug_checkpoint._reader import STEP, Reader
 from shardplug_checkpoint._team import Team
@@ -24,7 +24,7 @@ def load(state: Any, path: str, process_group: Any) -> None:
                 reader.check_file(name)
             matching = Matching(state, reader.manifest.state, team.group)
             fills = list(matching.fills.values())
-            total = sum(_boxes.local(x.target).numel() * x.stored.dtype.itemsize for x in fills)
+            total = sum(_tensors.local(x.target).numel() * x.stored.dtype.itemsize for x in fills)
             facts[f"the manifest in {path}"] = reader.manifest.digest
         team.work(f"checking {path}", _check(reader, fills), total)
         team.work(f"loading {path}", _copy(reader, fills), total)
@@ -35,13 +35,13 @@ def load(state: Any, path: str, process_group: Any) -> None:
 def _check(reader: Reader, fills: list[Fill]) -> Iterator[int]:
     """Read all that `_copy` will, and see that tied tensors were saved with equal values."""
     for fill in fills:
-        if not (held := _boxes.held(fill.target)):
+        if not (held := _tensors.held(fill.target)):
             continue
         yield from reader.check(fill.stored, held)
         for name, other in fill.tied.items():
             box = _boxes.around(held)
             for part in _boxes.parts(box, box, STEP // other.dtype.itemsize):
-                one, two = (_boxes.memory(reader.read(x, part)) for x in (fill.stored, other))
+                one, two = (_tensors.memory(reader.read(x, part)) for x in (fill.stored, other))
                 if fill.stored.dtype != other.dtype or bytes(one) != bytes(two):
                     raise ValueError(
                         f"cannot load {name!r}: it is tied to {fill.name!r}, but their values "
@@ -53,6 +53,6 @@ def _check(reader: Reader, fills: list[Fill]) -> Iterator[int]:
 def _copy(reader: Reader, fills: list[Fill]) -> Iterator[int]:
     """Fill this rank's part of each tensor, yielding the number of bytes after each step."""
     for fill in fills:
-        yield from reader.fill(fill.stored, _boxes.held(fill.target))
+        yield from reader.fill(fill.stored, _tensors.held(fill.target))
         # A graph that saved the old values must then refuse to run, on empty ranks too.
-        torch.autograd.graph.increment_version(_boxes.local(fill.target))
+        torch.autograd.graph.increment_version(_tensors.local(fill.target))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import shardplug
-from shardplug_checkpoint import _blanks, _boxes, _optimizers, _values
+from shardplug_checkpoint import _blanks, _optimizers, _tensors, _values
 from shardplug_checkpoint._manifest import Stored
 from shardplug_checkpoint._values import Path, contains, is_stateful, leaves, name_of
 
@@ -195,7 +195,7 @@ class Matching:
         _check_fillable(x, saved, name)
         # A guarded copy is loaded through a new tensor, as only an op writes through to its base.
         indirect = isinstance(x, shardplug.ShardedTensor) and x.is_guarded_copy
-        identity = id(x) if indirect else _boxes.identity(x)
+        identity = id(x) if indirect else _tensors.identity(x)
         if fill := self.fills.get(identity):
             if fill.stored is not saved:
                 fill.tied[name] = saved
@@ -212,7 +212,7 @@ class Matching:
 
 
 def _check_fillable(x: Tensor, saved: Any, name: str) -> None:
-    _boxes.check_storable(x, name)
+    _tensors.check_storable(x, name)
     if isinstance(x, shardplug.PartialTensor):
         raise TypeError(f"cannot load into {name!r}, a PartialTensor: pass its full_tensor()")
     if pending := shardplug.pending_groups(x):
@@ -227,7 +227,7 @@ def _check_fillable(x: Tensor, saved: Any, name: str) -> None:
             f"cannot load {name!r}: it is {x.dtype}, but {saved.dtype} in the checkpoint. "
             "Only floating-point types are converted"
         )
-    local = _boxes.local(x)
+    local = _tensors.local(x)
     if any(size > 1 and not local.stride(dim) for dim, size in enumerate(local.shape)):
         raise ValueError(f"cannot load into {name!r}: it is expanded, so its elements overlap")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardplug import Box
 from shardplug.errors import CheckpointError
-from shardplug_checkpoint import _boxes, _manifest
+from shardplug_checkpoint import _boxes, _manifest, _tensors
 from shardplug_checkpoint._manifest import Piece, Stored
 from shardplug_checkpoint._windows import Window, windows
 
@@ -23,7 +23,7 @@ class Reader:
     """The checkpoint in a folder. Every value that it gives out has passed its checksum."""
 
     def __init__(self, folder: str) -> None:
-        _boxes.check_byte_order()
+        _tensors.check_byte_order()
         self.folder = folder
         self.manifest = _manifest.read(folder)
         room = STEP + 2 * self.manifest.block_size
@@ -137,6 +137,6 @@ def _copy(part: Box, values: Tensor, values_box: Box, out: Tensor, out_box: Box)
     with torch.inference_mode(out.is_inference()):
         source, view = part.of(values, values_box.offsets), part.of(out, out_box.offsets)
         if out.dtype == values.dtype and not (out.is_conj() or out.is_neg()):
-            _boxes.bits(view).copy_(_boxes.bits(source))
+            _tensors.bits(view).copy_(_tensors.bits(source))
         else:
             view.copy_(source)

@@ -38,7 +38,7 @@ CODES = {
 RESERVED = "__metadata__"
 
 
-class Plan(NamedTuple):
+class FileLayout(NamedTuple):
     """A file's first bytes, where each entry starts in the order of writing, and its size."""
 
     header: bytes
@@ -53,7 +53,7 @@ def described(dtype: torch.dtype, shape: Sequence[int]) -> tuple[str, list[int]]
     return (CODES[dtype], [*shape]) if dtype in CODES else None
 
 
-def plan(entries: Mapping[str, tuple[torch.dtype, Sequence[int]]]) -> Plan:
+def lay_out(entries: Mapping[str, tuple[torch.dtype, Sequence[int]]]) -> FileLayout:
     """Lay out entries of these dtypes and shapes. The widest go first, so that all are aligned."""
     table: dict[str, object] = {RESERVED: {"format": "pt"}}
     starts, at = {}, 0
@@ -64,7 +64,9 @@ def plan(entries: Mapping[str, tuple[torch.dtype, Sequence[int]]]) -> Plan:
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     header = struct.pack("<Q", len(text)) + text
-    return Plan(header, {name: len(header) + at for name, at in starts.items()}, len(header) + at)
+    return FileLayout(
+        header, {name: len(header) + at for name, at in starts.items()}, len(header) + at
+    )
 
 
 @contextmanager

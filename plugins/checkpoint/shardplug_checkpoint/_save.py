@@ -15,7 +15,7 @@ from torch import Tensor
 import shardplug
 from shardplug import Box
 from shardplug.errors import MismatchError
-from shardplug_checkpoint import _boxes, _folder, _manifest, _safetensors, _values
+from shardplug_checkpoint import _boxes, _folder, _manifest, _safetensors, _tensors, _values
 from shardplug_checkpoint._manifest import File, Piece, Stored
 from shardplug_checkpoint._team import Team
 from shardplug_checkpoint._values import Path, name_of
@@ -37,7 +37,7 @@ def save(state: Any, path: str, process_group: Any) -> None:
         facts["the path"] = path
         _values.check_root(state)
         tree = _values.snapshot(state, (), {})
-        found, leaves = _survey(tree)
+        found, leaves = _tensors_and_facts(tree)
     try:
         with team.agreeing() as facts:
             facts.update(leaves)
@@ -61,7 +61,7 @@ def save(state: Any, path: str, process_group: Any) -> None:
             reports = team.exchange(writer.report())
             with team.agreeing():
                 if team.rank == 0:
-                    files, stored = _index(reports, save_id, distinct, holders, writers)
+                    files, stored = _manifest_entries(reports, save_id, distinct, holders, writers)
                     encoded = _values.encode(tree, names)
                     folder.commit(save_id, files, _manifest.dumps(save_id, files, stored, encoded))
         finally:
@@ -70,15 +70,15 @@ def save(state: Any, path: str, process_group: Any) -> None:
     team.exchange(None)  # no rank returns while the folder is still changing
 
 
-def _survey(tree: Any) -> tuple[dict[Path, Tensor], dict[str, str]]:
+def _tensors_and_facts(tree: Any) -> tuple[dict[Path, Tensor], dict[str, str]]:
     """The tensors, and a description of every leaf for the ranks to compare."""
-    _boxes.check_byte_order()
+    _tensors.check_byte_order()
     tensors, facts = {}, dict[str, list[str]]()
     for key, value in _values.leaves(tree, Tensor):
         name = name_of(key)
         exact = _values.encode(key, {}, key)
         if isinstance(value, Tensor):
-            _boxes.check_storable(value, name)
+            _tensors.check_storable(value, name)
             if value.is_meta:
                 raise ValueError(f"cannot save {name!r}: on the meta device, it has no values")
             tensors[key] = value
@@ -104,9 +104,9 @@ def _find_parts(
     """Each tensor's name, which tied ones share; the parts held here; and every part's holders."""
     with team.agreeing():
         first: dict[Any, int] = {}
-        held = [_boxes.held(x) for x in tensors.values()]
+        held = [_tensors.held(x) for x in tensors.values()]
         # For each tensor, the index of the first that is the same memory on this rank.
-        twins = [first.setdefault(_boxes.identity(x), i) for i, x in enumerate(tensors.values())]
+        twins = [first.setdefault(_tensors.identity(x), i) for i, x in enumerate(tensors.values())]
     reports = team.exchange([twins, [list(boxes) for boxes in held]])
     names, views, holders = {}, {}, {}
     tied: dict[tuple[int, ...], str] = {}
@@ -169,25 +169,25 @@ class _Writer:
 
     def __init__(self, views: dict[Part, Tensor], mine: list[Part]) -> None:
         self._views = {_entry(part): view for part, view in views.items()}
-        self._plan = _safetensors.plan({_entry(p): (views[p].dtype, p[1].sizes) for p in mine})
+        self._file = _safetensors.lay_out({_entry(p): (views[p].dtype, p[1].sizes) for p in mine})
         self._sums: dict[str, str] = {}
 
     def steps(self, path: str) -> Generator[int, None, None]:
         """Do the work, yielding the number of bytes after each step."""
         for entry in self._views:
-            if entry not in self._plan.starts:
+            if entry not in self._file.starts:
                 yield from map(len, self._chunks(entry))
-        if self._plan.starts:
+        if self._file.starts:
             with _safetensors.new_file(path) as descriptor:
-                _safetensors.write(descriptor, self._plan.header)
-                for entry in self._plan.starts:
+                _safetensors.write(descriptor, self._file.header)
+                for entry in self._file.starts:
                     for chunk in self._chunks(entry):
                         _safetensors.write(descriptor, chunk)
                         yield len(chunk)
 
     def report(self) -> list[Any]:
-        """For `_index`: the fields of a `File`, where each entry starts, and the checksums."""
-        header, starts, size = self._plan
+        """For the manifest: the fields of a `File`, where each entry starts, and the checksums."""
+        header, starts, size = self._file
         return [[size, len(header), f"{zlib.crc32(header):08x}"], starts, self._sums]
 
     def _chunks(self, entry: str) -> Iterator[memoryview]:
@@ -195,7 +195,7 @@ class _Writer:
         view, sums, room = self._views[entry], list[int](), 0
         whole = Box.whole(view.shape)
         for box in _boxes.parts(whole, whole, _STEP // view.itemsize):
-            chunk = rest = _boxes.memory(box.of(view))
+            chunk = rest = _tensors.memory(box.of(view))
             while rest:
                 if not room:
                     sums.append(0)
@@ -206,7 +206,7 @@ class _Writer:
         self._sums[entry] = "".join(f"{value:08x}" for value in sums)
 
 
-def _index(
+def _manifest_entries(
     reports: list[Any],
     save_id: str,
     tensors: dict[str, Tensor],
