@@ -93,7 +93,7 @@ def is_autocast(x: Tensor) -> bool:
     )
 
 
-def delivered(op: Op, input: Tensor, result: Tensor) -> Tensor:
+def written_back(op: Op, input: Tensor, result: Tensor) -> Tensor:
     """Return a result that was computed out of place, or copy it to `input` if `op` is in place."""
     return input.copy_(result) if is_in_place(op) else result
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from shardplug import layout_of
 from shardplug.rules import Dims, Label
+from shardplug_ops._shapes import cuts_of
 
 
 def leading(x: Tensor, core: int) -> list[Label]:
@@ -43,5 +43,4 @@ def if_channels_last(*inputs: Tensor) -> Tensor | None:
 
 def is_split_on(x: Tensor, dims: Collection[int]) -> bool:
     """Whether `x` is sharded along one of these dims. A grid is not."""
-    layout = layout_of(x)
-    return layout is not None and any(dim in dims for dim, _ in layout.cuts)
+    return any(dim in dims for dim, _ in cuts_of(x))

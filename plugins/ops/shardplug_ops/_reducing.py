@@ -39,16 +39,16 @@ def by_rank(x: Tensor, dims: list[int], reduce: _Reduce, combine: _Reduce | None
 
     `combine` is by default `reduce` again. It runs once for each axis that cuts one of `dims`.
     """
-    part = reduce(filled(x))
-    for dim, split in lines(x, dims):
-        part = (combine or reduce)(never_empty(joined(part, dim, split), dim, 1))
+    part = reduce(padded_local(x))
+    for dim, split in reduced_cuts(x, dims):
+        part = (combine or reduce)(never_empty(gathered(part, dim, split), dim, 1))
     return with_other_cuts(part, x, dims)
 
 
-def filled(x: Tensor) -> Tensor:
+def padded_local(x: Tensor) -> Tensor:
     """The local tensor, with a slice of ones along each dim of which this rank holds nothing.
 
-    So all ranks build the same graph. On ones, a norm has finite second gradients.
+    All ranks then build the same autograd graph. On zeros, a norm's second gradient is not finite.
     """
     layout = sharded_layout(x)
     local = to_local(x, layout)
@@ -57,16 +57,16 @@ def filled(x: Tensor) -> Tensor:
     return local
 
 
-def lines(x: Tensor, dims: list[int]) -> list[Cut]:
+def reduced_cuts(x: Tensor, dims: list[int]) -> list[Cut]:
     """For each axis that cuts one of `dims`: that dim, and what each rank of the axis holds of it.
 
     A rank is taken to hold all that the earlier axes have brought together.
     """
-    return _lines(sharded_layout(x), *dims)
+    return _reduced_cuts(sharded_layout(x), *dims)
 
 
 @rules.cached
-def _lines(layout: Any, *dims: int) -> list[Cut]:
+def _reduced_cuts(layout: Any, *dims: int) -> list[Cut]:
     found = []
     for group in axes_on(layout, dims):
         found += layout.line(group).cuts
@@ -74,7 +74,7 @@ def _lines(layout: Any, *dims: int) -> list[Cut]:
     return found
 
 
-def joined(part: Tensor, dim: int, split: Split, most: int = 1) -> Tensor:
+def gathered(part: Tensor, dim: int, split: Split, most: int = 1) -> Tensor:
     """Gather the first slices of each rank's part: as many as `split` gives it, up to `most`."""
     layout = _candidates(part.shape, dim, split, most)
     if part.shape != layout.local_shape:

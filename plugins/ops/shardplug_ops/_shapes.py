@@ -155,11 +155,13 @@ def with_cuts(
     strides: tuple[int, ...] | None = None,
 ) -> Tensor:
     """The tensor of which `local` is this rank's part under these cuts, by default the layout's."""
-    return from_layout(local, _around(local.shape, layout, tuple(cuts or layout.cuts), strides))
+    return from_layout(
+        local, _layout_for_local(local.shape, layout, tuple(cuts or layout.cuts), strides)
+    )
 
 
 @rules.cached
-def _around(
+def _layout_for_local(
     local_shape: Sequence[int], layout: Layout, cuts: Sequence[Cut], strides: Any
 ) -> Layout:
     shape = [*local_shape]

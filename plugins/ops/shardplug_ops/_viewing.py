@@ -14,14 +14,16 @@ from shardplug_ops._family import Family, Op, is_in_place
 from shardplug_ops._shapes import Cut, axes_on, moved_to, recut, sharded_layout, spread
 
 # A plan takes the tensor and gives the view. Dispatch caches those that are a `rules.View`.
-Plan = Callable[[Any], Any]
+ViewPlan = Callable[[Any], Any]
 
 
-def planned(family: Family, names: str) -> Callable[[Callable[..., Plan]], Callable[..., Plan]]:
+def planned(
+    family: Family, names: str
+) -> Callable[[Callable[..., ViewPlan]], Callable[..., ViewPlan]]:
     """Serve ops by a planner, which takes the op, a layout and the other arguments."""
 
-    def register(planner: Callable[..., Plan]) -> Callable[..., Plan]:
-        def plan(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Plan:
+    def register(planner: Callable[..., ViewPlan]) -> Callable[..., ViewPlan]:
+        def plan(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> ViewPlan:
             args = _as_numbers(args)
             kwargs = {name: _as_numbers(value) for name, value in kwargs.items()}
             if (layout := layout_of(input)) is None:
@@ -38,7 +40,7 @@ def planned(family: Family, names: str) -> Callable[[Callable[..., Plan]], Calla
     return register
 
 
-def _unless_it_keeps_a_gradient(in_place: Plan) -> Plan:
+def _unless_it_keeps_a_gradient(in_place: ViewPlan) -> ViewPlan:
     def plan(x: Tensor) -> Any:
         if x.retains_grad or (x.is_leaf and x.grad is not None):
             raise UnsupportedOpError(
@@ -69,7 +71,9 @@ def guarded_move(x: Tensor, target: Layout, name: str) -> Tensor:
     return rules.guarded_copy(copy, source, name, x.copy_)
 
 
-def after_move(op: Op, layout: Layout, dim: int, view: Plan, off: Collection[int] = ()) -> Plan:
+def after_move(
+    op: Op, layout: Layout, dim: int, view: ViewPlan, off: Collection[int] = ()
+) -> ViewPlan:
     """The plan for a view that is only possible once some axes cut `dim` evenly.
 
     Those are the axes that now cut the dims in `off`, or the one axis of a grid.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardplug import Layout, Split, layout_of, rules
 from shardplug_ops._family import Family
-from shardplug_ops._shapes import moved_to
+from shardplug_ops._shapes import cuts_of, moved_to
 
 family = Family()
 family.rule(rules.composite, "F.multi_head_attention_forward")
@@ -116,7 +116,7 @@ def _rearranged(
     """Serve the calls that `_by_kernel` declines."""
     by_steps = _keys_stay(query, key, value) or (dropout_p and not _kernel_drops(query))
     grouped = enable_gqa and _is_grouped(query, key, value)
-    if grouped and (by_steps or parts_groups(query, key)):
+    if grouped and (by_steps or repeats_keys(query, key)):
         heads, grouped = query.shape[_HEADS], False
         key, value = (x.repeat_interleave(heads // x.shape[_HEADS], _HEADS) for x in (key, value))
     if by_steps:
@@ -147,15 +147,14 @@ def _by_kernel(
         return None
     if is_causal and _has_cut_heads_and_tokens(query):
         return None
-    if enable_gqa and _is_grouped(query, key, value) and parts_groups(query, key):
+    if enable_gqa and _is_grouped(query, key, value) and repeats_keys(query, key):
         return None
     return _describe(query, key, value, attn_mask, is_causal=is_causal, enable_gqa=enable_gqa)
 
 
 def _splits(x: Tensor, dim: int) -> list[Split]:
     """How each axis that cuts this dim does so. The dim counts from the end."""
-    layout = layout_of(x)
-    return [split for own, split in layout.cuts if own - x.ndim == dim] if layout else []
+    return [split for own, split in cuts_of(x) if own - x.ndim == dim]
 
 
 def _is_grouped(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -168,8 +167,8 @@ def _is_grouped(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return True
 
 
-def parts_groups(query: Tensor, key: Tensor) -> bool:
-    """Whether the query heads that share a key head are better spread over several ranks."""
+def repeats_keys(query: Tensor, key: Tensor) -> bool:
+    """Whether to give each query head its own keys, so that a group may lie on several ranks."""
     heads, groups = query.shape[_HEADS], key.shape[_HEADS]
     by_heads, by_token = _splits(query, _HEADS), _splits(query, _TOKENS)
     if groups == 1 or not heads:
@@ -181,7 +180,7 @@ def parts_groups(query: Tensor, key: Tensor) -> bool:
 
 
 def _has_cut_heads_and_tokens(query: Tensor) -> bool:
-    """A rule would not split these heads once more, so it would gather the tokens."""
+    """Whether both are cut. A rule would not cut the heads again, so it would gather the tokens."""
     return bool(_splits(query, _HEADS) and _splits(query, _TOKENS))
 
 

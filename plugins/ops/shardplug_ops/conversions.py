@@ -8,7 +8,7 @@ from torch import Tensor
 from shardplug import Layout, ShardedTensor, from_layout, full_tensor, rules
 from shardplug_ops._family import Family, Op
 from shardplug_ops._shapes import sharded_layout
-from shardplug_ops._viewing import Plan, planned
+from shardplug_ops._viewing import ViewPlan, planned
 
 family = Family()
 family.rule(rules.composite, "Tensor.__contains__ Tensor.module_load")
@@ -70,7 +70,7 @@ def _clone(op: Op, input: ShardedTensor, *, memory_format: Any = None) -> Tensor
 
 
 @planned(family, "contiguous")
-def _contiguous(op: Op, layout: Layout, memory_format: Any = torch.contiguous_format) -> Plan:
+def _contiguous(op: Op, layout: Layout, memory_format: Any = torch.contiguous_format) -> ViewPlan:
     if layout.meta().is_contiguous(memory_format=memory_format):
         return rules.View(layout, lambda x: x)
     return lambda x: x.clone(memory_format=memory_format)

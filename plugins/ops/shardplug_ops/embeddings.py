@@ -78,18 +78,18 @@ def _by_batch(ids: Tensor, weight: Tensor, **options: Any) -> rules.Dims:
 _embed_own_ids = rules.lift(F.embedding, _by_batch)
 
 
-class _Meeting:
-    """This rank's ids and its part of a sharded table, which no axis cuts both of.
+class _LocalLookup:
+    """This rank's ids and its part of a sharded table, moved so that no axis cuts both.
 
-    The first `kept` dims of the ids are also dims of the result, and their cuts stay if they `may`.
-    The ids are gathered over an axis that cuts the table too, unless that cut is only for storage.
+    The first `kept` dims of the ids are also dims of the result, and with `keep_cuts` they stay
+    cut. Where an axis cuts both, the ids are gathered, or the table if its cut is only for storage.
     """
 
-    def __init__(self, input: Tensor, weight: Tensor, kept: int, may: bool) -> None:
+    def __init__(self, input: Tensor, weight: Tensor, kept: int, keep_cuts: bool) -> None:
         self.wanted = [cut for cut in cuts_of(input) if cut[0] < kept]
         layout: Layout | None = sharded_layout(weight := split_once(weight))
         self.batch = None
-        if layout and self.wanted and may:
+        if layout and self.wanted and keep_cuts:
             axes = (split.group for _, split in self.wanted)
             layout = layout.without(*(g for g in axes if layout.roles.get(g) == "storage"))
             cuts = (cut for cut in self.wanted if not (layout and cut[1].group in layout.groups))
@@ -150,23 +150,23 @@ def _embedding(
         return _embed_own_ids(
             full_tensor(input) if scale_grad_by_freq else input, weight, **options
         )
-    meeting = _Meeting(input, weight, input.ndim, not scale_grad_by_freq)
-    ids, table = meeting.ids, meeting.table
+    local = _LocalLookup(input, weight, input.ndim, not scale_grad_by_freq)
+    ids, table = local.ids, local.table
 
     def look_up(rows: Tensor, table: Tensor) -> Tensor:
         # With no ids, the kernel has no second gradient.
         return op(rows, table, **options) if rows.numel() else table[rows]
 
-    if meeting.rows is None:
-        return meeting.result(look_up(ids, table))
+    if local.rows is None:
+        return local.result(look_up(ids, table))
     # Other ranks' ids read a row too, so that no shape depends on the ids.
-    held, rows = meeting.rows.locate(ids)
-    options["padding_idx"] = _own_row(meeting.rows, padding_idx)
+    held, rows = local.rows.locate(ids)
+    options["padding_idx"] = _own_row(local.rows, padding_idx)
     if scale_grad_by_freq:  # they must not count as uses of that row
         rows, table = rows.masked_fill(~held, len(table)), with_extra_slice(table, 0)
     found = look_up(rows, never_empty(table, 0))
     # Adding -0.0 changes nothing, not even the sign of a zero.
-    return meeting.result(torch.where(held.unsqueeze(-1), found, found.new_full((), -0.0)))
+    return local.result(torch.where(held.unsqueeze(-1), found, found.new_full((), -0.0)))
 
 
 def _own_row(split: Split, row: int | None) -> int | None:
@@ -220,19 +220,19 @@ def _embedding_bag(
         layout = sharded_layout(weight)
         by_rows = axes_on(layout, [0]) if layout.cuts else layout.groups
         weight = moved_to(weight, spread(layout, by_rows, 1))
-    meeting = _Meeting(input, weight, input.ndim - 1, by_bag)
-    ids = meeting.ids
+    local = _LocalLookup(input, weight, input.ndim - 1, by_bag)
+    ids = local.ids
     if scales is not None:
-        scales = to_local(scales, meeting.batch, sum_gradient_over=meeting.axes)
-    if meeting.batch:
+        scales = to_local(scales, local.batch, sum_gradient_over=local.axes)
+    if local.batch:
         ids, scales = rules.map_tensors(lambda x: never_empty(x, 0), (ids, scales))
-    if meeting.rows is None:
-        return meeting.result(op(ids, meeting.table, offsets, per_sample_weights=scales, **options))
+    if local.rows is None:
+        return local.result(op(ids, local.table, offsets, per_sample_weights=scales, **options))
     if offsets is None:
         edges = torch.arange(len(ids) + 1, device=ids.device) * ids.shape[1]
     else:
         edges = offsets if include_last_offset else F.pad(offsets, (0, 1), value=len(ids))
-    return _pool_rows(meeting, ids.flatten(), edges.long(), scales, mode, padding_idx)
+    return _pool_rows(local, ids.flatten(), edges.long(), scales, mode, padding_idx)
 
 
 def _check_bags(
@@ -260,15 +260,15 @@ def _check_bags(
 
 
 def _pool_rows(
-    meeting: _Meeting, ids: Tensor, edges: Tensor, scales: Any, mode: str, padding_idx: int | None
+    local: _LocalLookup, ids: Tensor, edges: Tensor, scales: Any, mode: str, padding_idx: int | None
 ) -> Tensor:
     """Each rank pools the rows that it has. Bag i is `ids[edges[i]:edges[i + 1]]`."""
-    assert meeting.rows
-    table, dtype = never_empty(meeting.table, 0), meeting.table.dtype
+    assert local.rows
+    table, dtype = never_empty(local.table, 0), local.table.dtype
     counted = torch.arange(len(ids), device=ids.device) < edges[-1]
     if padding_idx is not None:
         counted &= ids != padding_idx
-    held, rows = meeting.rows.locate(ids.long())
+    held, rows = local.rows.locate(ids.long())
     held &= counted
     # The ids that this rank holds. On an accelerator, the host would have to wait to learn their
     # number, so all the others follow them, outside any bag.
@@ -278,17 +278,17 @@ def _pool_rows(
     own_edges, counted_edges = (F.pad(mask.cumsum(0), (1, 0))[edges] for mask in (held, counted))
     if mode == "max":
         places = counted.cumsum(0)[order]
-        term = _largest(table, rows, own_edges, places, counted_edges, meeting.owners)
+        term = _largest(table, rows, own_edges, places, counted_edges, local.owners)
     else:
         scales = None if scales is None else scales.flatten().masked_fill(~held, 0)[order]
         term = _summed(table, rows, own_edges, scales)
     counts = counted_edges.diff().clamp(min=1).unsqueeze(1) if mode == "mean" else None
     if dtype.itemsize >= 4:
-        return meeting.result(term if counts is None else term / counts)
+        return local.result(term if counts is None else term / counts)
     # In half precision, the sum is rounded and then divided, as in the dense kernel.
-    total = cast(meeting.result(term), dtype)
-    if counts is not None and meeting.batch:
-        counts = with_cuts(counts[: len(meeting.ids)], meeting.batch)
+    total = cast(local.result(term), dtype)
+    if counts is not None and local.batch:
+        counts = with_cuts(counts[: len(local.ids)], local.batch)
     return total if counts is None else total / counts
 
 

@@ -10,10 +10,10 @@ from shardplug_ops._family import Family, Op
 from shardplug_ops._local import never_empty
 from shardplug_ops._reducing import (
     by_rank,
-    filled,
     finished,
-    joined,
-    lines,
+    gathered,
+    padded_local,
+    reduced_cuts,
     reduced_locally,
     split_within,
     with_other_cuts,
@@ -80,7 +80,7 @@ def _max(
     dim = wrap_dim(dim, input.ndim)
     if (x := split_within(input, [dim])) is None:
         return NotImplemented
-    values, indices = found = op(filled(x), dim, True)
+    values, indices = found = op(padded_local(x), dim, True)
     best = _best(op, x, [dim], values, _global_indices(x, dim, indices))
     return type(found)([finished(part, [dim], keepdim) for part in best])
 
@@ -94,7 +94,7 @@ def _argmax(op: Op, input: Tensor, dim: int | None = None, keepdim: bool = False
     if dim is not None:
         return _max(extreme, x, dim, keepdim).indices
     # Over all dims: this rank's winner, with its flat index in the whole tensor.
-    local = filled(x)
+    local = padded_local(x)
     value, flat = extreme(local.flatten(), 0)
     index, stride = torch.zeros_like(flat), 1
     for d in reversed(dims):
@@ -114,9 +114,11 @@ def _global_indices(x: Tensor, dim: int, indices: Tensor) -> Tensor:
 
 def _best(op: Op, x: Tensor, dims: list[int], values: Tensor, indices: Tensor) -> list[Tensor]:
     """The best of the ranks' candidates. Of equal ones the first wins, as in dense torch."""
-    for dim, split in lines(x, dims):
-        indices, order = never_empty(joined(indices, dim, split), dim).sort(dim)
-        values, at = op(never_empty(joined(values, dim, split), dim).gather(dim, order), dim, True)
+    for dim, split in reduced_cuts(x, dims):
+        indices, order = never_empty(gathered(indices, dim, split), dim).sort(dim)
+        values, at = op(
+            never_empty(gathered(values, dim, split), dim).gather(dim, order), dim, True
+        )
         indices = indices.gather(dim, at)
     return [with_other_cuts(part, x, dims) for part in (values, indices)]
 
@@ -133,8 +135,8 @@ def _topk(
     local = to_local(x, sharded_layout(x))
     values, at = op(local, min(k, local.shape[dim]), dim, largest)
     indices = _global_indices(x, dim, at)
-    for _, split in lines(x, [dim]):
-        values, at = op(joined(values, dim, split, k), min(k, split.length), dim, largest, sorted)
-        indices = joined(indices, dim, split, k).gather(dim, at)
+    for _, split in reduced_cuts(x, [dim]):
+        values, at = op(gathered(values, dim, split, k), min(k, split.length), dim, largest, sorted)
+        indices = gathered(indices, dim, split, k).gather(dim, at)
     values, indices = (with_other_cuts(part, x, [dim]) for part in (values, indices))
     return torch.return_types.topk((values, indices))

@@ -23,7 +23,7 @@ from torch.overrides import wrap_torch_function
 from shardplug import PartialTensor, ShardedTensor, full_tensor, rules, sharded_op, when_imported
 from shardplug_ops._family import PRIORITY, Family
 from shardplug_ops._mods import LABELS, Mod, is_plain, lifted
-from shardplug_ops.attention import parts_groups
+from shardplug_ops.attention import repeats_keys
 
 family = Family()
 
@@ -134,7 +134,7 @@ def _attend(
 ) -> Any:
     grouped = bool(kernel.args[1] if len(kernel.args) > 1 else kernel.options.get("enable_gqa"))
     heads, groups = query.shape[1], key.shape[1]
-    if grouped and groups < heads and heads % groups == 0 and parts_groups(query, key):
+    if grouped and groups < heads and heads % groups == 0 and repeats_keys(query, key):
         key, value = (x.repeat_interleave(heads // groups, 1) for x in (key, value))
     numbers = [torch.arange(size, device=query.device) for size in query.shape[:2]]
     labels = [each for mod in kernel.mods.values() for each in mod.labels or ()]

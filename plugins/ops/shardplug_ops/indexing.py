@@ -33,7 +33,7 @@ from shardplug_ops._shapes import (
     split_once,
     wrap_dim,
 )
-from shardplug_ops._viewing import Plan
+from shardplug_ops._viewing import ViewPlan
 from shardplug_ops.slicing import ALL, Index, slice_plan
 
 family = Family()
@@ -43,7 +43,7 @@ Indices = dict[int, Tensor]
 _MASKS = (torch.bool, torch.uint8)
 
 
-def _plan_getitem(input: Tensor, index: Any) -> Plan:
+def _plan_getitem(input: Tensor, index: Any) -> ViewPlan:
     """An index of only Python integers, slices, None and Ellipsis gives a view."""
     items = index if type(index) is tuple else (index,)
     parts = (p for i in items for p in ((i.start, i.stop, i.step) if type(i) is slice else (i,)))

@@ -16,7 +16,7 @@ from shardplug import (
     to_local,
 )
 from shardplug_ops._checks import assert_on_device
-from shardplug_ops._family import Family, Op, delivered
+from shardplug_ops._family import Family, Op, written_back
 from shardplug_ops._shapes import (
     even_cut,
     first_layout,
@@ -127,7 +127,7 @@ def _masked_scatter(op: Op, input: Tensor, mask: Tensor, source: Tensor) -> Tens
             raise RuntimeError(_TOO_FEW)
         mine = to_local(source.flatten()[: selected.shape[0]], selected)
         result = from_layout(to_local(values, layout).masked_scatter(mask, mine), layout)
-    return delivered(op, input, result)
+    return written_back(op, input, result)
 
 
 def _scattered_on_device(values: Tensor, mask: Tensor, source: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch._prims_common import suggest_memory_format
 
 from shardplug import Layout, ShardedTensor, Split, rules
 from shardplug.rules import Dims
-from shardplug_ops._family import Family, Op, delivered
+from shardplug_ops._family import Family, Op, written_back
 from shardplug_ops._labels import apart_from, if_channels_last
 from shardplug_ops._local import unviewed
 from shardplug_ops._shapes import (
@@ -157,7 +157,7 @@ def _triangle(op: Op, input: Tensor, diagonal: int = 0) -> Tensor:
     rows, columns = (layout.positions(dim, local.device) for dim in (-2, -1))
     edge = rows[:, None] + diagonal
     blank = columns > edge if op.__name__.startswith("tril") else columns < edge
-    return delivered(op, input, with_cuts(local.masked_fill(blank, 0), layout))
+    return written_back(op, input, with_cuts(local.masked_fill(blank, 0), layout))
 
 
 @family.serves("diag_embed")

@@ -37,7 +37,7 @@ def _statistic_dims(op: Op, /, *args: Any, **kwargs: Any) -> rules.Dims:
     return rules.Dims(inputs, dims.output, coupled=coupled)
 
 
-def _across(names: str) -> Callable[[Op], Op]:
+def _serves_reduction(names: str) -> Callable[[Op], Op]:
     """Register a reduction across the split dim. Where it declines, the op runs locally."""
     return family.serves(names, otherwise=reduced_locally, dims=_statistic_dims)
 
@@ -50,7 +50,7 @@ def _describe_sum(x: Tensor, dims: list[int], keepdim: bool, **options: Any) -> 
 _SUMS = {op: rules.lift(op, _describe_sum) for op in (torch.sum, torch.nansum)}
 
 
-@_across("sum nansum")
+@_serves_reduction("sum nansum")
 def _sum(
     op: Op, input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
@@ -64,7 +64,7 @@ def _sum(
     return cast(_SUMS[op](wide, dims, keepdim, dtype=wide.dtype), dtype)
 
 
-@_across("mean nanmean")
+@_serves_reduction("mean nanmean")
 def _mean(
     op: Op, input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
@@ -105,7 +105,7 @@ def _trace(op: Op, input: Tensor) -> Any:
     return input.diagonal().sum(dtype=result_dtype(op, input))
 
 
-@_across("prod")
+@_serves_reduction("prod")
 def _prod(
     op: Op, input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
@@ -125,7 +125,7 @@ def _prod(
     return finished(by_rank(x, dims, product), dims, keepdim, dtype)
 
 
-@_across("all any")
+@_serves_reduction("all any")
 def _logical(op: Op, input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     dims = wrap_dims(dim, input.ndim)
     if dim in ((), []):
@@ -145,7 +145,7 @@ def _allclose(op: Op, *args: Any, **kwargs: Any) -> bool:
     return bool(torch.isclose(*args, **kwargs).all())
 
 
-@_across("logsumexp special.logsumexp")
+@_serves_reduction("logsumexp special.logsumexp")
 def _logsumexp(op: Op, input: Tensor, dim: Any, keepdim: bool = False) -> Any:
     dims = wrap_dims(dim, input.ndim)
     if not crosses_ranks(input, dims) or input.is_complex():
@@ -156,8 +156,8 @@ def _logsumexp(op: Op, input: Tensor, dim: Any, keepdim: bool = False) -> Any:
     return finished((x - peak).exp().sum(dims, keepdim=True).log() + peak, dims, keepdim, dtype)
 
 
-@_across("var std var_mean std_mean")
-def _spread(
+@_serves_reduction("var std var_mean std_mean")
+def _variance(
     op: Op,
     input: Tensor,
     dim: Any = None,
@@ -192,7 +192,7 @@ def _spread(
     return spread, finished(mean.clone(), dims, keepdim, input.dtype)
 
 
-@_across("linalg.vector_norm")
+@_serves_reduction("linalg.vector_norm")
 def _vector_norm(
     op: Op,
     input: Tensor,

@@ -23,13 +23,20 @@ from shardplug_ops._shapes import (
     spread,
     wrap_dims,
 )
-from shardplug_ops._viewing import Plan, after_move, declined, guarded_move, planned, view_layout
+from shardplug_ops._viewing import (
+    ViewPlan,
+    after_move,
+    declined,
+    guarded_move,
+    planned,
+    view_layout,
+)
 
 family = Family()
 
 
 @planned(family, "view reshape flatten unflatten ravel")
-def _reshape(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
+def _reshape(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> ViewPlan:
     if any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
         return lambda x: _retyped(x, *args, **kwargs)
     meta = layout.meta()
@@ -164,7 +171,7 @@ def _reshaped_as(op: Op, input: Tensor, other: Tensor) -> Tensor:
 
 
 @planned(family, "unsqueeze[_]")
-def _unsqueeze(op: Op, layout: Layout, dim: int) -> Plan:
+def _unsqueeze(op: Op, layout: Layout, dim: int) -> ViewPlan:
     out = layout.meta().unsqueeze(dim)
     if not layout.cuts:
         return _reshape(op, layout, dim) if op is torch.unsqueeze else declined
@@ -173,7 +180,7 @@ def _unsqueeze(op: Op, layout: Layout, dim: int) -> Plan:
 
 
 @planned(family, "squeeze[_]")
-def _squeeze(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
+def _squeeze(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> ViewPlan:
     out = layout.meta().squeeze(*args, **kwargs)
     asked = [*args, *kwargs.values()]
     named = wrap_dims(asked if len(asked) != 1 else asked[0], len(layout.shape))

@@ -20,7 +20,7 @@ from shardplug import (
 )
 from shardplug.rules import Dims
 from shardplug_ops._checks import check_index, check_range
-from shardplug_ops._family import Family, Op, delivered, is_in_place
+from shardplug_ops._family import Family, Op, is_in_place, written_back
 from shardplug_ops._labels import apart_from, each_element
 from shardplug_ops._local import from_owners, never_empty, with_extra_slice, write_held
 from shardplug_ops._shapes import axes_on, local_and_layout, own_part, wrap_dim
@@ -45,7 +45,7 @@ def _cropped(x: Tensor, index: Tensor, keep: int | None = None) -> Tensor:
 
 
 @rules.cached
-def _beside(layout: Layout, dim: int, shape: tuple[int, ...]) -> Layout | None:
+def _operand_layout(layout: Layout, dim: int, shape: tuple[int, ...]) -> Layout | None:
     """The layout of an operand that is whole along `dim`, and is cut as `layout` on the others.
 
     Those may be shorter in `shape`, which then lines up with their start.
@@ -81,7 +81,7 @@ def pick(input: Tensor, dim: int, index: Tensor) -> Tensor:
     if not (owners := axes_on(layout_of(input), [dim])):
         return _locally(torch.gather)(input, dim, index)
     local, layout = local_and_layout(input)
-    target = _beside(layout, dim, index.shape)
+    target = _operand_layout(layout, dim, index.shape)
     held, position = own_part(layout, dim).locate(to_local(index, target))
     return from_owners(never_empty(local, dim).gather(dim, position), held, owners, target)
 
@@ -129,7 +129,7 @@ def _scatter(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **kwarg
     if not (owners := axes_on(layout_of(input), [dim])):
         return _locally(op)(input, dim, index, *args, **kwargs)
     local, layout = local_and_layout(input)
-    size, target = local.shape[dim], _beside(layout, dim, index.shape)
+    size, target = local.shape[dim], _operand_layout(layout, dim, index.shape)
     held, position = own_part(layout, dim).locate(to_local(index, target))
 
     def mine(src: Tensor) -> Tensor:
@@ -143,7 +143,7 @@ def _scatter(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **kwarg
     position = position.masked_fill(~held, size)
     local = op(with_extra_slice(local, dim), dim, position, *args, **kwargs)
     result = from_layout(local.narrow(dim, 0, size).clone(), layout)
-    return delivered(op, input, result)
+    return written_back(op, input, result)
 
 
 @family.serves("index_add[_] index_copy[_] index_fill[_] index_reduce[_]")
@@ -169,7 +169,9 @@ def _index_write(op: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **k
                 f"{op.__name__}(): there are {index.numel()} indices, so the source must have the "
                 f"shape {shape}, not {list(source.shape)}"
             )
-        return to_local(source, _beside(layout, dim, source.shape), sum_gradient_over=owners)
+        return to_local(
+            source, _operand_layout(layout, dim, source.shape), sum_gradient_over=owners
+        )
 
     def write(target: Tensor, positions: list[Tensor], chosen: Op) -> None:
         rest, named = sources if fills else rules.map_tensors(chosen, sources)

@@ -22,7 +22,7 @@ from shardplug_ops._shapes import (
     splits_on,
     wrap_dim,
 )
-from shardplug_ops._viewing import Plan, after_move, guarded_move, planned, view_layout
+from shardplug_ops._viewing import ViewPlan, after_move, guarded_move, planned, view_layout
 
 family = Family()
 
@@ -31,7 +31,7 @@ Index = tuple[Any, ...]
 ALL = slice(None)
 
 
-def slice_plan(layout: Layout, index: Index) -> Plan:
+def slice_plan(layout: Layout, index: Index) -> ViewPlan:
     """The plan for `x[index]`, where `x` has this layout."""
     out = layout.meta()[index]
     if not layout.shape:
@@ -101,7 +101,7 @@ def _local_slice(layout: Layout, dim: int, rows: range) -> slice | None:
     return slice(mine.start, mine.stop, rows.step)
 
 
-def _after_recut(layout: Layout, dim: int, step: int, index: Index) -> Plan:
+def _after_recut(layout: Layout, dim: int, step: int, index: Index) -> ViewPlan:
     """Move the axes that do not cut the dim at multiples of the step, so that they do."""
     whole, rest = divmod(layout.shape[dim], step)
     cuts = [cut for cut in layout.cuts if cut[0] != dim]
@@ -121,20 +121,20 @@ def _at(dim: int, item: Any) -> Index:
 
 
 @planned(family, "narrow")
-def _narrow(op: Op, layout: Layout, dim: int, start: int, length: int) -> Plan:
+def _narrow(op: Op, layout: Layout, dim: int, start: int, length: int) -> ViewPlan:
     op(layout.meta(), dim, start, length)  # checks the arguments
     start += layout.shape[dim] * (start < 0)
     return slice_plan(layout, _at(wrap_dim(dim, len(layout.shape)), slice(start, start + length)))
 
 
 @planned(family, "select")
-def _select(op: Op, layout: Layout, dim: int, index: int) -> Plan:
+def _select(op: Op, layout: Layout, dim: int, index: int) -> ViewPlan:
     op(layout.meta(), dim, index)  # checks the arguments
     return slice_plan(layout, _at(wrap_dim(dim, len(layout.shape)), int(index)))
 
 
 @planned(family, "split split_with_sizes chunk unsafe_split unsafe_split_with_sizes unsafe_chunk")
-def _split(op: Op, layout: Layout, *args: Any, dim: int = 0, **kwargs: Any) -> Plan:
+def _split(op: Op, layout: Layout, *args: Any, dim: int = 0, **kwargs: Any) -> ViewPlan:
     if len(args) == 2:
         args, dim = args[:1], args[-1]
     # `Tensor.split` and `torch.split` name their size differently.
@@ -153,7 +153,7 @@ def _split(op: Op, layout: Layout, *args: Any, dim: int = 0, **kwargs: Any) -> P
 
 
 @planned(family, "unbind")
-def _unbind(op: Op, layout: Layout, dim: int = 0) -> Plan:
+def _unbind(op: Op, layout: Layout, dim: int = 0) -> ViewPlan:
     outs = op(layout.meta(), dim)
     dim = wrap_dim(dim, len(layout.shape))
     if layout.cuts and not axes_on(layout, [dim]):
@@ -164,7 +164,7 @@ def _unbind(op: Op, layout: Layout, dim: int = 0) -> Plan:
 
 
 @planned(family, "tensor_split hsplit vsplit dsplit")
-def _tensor_split(op: Op, layout: Layout, *args: Any, dim: int = 0, **kwargs: Any) -> Plan:
+def _tensor_split(op: Op, layout: Layout, *args: Any, dim: int = 0, **kwargs: Any) -> ViewPlan:
     parts, *rest = *args, *kwargs.values()
     ndim = len(layout.shape)
     if op is torch.tensor_split:

@@ -9,7 +9,7 @@ from shardplug import Layout, Split, rules
 from shardplug.rules import View
 from shardplug_ops._family import Family, Op, is_in_place
 from shardplug_ops._shapes import axes_on, joint_runs, sharded_layout, wrap_dim
-from shardplug_ops._viewing import Plan, after_move, declined, planned, probe, view_layout
+from shardplug_ops._viewing import ViewPlan, after_move, declined, planned, probe, view_layout
 
 family = Family()
 
@@ -22,7 +22,7 @@ def _call(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 @planned(
     family, "permute transpose[_] swapaxes[_] swapdims[_] t[_] movedim moveaxis Tensor.T Tensor.mT"
 )
-def _permute(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
+def _permute(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> ViewPlan:
     order = [size - 2 for size in _call(op, probe(len(layout.shape)), *args, **kwargs).shape]
     in_place = is_in_place(op)
     if not order:
@@ -72,7 +72,7 @@ def _complex_view(op: Op, input: Tensor) -> Any:
 
 
 @planned(family, "expand broadcast_to")
-def _expand(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> Plan:
+def _expand(op: Op, layout: Layout, *args: Any, **kwargs: Any) -> ViewPlan:
     out = op(layout.meta(), *args, **kwargs)
     if not layout.shape:
         ones = (1,) * out.ndim
@@ -113,7 +113,7 @@ def _meshgrid(op: Op, *tensors: Any, indexing: str | None = None) -> tuple[Tenso
 
 
 @planned(family, "diagonal")
-def _diagonal(op: Op, layout: Layout, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Plan:
+def _diagonal(op: Op, layout: Layout, offset: int = 0, dim1: int = 0, dim2: int = 1) -> ViewPlan:
     out = layout.meta().diagonal(offset, dim1, dim2)
     dim1, dim2 = (wrap_dim(dim, len(layout.shape)) for dim in (dim1, dim2))
 
@@ -144,7 +144,7 @@ def _last_diagonal(op: Op, A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: 
 
 
 @planned(family, "unfold")
-def _unfold(op: Op, layout: Layout, dimension: int, size: int, step: int) -> Plan:
+def _unfold(op: Op, layout: Layout, dimension: int, size: int, step: int) -> ViewPlan:
     out = layout.meta().unfold(dimension, size, step)
     dim = wrap_dim(dimension, len(layout.shape))
     if layout.cuts and not axes_on(layout, [dim]):
