@@ -5,7 +5,8 @@ import pickle
 
 import pytest
 import torch
-from tests.checkpoint.helpers import chunks, cut, same
+from tests.checkpoint.helpers import cut, same
+from tests.sharding.helpers import chunks
 from torch import nn
 
 import shardplug

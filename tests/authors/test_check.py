@@ -17,6 +17,7 @@ from shardplug.errors import FallbackWarning
 from shardplug.testing import RankError, RankPool, assert_equals_dense
 from shardplug_testing._check import cases
 
+ROOT = Path(__file__).parents[2]
 # One process serves all the commands, as torch's samples take seconds to import.
 DRIVER = """
 import contextlib, io, json, sys
@@ -58,17 +59,23 @@ def site(tmp_path_factory):
     return site
 
 
-@pytest.fixture(scope="module")
-def ran(site):
+def run(site, commands, **env):
+    """Each command's exit status, output and errors."""
+    path = os.pathsep.join(map(str, [site.path, ROOT, *sys.path]))
     done = subprocess.run(
-        [sys.executable, "-c", DRIVER, *COMMANDS],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [site.path, *sys.path]))},
+        [sys.executable, "-c", DRIVER, *commands],
+        env={**os.environ, "PYTHONPATH": path, **env},
         capture_output=True,
         text=True,
         timeout=900,
     )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def ran(site):
+    return run(site, COMMANDS)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,10 @@
 """`shardplug check`, on sharders and transports that are wrong in known ways."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-from tests.authors.test_check import DRIVER
+from tests.authors.test_check import run
 from tests.plugins.fakes import Site
-
-ROOT = Path(__file__).parents[2]
 
 #: By name: the status, and what the report must say.
 SHARDERS = {
@@ -84,20 +78,6 @@ class Rows(Sharder):
 shardplug_sharders = hookimpl(lambda: [Rows])
 shardplug_sample_modules = hookimpl(lambda: [torch.nn.Linear(2, 2)])
 """
-
-
-def run(site, commands, **env):
-    """Each command's exit status, output and errors."""
-    path = os.pathsep.join([str(site.path), str(ROOT), os.environ.get("PYTHONPATH", "")])
-    done = subprocess.run(
-        [sys.executable, "-c", DRIVER, *commands],
-        env={**os.environ, "PYTHONPATH": path, **env},
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
 
 
 @pytest.fixture(scope="module")

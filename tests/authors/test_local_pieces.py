@@ -6,7 +6,8 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from tests.checkpoint.helpers import chunks, cut, same
+from tests.checkpoint.helpers import cut, same
+from tests.sharding.helpers import chunks
 
 import shardplug
 from shardplug import (

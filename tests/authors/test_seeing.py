@@ -85,7 +85,7 @@ def test_one_rank_may_trace_and_it_leaves_nothing_behind():
         assert x.sum() == 4
         assert len(trace.steps) == 1
     else:
-        assert x.sum() == x.sum()
+        assert int(x.sum()) == x.sum() == 4  # the same two sums as on rank 0
     assert state() == before
 
 

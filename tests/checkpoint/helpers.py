@@ -7,13 +7,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from tests.sharding.helpers import chunks
 
 import shardplug
 from shardplug import Layout, Split, collectives
-
-
-def chunks(dim=0, ranks=None):
-    return shardplug.ChunkShardingSpec(dim, ranks or range(dist.get_world_size()))
 
 
 def cut(x, spec=None, group=None):

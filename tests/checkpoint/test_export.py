@@ -11,8 +11,9 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from tests.checkpoint.helpers import chunks, flip, on_first_rank, same, shard_files
+from tests.checkpoint.helpers import flip, on_first_rank, same, shard_files
 from tests.checkpoint.test_format import VERSION_1, WEIGHT
+from tests.sharding.helpers import chunks
 
 import shardplug
 from shardplug.cli import main

@@ -11,16 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors import safe_open
-from tests.checkpoint.helpers import (
-    chunks,
-    cut,
-    flip,
-    forge,
-    manifest_of,
-    on_first_rank,
-    same,
-    shard_files,
-)
+from tests.checkpoint.helpers import cut, flip, forge, manifest_of, on_first_rank, same, shard_files
+from tests.sharding.helpers import chunks
 
 import shardplug
 from shardplug.errors import CheckpointError

@@ -10,7 +10,8 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from tests.checkpoint.helpers import chunks, cut, same
+from tests.checkpoint.helpers import cut, same
+from tests.sharding.helpers import chunks
 
 import shardplug
 from shardplug import EnumerableShardingSpec, Layout, ShardMetadata

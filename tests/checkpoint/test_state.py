@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from tests.checkpoint.helpers import chunks, cut, forge, same, strays
+from tests.checkpoint.helpers import cut, forge, same, strays
+from tests.sharding.helpers import chunks
 from torch import nn
 
 import shardplug

@@ -9,15 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors import safe_open
-from tests.checkpoint.helpers import (
-    chunks,
-    cut,
-    manifest_of,
-    replicas,
-    same,
-    shard_files,
-    strays,
-)
+from tests.checkpoint.helpers import cut, manifest_of, replicas, same, shard_files, strays
+from tests.sharding.helpers import chunks
 from torch import nn
 
 import shardplug

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from tests.checkpoint.helpers import chunks, same
+from tests.checkpoint.helpers import same
+from tests.sharding.helpers import chunks
 from torch import nn, optim
 
 import shardplug

@@ -1,16 +1,13 @@
 import torch
+from tests.sharding.helpers import chunks
 from torch import nn
 
 import shardplug
-from shardplug import ChunkShardingSpec, ShardingPlan
+from shardplug import ShardingPlan
 
 
 def rank():
     return torch.distributed.get_rank()
-
-
-def cut(dim):
-    return ChunkShardingSpec(dim, shardplug.group_of().ranks)
 
 
 def block(inner=None):
@@ -19,7 +16,7 @@ def block(inner=None):
 
 def split(model):
     """Shard each `block` in the model as Megatron would."""
-    plan = {name: cut(x.shape.index(7)) for name, x in model.named_parameters() if 7 in x.shape}
+    plan = {key: chunks(x.shape.index(7)) for key, x in model.named_parameters() if 7 in x.shape}
     return shardplug.shard_module(model, ShardingPlan(plan))
 
 

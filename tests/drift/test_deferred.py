@@ -5,7 +5,8 @@ import sys
 
 import pytest
 import torch
-from tests.drift.helpers import batch, block, cut, rank, split
+from tests.drift.helpers import batch, block, rank, split
+from tests.sharding.helpers import chunks
 from torch import nn
 
 import shardplug
@@ -79,7 +80,7 @@ def test_a_late_parameter_is_reported_before_it_is_trained():
 @on_a_device
 @pytest.mark.parametrize("other", [[3, 1, 2], [1, 2, 4], [1, 2, 3, 0]])
 def test_indices_are_compared_at_every_use(other):
-    x = shardplug.shard_tensor(torch.ones(5, 2, device="sim"), cut(0))
+    x = shardplug.shard_tensor(torch.ones(5, 2, device="sim"), chunks(0))
     same = torch.tensor([1, 2, 3], device="sim")
     for _ in range(9):
         x[:, None].expand(5, 5, 2)[:, same]

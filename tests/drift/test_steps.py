@@ -6,7 +6,8 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from tests.drift.helpers import batch, block, cut, rank, split
+from tests.drift.helpers import batch, block, rank, split
+from tests.sharding.helpers import chunks
 from torch import nn
 
 import shardplug
@@ -99,7 +100,7 @@ def test_an_error_in_backward_reaches_the_others_while_its_rank_lives_on(pool, t
 
 def gather_early(path, action):
     """Rank 0 gathers, and the others come only once it has warned."""
-    x, shown = shardplug.ones(cut(0), 5), []
+    x, shown = shardplug.ones(chunks(0), 5), []
 
     def show(message, category, filename, line, *_):
         shown.append((str(message), category, filename))
@@ -123,7 +124,7 @@ def test_a_rank_that_gathers_alone_says_what_it_waits_for_and_goes_on(pool, tmp_
 
 
 def gather_alone_while_the_others_go_on():
-    x = shardplug.ones(cut(0), 5)
+    x = shardplug.ones(chunks(0), 5)
     with pytest.raises(CollectiveError, match="different collectives"):
         shardplug.full_tensor(x) if dist.get_rank() == 0 else x.sum()
 

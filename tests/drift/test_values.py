@@ -6,7 +6,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.drift.helpers import batch, block, cut, rank, split
+from tests.drift.helpers import batch, block, rank, split
+from tests.sharding.helpers import chunks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
@@ -67,7 +68,7 @@ def test_one_late_batch_that_differs_on_the_last_rank(drift):
 )
 @pytest.mark.parametrize("shape", [(2,), (5, 1000), (2, 1100, 1000)])
 def test_every_dtype_and_size_is_compared(dtype, shape):
-    plain, x = (torch.randn(shape) * 3).to(dtype), shardplug.ones(cut(0), *shape, dtype=dtype)
+    plain, x = (torch.randn(shape) * 3).to(dtype), shardplug.ones(chunks(0), *shape, dtype=dtype)
     plain[0], plain[-1] = 0, 1
     x * plain
     with pytest.raises(MismatchError):
@@ -192,7 +193,7 @@ def test_the_end_of_a_deep_model_is_checked_whatever_its_last_call_was(monkeypat
 
 @pytest.mark.ranks(2)
 def test_outside_modules_checks_grow_rarer_but_never_stop():
-    x, plain = shardplug.zeros(cut(0), 6, 4), batch(0)
+    x, plain = shardplug.zeros(chunks(0), 6, 4), batch(0)
     with pytest.raises(MismatchError):
         x.add_(batch(rank()))
     assert not x.any()
@@ -284,7 +285,7 @@ def test_seeds_may_differ_where_nothing_is_drawn_and_the_checks_draw_nothing(ree
 
 @pytest.mark.ranks(2)
 def test_plain_tensors_whose_values_are_not_read_may_differ():
-    x, other = shardplug.ones(cut(0), 6, 4), batch(rank())
+    x, other = shardplug.ones(chunks(0), 6, 4), batch(rank())
     for op in (x.to, x.type_as, x.view_as, x.reshape_as, x.expand_as, x.is_same_size):
         op(other)
     assert torch.add(x, 1, out=batch(rank())).sum() == 48
@@ -319,7 +320,7 @@ class OwnWeights(shardplug.Sharder):
         class Rows(nn.Module):
             def forward(self, x):
                 x = shardplug.replicated(x, shardplug.group_of())
-                layout = shardplug.Layout.of(cut(1), (len(x), 4), shardplug.group_of())
+                layout = shardplug.Layout.of(chunks(1), (len(x), 4), shardplug.group_of())
                 return full_tensor(shardplug.from_layout(F.linear(x, self.weight), layout))
 
         rows = Rows()
@@ -330,7 +331,7 @@ class OwnWeights(shardplug.Sharder):
 @pytest.mark.ranks(2)
 def test_a_sharders_own_parameters_may_differ_in_a_copy_too():
     dense = nn.Sequential(block(), nn.Linear(4, 4, bias=False))
-    plan = {"0.0.weight": cut(0), "0.2.weight": cut(1), "1": OwnWeights()}
+    plan = {"0.0.weight": chunks(0), "0.2.weight": chunks(1), "1": OwnWeights()}
     model = shardplug.shard_module(copy.deepcopy(dense), ShardingPlan(plan))
     for each in (model, copy.deepcopy(model)):
         torch.testing.assert_close(each(batch(0)), dense(batch(0)))

@@ -5,7 +5,8 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from tests.checkpoint.helpers import chunks, cut, same
+from tests.checkpoint.helpers import cut, same
+from tests.sharding.helpers import chunks
 
 import shardplug
 from shardplug.testing import assert_collectives, assert_equals_dense, sample_specs

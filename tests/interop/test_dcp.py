@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from tests.checkpoint.helpers import chunks, cut, replicas, same
+from tests.checkpoint.helpers import cut, replicas, same
+from tests.sharding.helpers import chunks
 from torch import nn
 
 import shardplug

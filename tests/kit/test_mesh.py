@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from tests.checkpoint.helpers import two_axes
 
 import shardplug
-from shardplug import collectives, from_layout, full_tensor, layout_of, to_local
+from shardplug import from_layout, full_tensor, layout_of, to_local
 from shardplug.testing import (
     assert_collectives,
     assert_equals_dense,
@@ -16,13 +17,9 @@ pytestmark = pytest.mark.ranks(4)
 MESH = (2, 2)
 
 
-def axes():
-    return collectives.grid(shardplug.group_of(), 2, 2)
-
-
 def test_the_sweep_has_every_kind_of_layout():
     layouts = sample_layouts([7, 8], MESH)
-    rows, columns = axes()
+    rows, columns = two_axes()
     dims = [{split.group: dim for dim, split in x.cuts} for x in layouts.values()]
     found = {(each.get(rows), each.get(columns)) for each in dims}
     assert found == {(a, b) for a in (0, 1, None) for b in (0, 1, None)} - {(None, None)}
@@ -44,7 +41,7 @@ def test_every_case_uses_both_axes_and_some_put_operands_on_one_each():
         seen.append([set(shardplug.groups_of(x)) for x in xs])
 
     assert_equals_dense(note, torch.ones(4, 4), torch.ones(4), mesh=MESH, limit=15)
-    rows, columns = axes()
+    rows, columns = two_axes()
     both, none = {rows, columns}, set()
     assert len(seen) == 1 + 15
     assert all(a | b == both for a, b in seen[1:])
@@ -66,7 +63,7 @@ def replicas_differ(x):
     """The result is cut by the first axis, and is right only at the start of the second."""
     if not (layout := layout_of(x)):
         return x.clone()
-    first, second = axes()
+    first, second = two_axes()
     layout = layout.along(first)
     return from_layout(to_local(full_tensor(x), layout) + second.rank, layout)
 
@@ -81,7 +78,7 @@ def replicas_differ(x):
 def test_a_wrong_op_fails_on_every_rank_and_the_axes_are_named(op, text):
     with pytest.raises(AssertionError, match=text) as caught:
         assert_equals_dense(op, torch.randn(5), mesh=MESH)
-    assert f"dim 0 over {list(axes()[0].ranks)}, Split(" in str(caught.value)
+    assert f"dim 0 over {list(two_axes()[0].ranks)}, Split(" in str(caught.value)
 
 
 def test_a_gradient_that_differs_between_replicas_fails():
@@ -89,7 +86,7 @@ def test_a_gradient_that_differs_between_replicas_fails():
         if not (layout := layout_of(x)):
             return x.clone()
         local = x.local_tensor()
-        return from_layout(local + (local - local.detach()) * axes()[1].rank, layout)
+        return from_layout(local + (local - local.detach()) * two_axes()[1].rank, layout)
 
     layout = sample_layouts([5], MESH)["dim 0, even x whole"]
     with pytest.raises(AssertionError, match=r"(?s)the gradient of.*ranks 0, 1 saw no flaw"):
@@ -117,7 +114,7 @@ def test_a_mesh_must_fit_the_ranks(mesh):
 
 
 def test_collectives_are_counted_by_axis():
-    rows, columns = axes()
+    rows, columns = two_axes()
     with assert_collectives(all_reduce=1, over=rows), assert_collectives(0, over=columns):
         rows.all_reduce(torch.ones(1))
     with pytest.raises(AssertionError, match="over ranks"), assert_collectives(1, over=columns):

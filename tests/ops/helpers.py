@@ -2,14 +2,7 @@
 
 import torch
 
-import shardplug
 from shardplug import rules
-
-
-def split(x, dim=0):
-    """`x`, cut along `dim` over all ranks, with no communication of its values."""
-    spec = shardplug.ChunkShardingSpec(dim, range(torch.distributed.get_world_size()))
-    return shardplug.shard_tensor(x, spec, src_rank=None)
 
 
 def aliasing(result, inputs):

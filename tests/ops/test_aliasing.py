@@ -3,7 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.ops.helpers import aliasing, split
+from tests.ops.helpers import aliasing
+from tests.sharding.helpers import split
 from torch import Tensor, nn
 
 import shardplug

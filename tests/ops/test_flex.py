@@ -6,12 +6,13 @@ from unittest import mock
 
 import pytest
 import torch
+from tests.sharding.helpers import chunks
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import shardplug
-from shardplug import ChunkShardingSpec, full_tensor, layout_of
+from shardplug import full_tensor, layout_of
 from shardplug.errors import UnsupportedOpError
 from shardplug.testing import assert_equals_dense, assert_raises_like_dense
 
@@ -29,12 +30,8 @@ def operands(batch=3, heads=6, groups=None, key_batch=None, tokens=8):
     return torch.randn(batch, heads, tokens, 16), torch.randn(key_shape), torch.randn(key_shape)
 
 
-def on(dim, *ranks):
-    return ChunkShardingSpec(dim, ranks or shardplug.group_of().ranks)
-
-
 def cut(tensors, dim):
-    return [shardplug.reshard(x, on(dim)) for x in tensors]
+    return [shardplug.reshard(x, chunks(dim)) for x in tensors]
 
 
 def untraced():
@@ -131,9 +128,9 @@ def test_gradients_reach_captured_tensors():
 
     inputs = *operands(2, 4, 2), torch.randn(4), torch.randn(2, 5)
     specs = [  # two samples or groups leave one rank idle
-        [on(HEADS, 2, 0)] * 3 + [on(0, 2, 0), None],
-        [on(BATCH, 1, 2)] * 3 + [None, on(0, 1, 2)],
-        [None] * 3 + [on(0, 0, 1), None],
+        [chunks(HEADS, [2, 0])] * 3 + [chunks(0, [2, 0]), None],
+        [chunks(BATCH, [1, 2])] * 3 + [None, chunks(0, [1, 2])],
+        [None] * 3 + [chunks(0, [0, 1]), None],
     ]
     with with_backward():
         assert_equals_dense(call, *inputs, specs=specs)
@@ -152,7 +149,7 @@ def test_under_activation_checkpointing():
         )
 
     with with_backward():
-        specs = [[on(HEADS, 2, 0)] * 3 + [None]]
+        specs = [[chunks(HEADS, [2, 0])] * 3 + [None]]
         assert_equals_dense(checkpointed, *operands(2, 4), torch.randn(4), specs=specs)
 
 
@@ -177,7 +174,9 @@ def test_a_recorded_function_does_what_the_users_does():
         return flex_attention(query, key, value, functools.partial(Biases(*captured).scored, cap=3))
 
     inputs = *operands(), torch.randn(6, 1, 8) / 4, torch.arange(3)
-    assert_equals_dense(call, *inputs, specs=[[on(HEADS)] * 3 + [on(0)] * 2], gradients=False)
+    assert_equals_dense(
+        call, *inputs, specs=[[chunks(HEADS)] * 3 + [chunks(0)] * 2], gradients=False
+    )
 
 
 @pytest.mark.ranks(3)

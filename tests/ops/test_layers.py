@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.ops.helpers import split
+from tests.sharding.helpers import split
 from torch import nn
 
 import shardplug

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from tests.sharding.helpers import assert_close
+from tests.sharding.helpers import assert_close, assert_same_gradients
 
 import shardplug
 
@@ -23,9 +23,6 @@ def assert_runs_alike(program, model, dense):
         results.append([result] if isinstance(result, torch.Tensor) else result or [])
     for found, expected in zip(*results, strict=True):
         assert_close(found, expected)
-    for found, expected in zip(model.parameters(), dense.parameters(), strict=True):
-        assert (found.grad is None) == (expected.grad is None)
-        if expected.grad is not None:
-            assert_close(found.grad, expected.grad)
+    assert_same_gradients(model, dense, allow_unused=True)
     for name, value in model.state_dict().items():
         assert_close(value, dense.state_dict()[name])

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from tests.sharding.helpers import assert_close
+from tests.sharding.helpers import assert_close, assert_same_gradients
 
 import shardplug
 
@@ -22,10 +22,7 @@ def assert_trains_alike(model, dense, loss_of):
             losses.append(loss_of(each))
             losses[-1].backward()
     assert_close(*losses[::-1])
-    for (path, x), other in zip(model.named_parameters(), dense.parameters(), strict=True):
-        assert (x.grad is None) == (other.grad is None), path
-        if x.grad is not None:
-            assert_close(x.grad, other.grad)
+    assert_same_gradients(model, dense, allow_unused=True)
     return count
 
 

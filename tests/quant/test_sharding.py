@@ -14,18 +14,14 @@ from tests.quant.helpers import (
     language_model,
     sharded,
 )
-from tests.sharding.helpers import assert_close
+from tests.sharding.helpers import assert_close, chunks
 from tests.test_manual import run
 from torch import nn
 
 import shardplug
-from shardplug import ChunkShardingSpec, ShardingPlan, layout_of
+from shardplug import ShardingPlan, layout_of
 from shardplug.errors import MismatchError, PlanError
 from shardplug_quant import _linear, quantize
-
-
-def chunks(dim):
-    return ChunkShardingSpec(dim, range(dist.get_world_size()))
 
 
 def held(model):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tests.ops.helpers import split
+from tests.sharding.helpers import split
 from torch import nn
 from torch.autograd import Variable
 

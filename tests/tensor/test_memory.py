@@ -9,7 +9,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from tests.ops.helpers import split
+from tests.sharding.helpers import split
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.ops.helpers import split
+from tests.sharding.helpers import split
 from tests.tensor.test_cache import use
 from torch import Tensor
 

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.ops.helpers import split
+from tests.sharding.helpers import split
 
 import shardplug
 from shardplug import ChunkShardingSpec, PartialTensor, full_tensor, rules

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from tests.sharding.helpers import assert_close
+from tests.sharding.helpers import assert_close, assert_same_gradients
 
 import shardplug
 
@@ -118,10 +118,7 @@ def assert_trains_alike(model, dense):
         outputs[-1].loss.backward()
     assert_close(outputs[0].logits, outputs[1].logits)
     assert_close(outputs[0].loss, outputs[1].loss)
-    for (path, x), other in zip(model.named_parameters(), dense.parameters(), strict=True):
-        assert (x.grad is None) == (other.grad is None), path
-        if x.grad is not None:
-            assert_close(x.grad, other.grad)
+    assert_same_gradients(model, dense, allow_unused=True)
 
 
 def share_of(model):

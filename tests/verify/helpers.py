@@ -2,17 +2,9 @@ import inspect
 from types import SimpleNamespace
 
 import torch
-import torch.distributed as dist
+from tests.sharding.helpers import split
 
 import shardplug
-from shardplug import ChunkShardingSpec
-
-
-def split(x, dim=0, group=None):
-    """`x` cut over all ranks. With 3 ranks and 4 rows, the last rank holds nothing."""
-    ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
-    sharded = shardplug.shard_tensor(x.detach(), ChunkShardingSpec(dim, ranks), None, group)
-    return sharded.requires_grad_(x.requires_grad)
 
 
 def leaf(*shape, dim=0, dtype=None):

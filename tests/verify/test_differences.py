@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from tests.verify.helpers import leaf, next_line, on_shards, plug, scaled_gradient, split
+from tests.sharding.helpers import split
+from tests.verify.helpers import leaf, next_line, on_shards, plug, scaled_gradient
 from torch.utils.checkpoint import checkpoint
 
 import shardplug

@@ -10,7 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from tests.verify.helpers import leaf, next_line, plug, split
+from tests.sharding.helpers import split
+from tests.verify.helpers import leaf, next_line, plug
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
