@@ -17,6 +17,8 @@ import sys, torch, shardplug
 if sys.argv[1:] == ["wrong"]:
     sin = shardplug.sharded_op(torch.sin)(lambda input: input.tanh())
     shardplug.register_plugin(sys.modules[__name__], "mine")
+elif sys.argv[1:] == ["unequal"]:
+    shardplug.ones(shardplug.ChunkShardingSpec(0, [0, 1]), 4 + shardplug.group_of().rank)
 shardplug.ones(shardplug.ChunkShardingSpec(0, [0, 1]), 1000).exp()
 x = shardplug.ones(shardplug.ChunkShardingSpec(0, [0, 1]), 4, requires_grad=True)
 x.sin().sum().backward()
@@ -34,7 +36,7 @@ def test_a_right_program(tmp_path):
     status, printed = run(tmp_path, "--verify-limit", "999", "script.py")
     assert status == 0
     assert printed.splitlines() == [
-        f"shardplug verify: not compared: torch.Tensor.exp at {tmp_path}/script.py:5, 1 time: "
+        f"shardplug verify: not compared: torch.Tensor.exp at {tmp_path}/script.py:7, 1 time: "
         "too large: its tensors take over 999 bytes",
         "shardplug verify: 2 sharded calls and 2 backward calls matched dense torch; 1 not "
         "compared, as listed above",
@@ -45,9 +47,16 @@ def test_a_wrong_plugin(tmp_path):
     status, printed = run(tmp_path, "script.py", "wrong")
     assert status == 1
     assert printed.count("torch.Tensor.sin differs from dense torch") == 1
-    assert f"at {tmp_path}/script.py:7\n" in printed
+    assert f"at {tmp_path}/script.py:9\n" in printed
     assert "the plugin 'mine'" in printed
     assert printed.count("  File ") == 1  # the traceback ends at the user's own frame
+
+
+def test_a_mismatch_in_a_bundled_plugin_also_ends_at_the_users_frame(tmp_path):
+    status, printed = run(tmp_path, "script.py", "unequal")
+    assert status == 1
+    assert "MismatchError" in printed
+    assert printed.count("  File ") == 1
 
 
 @pytest.mark.parametrize("options", [["--verify-limit", "9"], ["--verify", "--verify-limit", "0"]])

@@ -24,7 +24,7 @@ from shardplug_cli._output import reader_has_left
 
 # How long a failed rank may spend on its threads and exit handlers while the others wait for it.
 _EXIT_SECONDS = 30
-_INTERNAL = ("torch.", "shardplug.", "shardplug_debug.", "contextlib")
+_INTERNAL = ("torch.", "shardplug.", "shardplug_", "contextlib")
 
 
 def main() -> None:
