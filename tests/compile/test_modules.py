@@ -1,6 +1,7 @@
 """`compile_module` gives the dense values and gradients, on its first call and on compiled ones."""
 
 import copy
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from functorch.compile import make_boxed_func
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.external_utils import call_hook
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 import shardplug
@@ -511,6 +513,30 @@ def test_a_loop_notices_a_hooks_state_and_arguments_that_part(monkeypatch, is_ho
         state["shift"] = 5 * (at > 3)
         pair = x, y if at > 3 and not is_hooked else x
         torch.testing.assert_close(step(pair), dense(pair))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("hidden_by", ["a decorator", "a partial", "compile_module"])
+@torch.no_grad()
+def test_a_loop_notices_the_state_of_a_function_that_a_library_wraps(hidden_by):
+    state, both = {"shift": 0}, blocks(fullgraph=True)
+
+    def shift(module, args, out):
+        return out + state["shift"]
+
+    for block in both:
+        if hidden_by == "a decorator":
+            block.up.register_forward_hook(torch.no_grad()(shift))
+        elif hidden_by == "a partial":
+            block.up.register_forward_hook(functools.partial(call_hook, shift))
+        else:
+            block.forward = lambda x, block=block: block.down(block.up(x)) + state["shift"]
+    dense, sharded = both
+    step = compile_module(sharded, backend="aot_eager", fullgraph=True).forward.in_a_loop()
+    x = torch.randn(3, 4).double()
+    for at in range(6):
+        state["shift"] = 5 * (at > 3)
+        torch.testing.assert_close(step(x), dense(x))
 
 
 @pytest.mark.ranks(2)

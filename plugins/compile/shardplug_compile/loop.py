@@ -5,7 +5,8 @@ it does not look at globals or classes, so it serves only a loop that asks for i
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -85,7 +86,8 @@ class Snapshot:
         hooks = (each[name].values() for each in modules for name in _TABLES[-2:])
         functions = chain(filter(callable, others), *hooks, *map(dict.values, _GLOBAL_HOOKS))
         # A user's hook or patched `forward` may read any state, which only the guards follow.
-        self.is_complete = all(home_of(each).startswith(_LIBRARIES) for each in functions)
+        tree = set(map(id, module.modules()))
+        self.is_complete = not any(_runs_users_code(each, tree) for each in functions)
         self._inputs, self._modes = list(inputs), torch._C._dynamo.guards.GlobalStateGuard()
         self._state = self._now(arguments)
 
@@ -108,3 +110,20 @@ class Snapshot:
             (list(map(version_of, self._dicts)), RemovableHandle.next_id),
             (list(map(len, self._lists)), list(map(id, chain(*self._lists)))),
         ]
+
+
+def _runs_users_code(function: Any, modules: Container[int]) -> bool:
+    """Whether a callable is the user's, or wraps one that is, as `torch.no_grad()(hook)` does.
+
+    The `forward` of a class does not count, on one of the `modules`, which are given by id.
+    """
+    owner: Any = getattr(function, "__self__", None)
+    if id(owner) in modules and getattr(function, "__func__", None) is type(owner).forward:
+        return False
+    if not home_of(function).startswith(_LIBRARIES):
+        return True
+    inner = [getattr(function, "__wrapped__", None)]
+    if isinstance(function, partial):
+        inner += [function.func, *function.args, *function.keywords.values()]
+    others = (each for each in inner if callable(each) and id(each) not in modules)
+    return any(_runs_users_code(each, modules) for each in others)
