@@ -190,6 +190,27 @@ def test_a_sum_in_half_precision_stays_pending_through_views(dtype):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("use", "collectives"),
+    [
+        (lambda p, q: p + q, 1),
+        (lambda p, q: (q - p).view(-1) + p.view(-1), 1),
+        (lambda p, q: (p.view(-1).add_(q.view(-1)), p)[1], 1),
+        (lambda p, q: torch.add(p, q, alpha=2).sum(dim=0), 1),
+        (lambda p, q: (p + q).expand(2, 2).contiguous(), 1),
+        (lambda p, q: (p + q)[:, :1] + q[:, :1], 2),
+    ],
+)
+def test_sums_in_half_precision_share_one_all_reduce(dtype, use, collectives):
+    p, dense_p = product(dtype, [2, 2], [2048, 1], [-2048, 2])
+    q, dense_q = product(dtype, [1, 1], [1, 2], [0, 3])
+    with assert_collectives(all_reduce=collectives):
+        found = full_tensor(use(p, q))
+    torch.testing.assert_close(found, use(dense_p, dense_q), rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
 def test_an_empty_pending_sum_as_out_is_resized():
     x = shardplug.ones(shardplug.ChunkShardingSpec(0, [0, 1]), 4, 3)
     out = x.sum(0)[:0]

@@ -29,7 +29,7 @@ class _Sum:
         self.data = _data(term)
         self.groups = groups
         self.pending = True
-        #: What to all-reduce in float32 instead, if the terms or their running sum may overflow.
+        #: What to all-reduce in float32 instead, if half precision could overflow or round it away.
         self.wide = self.data if may_overflow(term) else None
 
     def reduce(self) -> None:
@@ -59,9 +59,9 @@ def may_overflow(term: Tensor) -> bool:
 class PartialTensor(Tensor):
     """A tensor whose value is the sum of one term from each rank.
 
-    It stays pending through views and, unless it is in half precision, through sums of partials and
-    Python scalar factors. Any other use takes the sum, once, and from then on it and its views
-    behave as plain tensors.
+    It stays pending through views, sums of partials, sums over a dim and, unless it is in half
+    precision, Python scalar factors. Any other use takes the sum, once, and from then on it and its
+    views behave as plain tensors.
     """
 
     _sum: _Sum
@@ -181,6 +181,7 @@ _LINEAR = _spellings(
     "unbind contiguous clone neg negative __neg__"
 )
 _SUMS = _spellings("add add_ __add__ __iadd__ sub sub_ subtract __sub__ __isub__")
+_OVER_A_DIM = _spellings("sum")
 _PRODUCTS = _spellings("mul mul_ multiply __mul__ __rmul__ __imul__")
 _QUOTIENTS = _spellings("div div_ divide true_divide __truediv__ __itruediv__")
 
@@ -193,9 +194,11 @@ def keep_pending(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     with _torch.as_local():
         if not _commutes(func, x, args[1:], kwargs):
             return NotImplemented
+        if func not in _LINEAR and _is_half(x):
+            return _with_float32_term(func, args, kwargs)
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):
-            # A copy would lack the float32 form of a term that overflowed.
+            # A copy would lack the term's float32 form.
             whole = x._sum.wide is None or _torch.shares_storage(result, x)
             return _derived(result, x) if whole else NotImplemented
         return tuple(_derived(part, x) for part in result)
@@ -206,20 +209,46 @@ def _commutes(func: Any, x: PartialTensor, rest: tuple[Any, ...], kwargs: dict[s
         values = (*rest, *kwargs.values())
         flat = (item for v in values for item in (v if isinstance(v, tuple | list) else (v,)))
         return not any(map(_is_more_than_a_shape, flat))
-    if len(rest) != 1 or kwargs.keys() - {"alpha"}:
+    if _is_half(x) and x.dtype not in (torch.float16, torch.bfloat16):
         return False
-    # In half precision, terms that cancel would overflow or round away what their sum keeps.
-    if (x.is_floating_point() or x.is_complex()) and x.dtype.to_real().itemsize < 4:
+    if func in _OVER_A_DIM:
+        options = dict(zip(("dim",), rest, strict=False)) | kwargs
+        is_usual = len(rest) < 2 and options.keys() == {"dim"} and type(options["dim"]) is int
+        return is_usual and x.is_floating_point() and x.ndim > 1
+    if len(rest) != 1 or kwargs.keys() - {"alpha"}:
         return False
     (other,) = rest
     if func in _SUMS:
         alike = type(other) is PartialTensor and other.dtype is x.dtype is not torch.bool
         alike = alike and _is_moderate(kwargs.get("alpha", 1))
         return alike and other._sum.pending and other._sum.groups == x._sum.groups
-    # Integers would round or wrap term by term.
-    if _is_moderate(other) and x.is_floating_point():
+    # Integers would round or wrap term by term, and float32 terms would double a half sum's bytes.
+    if _is_moderate(other) and x.is_floating_point() and not _is_half(x):
         return func in _PRODUCTS or (func in _QUOTIENTS and other != 0)
     return False
+
+
+def _is_half(x: Tensor) -> bool:
+    return (x.is_floating_point() or x.is_complex()) and x.dtype.to_real().itemsize < 4
+
+
+def _with_float32_term(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Add terms in half precision, and again in float32, which is what will be all-reduced.
+
+    In half precision alone, terms that cancel would overflow or round away what their sum keeps.
+    """
+    terms = [x for x in args if isinstance(x, PartialTensor)]
+    if not all(x.is_contiguous() and x.numel() == x._sum.data.numel() for x in terms):
+        return NotImplemented  # a float32 form covers all of a sum's memory
+
+    def widened(x: Any) -> Tensor:
+        source = x._sum.data if x._sum.wide is None else x._sum.wide
+        return source.to(torch.float32, copy=True).view(x.shape)
+
+    wide = _private(func(*map_tensors(widened, args), **kwargs))
+    result = _derived(func(*args, **kwargs), args[0])
+    result._sum.wide = wide.view(result._sum.data.shape)
+    return result
 
 
 def _is_moderate(factor: Any) -> bool:
@@ -233,7 +262,7 @@ def _is_more_than_a_shape(item: Any) -> bool:
     return isinstance(item, (Tensor, torch.dtype, torch.memory_format))
 
 
-def _derived(result: Tensor, x: PartialTensor) -> Tensor:
+def _derived(result: Tensor, x: PartialTensor) -> PartialTensor:
     """The result of an op on `x`, as a PartialTensor. A view shares the sum of `x`."""
     if result is x:
         return x
