@@ -1,7 +1,5 @@
 """A rule for the op that transformers runs experts with while it is traced, unless in bfloat16."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -15,17 +13,12 @@ def serve_traced_experts(module: nn.Module) -> None:
     """The op exists only once transformers is imported, so it cannot be served from the start."""
     op = getattr(torch.ops.transformers, "grouped_mm_fallback", None)
     has_experts = any(shardplug.layout_of(x) and x.ndim == 3 for x in module.parameters())
-    if op and has_experts and _PLUGIN not in shardplug.op_table().plugins:
-        rule = rules.labelled(op, _describe, otherwise=_as_in_eager_mode, mesh=True)
-        shardplug.register_plugin(rule, name=_PLUGIN)
-
-
-def _describe(input: Tensor, weight: Tensor, offs: Tensor) -> rules.Dims | None:
-    layout = shardplug.layout_of(weight)
-    if layout and any(dim == 0 for dim, _ in layout.cuts):  # the experts are dealt to ranks
-        return None
-    operands: Any = {input: [None, "k"], weight: [None, "k", "j"], offs: [None]}
-    return rules.Dims(operands, [None, "j"], summed={"k"})
+    if op and has_experts and _PLUGIN not in (table := shardplug.op_table()).plugins:
+        # It takes the arguments of torch's own grouped product, and so has the same dims.
+        dims = next((x.dims for x in table.implementations(torch._grouped_mm) if x.dims), None)
+        if callable(dims):
+            rule = rules.labelled(op, dims, otherwise=_as_in_eager_mode, mesh=True)
+            shardplug.register_plugin(rule, name=_PLUGIN)
 
 
 def _as_in_eager_mode(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
