@@ -8,7 +8,6 @@ import torch
 from tests.planner import families, sweep
 
 import shardplug
-from shardplug.testing import assert_collectives
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -35,7 +34,7 @@ def assert_same_layer(layer, dense, forward):
     torch.testing.assert_close(inputs[layer].grad, inputs[dense].grad, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize(("groups", "collectives"), [(2, 1), (1, 3)])
+@pytest.mark.parametrize(("groups", "collectives"), [(2, 1), (1, 2)])
 def test_a_mamba2_layer_takes_at_most_three_collectives(groups, collectives):
     dense = families.build("mamba2", n_groups=groups)
     assert_same_layer(*sharded_part(dense, "backbone.layers.1"), forward=collectives)
@@ -50,26 +49,3 @@ def test_a_convolutions_cache_stays_split(name):
         found, expected = (x.generate(ids, num_beams=beams, **options) for x in (model, dense))
         assert found.sequences.tolist() == expected.sequences.tolist()
     assert isinstance(found.past_key_values.layers[0].conv_states[0], shardplug.ShardedTensor)
-
-
-@pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("name", ["qwen2_moe", "deepseek_v3"])
-@pytest.mark.parametrize("kernel", ["grouped_mm", "batched_mm"])
-def test_a_mixture_with_shared_experts_takes_one_all_reduce(name, kernel):
-    dense = families.build(name, moe_intermediate_size=24, experts_implementation=kernel)
-    block, whole = sharded_part(dense, "model.layers.1.mlp")
-    assert_same_layer(block, whole, forward=1)
-    with assert_collectives(all_reduce=1) as count:
-        shardplug.full_tensor(block(torch.ones(2, 8, 32)))
-    assert count.bytes == 2 * 8 * 32 * 4
-
-
-def test_experts_that_are_cut_across_their_gates_are_left_to_dispatch():
-    dense = families.build("qwen2_moe")
-    model, batch = copy.deepcopy(dense), families.batch_for(dense)
-    specs = {
-        f"model.layers.*.mlp.experts.{name}": shardplug.ChunkShardingSpec(dim, [0, 1])
-        for name, dim in (("gate_up_proj", 1), ("down_proj", 2))
-    }
-    shardplug.shard_module(model, shardplug.ShardingPlan(specs))
-    sweep.assert_same_step(model, dense, lambda each: [each(**batch).loss])

@@ -181,6 +181,29 @@ def test_of_lone_weights_those_that_send_least_are_split():
     assert split(usual - 129) == ["0.w.0", "0.w.1", "1.w.0", "1.w.1"]
 
 
+@pytest.mark.ranks(2, 3)
+def test_a_lone_layer_that_widens_is_cut_by_outputs_and_gathered():
+    dense = nn.Sequential(nn.Linear(8, 25), nn.Softmax(-1))
+    plan = auto_plan(dense, example_inputs=X)
+    assert (cut_dims(plan, dense), plan.output_plan) == ({"0.weight": 0, "0.bias": 0}, {"0": None})
+    assert_trains_alike(dense, plan)
+    model = shardplug.shard_module(dense, plan)
+    with assert_collectives(all_gather=1):
+        assert type(model[0](X)) is Tensor
+
+
+@pytest.mark.ranks(2)
+def test_an_mlp_of_grouped_convolutions_ends_in_one_gather():
+    up, down = nn.Conv1d(8, 32, 1, groups=4), nn.Conv1d(32, 8, 1, groups=4)
+    dense = nn.Sequential(nn.Flatten(), nn.Unflatten(1, (8, 5)), up, nn.GELU(), down, nn.Softmax(1))
+    plan = auto_plan(dense, example_inputs=X)
+    assert (len(plan.plan), plan.output_plan) == (4, {"4": None})
+    assert_trains_alike(dense, plan)
+    model = shardplug.shard_module(dense, plan)
+    with assert_collectives(all_gather=1):
+        model(X)
+
+
 def test_tracing_needs_no_values_and_changes_nothing():
     def in_place(x, down, up):
         return by_matmul(x.mul_(2), down, up)

@@ -76,6 +76,7 @@ def auto_plan(
 
 
 def _as_call(inputs: Any) -> _Call | None:
+    """`example_inputs`, as arguments and keywords."""
     if inputs is None:
         return None
     if isinstance(inputs, Mapping):
@@ -94,7 +95,10 @@ def _attempts(
     limits: list[int] | None,
     speeds: list[float],
 ) -> Iterator[ShardingPlan]:
-    """Plans to try, the fastest first. Moving work to a rank with room is tried before `tight`."""
+    """Plans to try, the fastest first.
+
+    On unequal ranks, work is moved to those with room before the sharders are told to split more.
+    """
     unequal = len(set(limits or ())) > 1 or len(set(speeds)) > 1
     shares = speeds
     for tight in (False, True):
@@ -152,7 +156,7 @@ class _Draft:
         self.outputs: dict[str, ShardingSpec] = {}
         self.local_outputs: list[str] = []
         self.notes: dict[str, str] = {}
-        self.root_refusal = ""
+        self.root_refusal = ""  # the error to raise if a sharder for the root is all there is
         for x in self.tensors.values():
             if (layout := shardplug.layout_of(x)) and (own := self._own_cut(layout)):
                 self._settle(x, own.shards)

@@ -22,7 +22,7 @@ class ResolvedPlan:
 
     layouts: dict[str, Layout] = field(default_factory=dict)
     sharders: dict[str, Sharder] = field(default_factory=dict)
-    outputs: dict[str, ShardingSpec] = field(default_factory=dict)
+    outputs: dict[str, ShardingSpec | None] = field(default_factory=dict)
     local_outputs: list[str] = field(default_factory=list)
 
     def facts(self) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def resolve(
 
     resolved.layouts = _layouts(root, plan, owned, group)
 
-    chosen: dict[int, ShardingSpec] = {}
+    chosen: dict[int, ShardingSpec | None] = {}
     for key, spec in (plan.output_plan or {}).items():
         for path in paths.find_modules(root, key, modules, "reshard the output of"):
             _check_unowned(path, owned)
@@ -249,11 +249,11 @@ def _check_types(plan: object) -> None:
                 "the name of a registered sharder"
             )
     for key, value in outputs.items():
-        if not isinstance(value, ShardingSpec):
-            raise TypeError(f"output_plan needs a ShardingSpec for {key!r}, not {value!r}")
+        if not isinstance(value, ShardingSpec | None):
+            raise TypeError(f"output_plan needs a ShardingSpec or None for {key!r}, not {value!r}")
 
 
-def _spec_fact(spec: ShardingSpec) -> str:
+def _spec_fact(spec: ShardingSpec | None) -> str:
     # The repr of a user's spec may hold an address.
     builtin = type(spec).__module__ == ShardingSpec.__module__
     return repr(spec) if builtin else type(spec).__name__

@@ -18,7 +18,10 @@ _ATTRIBUTE = "_shardplug_output"
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, since a user's spec may be unhashable
 class _Rule:
-    """An output is resharded to `spec`, if given. With `local`, its local tensor is returned."""
+    """An output is resharded over `group` to `spec`, or with no spec is gathered over it.
+
+    With `local`, its local tensor is returned.
+    """
 
     spec: ShardingSpec | None = None
     group: Group | None = None
@@ -46,11 +49,15 @@ def _finish(module: nn.Module, args: object, output: Any) -> Any:
             x = _resharded(x, _layout_for(rule, x.shape, shardplug.layout_of(x)))
         elif isinstance(x, PartialTensor):
             return x.reduce()
-        elif pending := shardplug.pending_groups(x):
-            x = shardplug.unshard(x, *pending)
+        elif groups := (*shardplug.pending_groups(x), *_gathered_over(rule, x)):
+            x = shardplug.unshard(x, *groups)
         return x.local_tensor() if rule.local and isinstance(x, ShardedTensor) else x
 
     return replace_tensors(output, convert)
+
+
+def _gathered_over(rule: _Rule, x: Tensor) -> list[Group]:
+    return [group for group in shardplug.groups_of(x) if group is rule.group]
 
 
 def _resharded(x: Tensor, layout: Layout) -> Tensor:

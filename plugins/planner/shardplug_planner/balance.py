@@ -4,12 +4,15 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardplug import Budget, EnumerableShardingSpec, ShardingPlan, ShardingSpec, ShardMetadata
-from shardplug_planner.survey import Block, Survey
+from shardplug_planner.blocks import Block
+from shardplug_planner.knapsack import Offer, cheapest
+from shardplug_planner.survey import Survey
 
 # A rank may hold this much of the model beyond its even share before we pay to even it out.
 _SLACK = 0.09
@@ -23,7 +26,7 @@ _Deal = list[tuple[Block, list[int]]]
 def plan_for(survey: Survey, budget: Budget) -> ShardingPlan:
     """The plan that sends least while each rank stays near its share, and within the limit.
 
-    Every block is split, since that divides the work. The spare ones are split only to save memory.
+    Every block is split, since that divides the work. Optional cuts are made only to save memory.
     """
     count = len(budget.ranks)
     total = sum(map(_nbytes, survey.parameters.values()))
@@ -34,19 +37,20 @@ def plan_for(survey: Survey, budget: Budget) -> ShardingPlan:
         free = (budget.memory_per_rank - used - survey.buffer_bytes for used in budget.used)
         room = list(map(min, room, free))
         fullness = [-own for own in room]
-    blocks, spare = list(survey.blocks), list(survey.spare)
+    offers, chosen = _offers(survey), Offer(0, 0)
     while True:
         for levels in (None, fullness):
-            deal, held = _deal(survey, blocks, budget, levels)
+            deal, held = _deal(survey, [*survey.blocks, *chosen.cuts], budget, levels)
             over = [new - own for new, own in zip(held, room, strict=True)]
             if max(over) <= 0:
                 break
-        if max(over) <= 0 or not spare or count == 1:
+        if max(over) <= 0 or count == 1:
             break
         # Splitting a weight saves each rank the other ranks' portions of it.
         needed = max(own / max(1 - part, 1e-9) for own, part in zip(over, portions, strict=True))
-        chosen, spare = _cheapest(survey, spare, needed)
-        blocks += chosen
+        last, chosen = chosen, cheapest(offers, chosen.saves + math.ceil(needed))
+        if chosen.saves == last.saves:  # nothing is left to split
+            break
 
     specs: dict[str, ShardingSpec] = {}
     for block, shares in deal:
@@ -54,7 +58,8 @@ def plan_for(survey: Survey, budget: Budget) -> ShardingPlan:
             specs[path] = _spec(survey.parameters[path].shape, dim, units, shares, budget.ranks)
     ordered = {path: specs[path] for path in survey.parameters if path in specs}
     notes = {path: note for path, note in survey.notes.items() if path not in specs}
-    return ShardingPlan(ordered, notes=notes)
+    gathered: dict[str, Any] = {path: None for block, _ in deal for path in block.gathered}
+    return ShardingPlan(ordered, gathered or None, notes=notes)
 
 
 def _nbytes(x: Tensor) -> int:
@@ -65,27 +70,12 @@ def _bytes(survey: Survey, block: Block) -> int:
     return sum(_nbytes(survey.parameters[path]) for path in block.members)
 
 
-def _cheapest(
-    survey: Survey, spare: list[tuple[Block, float]], needed: float
-) -> tuple[list[Block], list[tuple[Block, float]]]:
-    """Spare blocks of `needed` bytes in all that send little, and the ones that are left.
-
-    It takes those that send least for their size, and then gives back any that it can do without.
-    """
-    sizes = [max(_bytes(survey, block), 1) for block, _ in spare]
-    taken, placed = list[int](), set[str]()
-    for at in sorted(range(len(spare)), key=lambda at: (spare[at][1] / sizes[at], -sizes[at])):
-        if needed > 0 and placed.isdisjoint(spare[at][0].members):
-            taken.append(at)
-            placed.update(spare[at][0].members)
-            needed -= sizes[at]
-    for at in sorted(taken, key=lambda at: -spare[at][1]):
-        if needed + sizes[at] <= 0:
-            taken.remove(at)
-            placed.difference_update(spare[at][0].members)
-            needed += sizes[at]
-    left = [each for each in spare if placed.isdisjoint(each[0].members)]
-    return [spare[at][0] for at in taken], left
+def _offers(survey: Survey) -> list[list[list[Offer]]]:
+    """The optional cuts, with the bytes that each would spread over the ranks."""
+    return [
+        [[Offer(sent, _bytes(survey, cut), (cut,)) for cut, sent in cuts] for cuts in rivals]
+        for rivals in survey.optional
+    ]
 
 
 def _deal(
@@ -93,8 +83,8 @@ def _deal(
 ) -> tuple[_Deal, list[int]]:
     """Each block's units on each rank, and the bytes that each rank then has of the model.
 
-    Shares follow the ranks' portions, which is fastest. Given how full each rank is, a rank that
-    has more of the large units, such as heads, gets fewer of the small ones instead.
+    Shares follow the ranks' portions, which is fastest. With `levels`, which say how full each rank
+    is, a rank that has more of the large units, such as heads, gets fewer of the small ones.
     """
     count, deal = len(budget.ranks), []
     start = budget.used if levels is None else list(map(round, levels))

@@ -16,11 +16,12 @@ Places = dict[Label, tuple[int, int]]
 
 
 class Described(NamedTuple):
-    """What a rule says of a call. Tensors go by their order, and one may be there twice."""
+    """A rule's `Dims` for one call, with an entry for each tensor in the order of the arguments."""
 
     inputs: list[Places]
     outputs: list[Places]
     added: list[bool]
+    """Whether each input is added after the sum, as a bias is."""
     summed: frozenset[Label]
     coupled: frozenset[Label]
 
@@ -58,6 +59,7 @@ def on_meta(x: Tensor) -> Tensor:
 
 
 def _places(labels: Sequence[Label]) -> Places:
+    """Where each label is. One that is on two dims, as a diagonal's, cannot be split."""
     bases = [label.label if isinstance(label, Ratio) else label for label in labels]
     return {
         base: (dim, label.times if isinstance(label, Ratio) else 1)

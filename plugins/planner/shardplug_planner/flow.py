@@ -20,8 +20,9 @@ from shardplug.rules import Label, map_tensors, tensors_in
 from shardplug_planner import calls
 from shardplug_planner.calls import Described
 from shardplug_planner.origins import Cut, Origin
-from shardplug_planner.units import Units, compact
+from shardplug_planner.units import WHOLE, Units, compact
 
+# A weight whose result is this many times smaller than its input may be in the middle of a block.
 _NARROW = 4
 
 
@@ -46,6 +47,15 @@ class Use:
     """Whether it takes labels to make a much smaller result, so that its block may well go on."""
 
 
+class Crossing(NamedTuple):
+    """A meeting of labelled features with a whole activation, such as the residual stream."""
+
+    label: int
+    elements: int
+    in_place: bool
+    """Whether the whole one is written. It then stays whole, and the others are gathered."""
+
+
 @dataclass
 class Flow:
     """What one trace has found so far. Weights go by their paths."""
@@ -64,15 +74,21 @@ class Flow:
     read: Counter[str] = field(default_factory=Counter)
     """The elements that each weight was multiplied with."""
     made: Counter[str] = field(default_factory=Counter)
-    """The elements in its results."""
+    """The elements in each weight's results."""
+    input_of: dict[str, int] = field(default_factory=dict)
+    """A number for the tensor that each weight was multiplied with."""
     kernels: set[str] = field(default_factory=set)
     """Weights whose last dim their op keeps whole, as a convolution's."""
+    grouped: set[str] = field(default_factory=set)
+    """Weights that are cut by groups, each of which reads its own part of the input."""
+    crossings: list[Crossing] = field(default_factory=list)
     tables: set[str] = field(default_factory=set)
     """Weights in which rows were looked up."""
     seen: set[str] = field(default_factory=set)
     """Weights that any op read."""
     values: Any = field(default_factory=WeakIdKeyDictionary)
     """The `Value` of each live tensor."""
+    _numbers: Any = field(default_factory=WeakIdKeyDictionary)
     _clock: Any = field(default_factory=itertools.count)
 
     def add_parameter(self, path: str, stand_in: Tensor) -> None:
@@ -80,6 +96,16 @@ class Flow:
 
     def of(self, x: Any) -> Value:
         return self.values.get(x, Value()) if isinstance(x, Tensor) else Value()
+
+    def ends_in_a_gather(self, path: str) -> bool:
+        """Whether a weight ends its block with a result that is split by groups, not a sum."""
+        return path in self.grouped and path in self.uses and not self.uses[path].gives
+
+    def crossings_of(self, labels: Tensor) -> list[Crossing]:
+        """The meetings of any of these labels with a whole activation."""
+        met = self.units.find(torch.tensor([x.label for x in self.crossings], dtype=torch.long))
+        is_own = torch.isin(met, self.units.find(labels)) & (met != WHOLE)
+        return list(itertools.compress(self.crossings, is_own.tolist()))
 
     def follow(self, func: Any, dims: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Note what an op that has run made of its inputs. `dims` is its implementation's."""
@@ -143,19 +169,31 @@ class Flow:
             labels = self.units.meet(labels, self._lined_up(given[i].labels, call, i))
         if labels is None:
             return self._derived(call, inputs, outs[0])
-        for value, places in zip(given, call.inputs, strict=True):
+        split = {axis for axis, size in zip(axes, labels.shape, strict=False) if size > 1}
+        for x, value, places in zip(inputs, given, call.inputs, strict=True):
             self._note_follower(value.origin, places, labels, axes)
+            is_whole = not value.origin and self.units.live(value.labels) is None
+            if (
+                at is None
+                and is_whole
+                and any(x.shape[places[k][0]] > 1 for k in split & {*places})
+            ):
+                self.crossings.append(Crossing(int(labels.max()), x.numel(), x is outs[0]))
+        if at is not None and self.ends_in_a_gather(given[at].origin.path):  # type: ignore[union-attr]
+            return []
         pairs = zip(call.outputs, outs, strict=True)
         return [Value(calls.laid_out(labels, places, axes, x.ndim)) for places, x in pairs]
 
     def _note_follower(
         self, origin: Origin | None, places: calls.Places, labels: Tensor, axes: list[Label]
     ) -> None:
-        varying = (at for at, axis in enumerate(axes) if labels.shape[at] > 1 and axis in places)
-        cuts = {at: cut for at in varying if origin and (cut := origin.cut(*places[axes[at]]))}
-        for at, cut in list(cuts.items())[:1] if origin else ():
-            rows = labels.movedim(at, 0).reshape(cut.size, -1)
-            self.followers.setdefault(origin.path, []).append((cut, rows))  # type: ignore[union-attr]
+        """Note the first dim of a parameter, such as a bias, that lines up with varying labels."""
+        for at, axis in enumerate(axes):
+            lines_up = labels.shape[at] > 1 and axis in places
+            if origin and lines_up and (cut := origin.cut(*places[axis])):
+                rows = labels.movedim(at, 0).reshape(cut.size, -1)
+                self.followers.setdefault(origin.path, []).append((cut, rows))
+                return
 
     def _lined_up(self, labels: Tensor | None, call: Described, at: int) -> Tensor | None:
         """An operand's labels, once the features that the op needs together are joined."""
@@ -202,13 +240,21 @@ class Flow:
         if lone := inner or groups:
             self.alone.setdefault(path, cuts[lone[0]])
         self.read[path] += read
+        self.input_of[path] = self._numbers.setdefault(inputs[others[0]], next(self._clock))
         self.made[path] += out.numel()
         if all(dim < inputs[at].ndim - 1 for dim, _ in call.inputs[at].values()):
             self.kernels.add(path)
+        if groups and not inner:
+            self.grouped.add(path)
 
         if labels is not None:
             varying = [axis for axis, size in zip(axes, labels.shape, strict=False) if size > 1]
             if any(axis in groups for axis in varying):
+                # A convolution that narrows each group is the last of an MLP, as in SqueezeBERT.
+                axis = varying[0]
+                narrows = varying == groups and call.outputs[0][axis][1] < widths[axis]
+                if narrows and path in self.kernels and use is None:
+                    self.uses[path] = Use(cuts[axis], labels.flatten(), False, next(self._clock))
                 return self.units.along(labels, map(axes.index, set(varying) & call.summed))
             if varying and set(varying) <= set(inner) and path not in self.heads:
                 first, *rest = sorted(varying, key=inner.index)
@@ -260,10 +306,23 @@ class Flow:
         pairs = list(zip(tensors_in(moved), outs, strict=True))
         if any(x.dtype is not torch.long or x.shape != out.shape for x, out in pairs):
             return None
+        if isinstance(args[0], list | tuple):
+            self._note_joined(args[0], outs[0])
         return [Value(compact(x) if x.numel() else None) for x, _ in pairs]
 
+    def _note_joined(self, parts: Sequence[Tensor], out: Tensor) -> None:
+        """A parameter that is concatenated to labelled features follows them, as sinks do heads."""
+        found = [self.of(x) for x in parts]
+        labels = next(value.labels for value in found if value.labels is not None)
+        for x, value in zip(parts, found, strict=True):
+            if value.origin and x.ndim == out.ndim == labels.ndim:
+                kept: list[Any] = [d for d in range(x.ndim) if x.shape[d] == out.shape[d]]
+                self._note_follower(
+                    value.origin, {d: (d, 1) for d in kept}, labels, [*range(x.ndim)]
+                )
+
     def _spread(self, x: Tensor) -> Tensor:
-        """A label for each element."""
+        """The labels of `x`, expanded to one for each element."""
         labels = self.of(x).labels
         return (torch.zeros((), dtype=torch.long) if labels is None else labels).expand(x.shape)
 

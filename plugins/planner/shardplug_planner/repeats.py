@@ -60,6 +60,7 @@ class Repeats:
         return result
 
     def _is_plain(self, value: Any) -> bool:
+        """Whether no tensor in it has labels or is a weight, so that no block goes through it."""
         found = (self.flow.of(x) for x in find_tensors(value))
         return not any(
             self.flow.units.live(labels) is not None or (origin and origin.pure)
@@ -72,6 +73,7 @@ def _is_setting(value: Any) -> bool:
 
 
 def _kind(layer: nn.Module) -> tuple[Any, ...]:
+    """A key that is equal for layers with the same classes, shapes and settings."""
     shapes: list[tuple[str, Tensor]] = [*layer.named_parameters(), *layer.named_buffers()]
     return (
         *((name, x.shape) for name, x in shapes),

@@ -109,7 +109,7 @@ class Units:
         return None
 
     def is_latent(self, labels: Tensor) -> bool:
-        """Whether these are one weight's outputs, only normalised: no block's inner features."""
+        """Whether these are one weight's outputs, only normalised, like a low-rank bottleneck's."""
         return bool((self._normalised[labels] & ~self._joined[labels]).any())
 
     def meet(self, one: Tensor | None, other: Tensor | None) -> Tensor | None:
