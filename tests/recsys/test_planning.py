@@ -188,3 +188,10 @@ def test_auto_plan_keeps_tables_within_each_ranks_limit():
     model = nn.Sequential(of_shapes((100, 4), (60, 4)))
     small, large = auto_plan(model, world_size=2, memory_per_rank=[700, 2200]).bytes_per_rank
     assert small <= 700 and large <= 2200
+
+
+@pytest.mark.parametrize("shapes", [[(4000, 64)], [(500, 4)] * 8])
+def test_auto_plan_shares_tables_by_speed(shapes):
+    plan = auto_plan(nn.Sequential(of_shapes(*shapes)), world_size=2, speed_per_rank=[1, 3])
+    slow, fast = plan.bytes_per_rank
+    assert fast == 3 * slow

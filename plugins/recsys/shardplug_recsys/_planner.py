@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import NamedTuple
 
 from shardplug import format_table
@@ -12,7 +13,7 @@ KINDS = ("table_wise", "row_wise", "column_wise", "replicated")
 #: One of `KINDS`, the rank that gets the whole table, or the number of rows for each rank.
 Placement = str | int | Sequence[int]
 
-# How far over an even share of the work, or of the memory, a whole table may take a rank.
+# How far over its share of the work, or of the memory, a whole table may take a rank.
 _SLACK_PERCENT = 15
 # A narrower run of columns wastes much of each read from memory.
 _NARROWEST_BYTES = 128
@@ -94,34 +95,51 @@ class TablePlan:
         return format_table(lines, align_right=range(3, len(lines[0])))
 
 
-def plan_tables(tables: Mapping[str, Needs], used: Sequence[int], limit: int | None) -> TablePlan:
-    """The fastest plan that stays within `limit` on top of `used`, or else the closest one."""
+def plan_tables(
+    tables: Mapping[str, Needs],
+    used: Sequence[int],
+    limit: int | None,
+    portions: Sequence[float] | None = None,
+) -> TablePlan:
+    """The fastest plan that stays within `limit` on top of `used`, or else the closest one.
+
+    `portions` has each rank's fraction of the work, if the ranks are unequal.
+    """
+    speeds = [max(round(each * 2**20), 1) for each in portions] if portions else [1] * len(used)
     total = sum(used) + sum(x.nbytes(*x.shape) for x in tables.values())
-    even = max(_with_slack(total, len(used)), max(used) + _SMALL_BYTES)
-    # First keep the memory even too, then use all of it, and last give up on speed.
-    for room in (even,) if limit is None else (min(even, limit), limit):
-        draft = _Draft(tables, used, room)
-        if limit is None or max(draft.used) <= limit:
+    fair = [max(share, max(used) + _SMALL_BYTES) for share in _with_slack(total, speeds)]
+    if limit is None:
+        return _Draft(tables, used, speeds, fair).plan
+    # First keep the memory in proportion too, then use all of it, and last give up on speed.
+    for room in ([min(each, limit) for each in fair], [limit] * len(used)):
+        draft = _Draft(tables, used, speeds, room)
+        if max(draft.used) <= limit:
             return draft.plan
-    drafts = (_Draft(tables, used, 0, by_columns) for by_columns in (False, True))
+    none = [0] * len(used)
+    drafts = (_Draft(tables, used, speeds, none, by_columns) for by_columns in (False, True))
     return min(drafts, key=lambda draft: max(draft.used)).plan
 
 
-def _with_slack(total: int, ranks: int) -> int:
-    """An even share of `total`, and the slack on top."""
-    return total * (100 + _SLACK_PERCENT) // (100 * ranks)
+def _with_slack(total: int, speeds: Sequence[int]) -> list[int]:
+    """Each rank's share of `total`, and the slack on top."""
+    return [total * speed * (100 + _SLACK_PERCENT) // (100 * sum(speeds)) for speed in speeds]
 
 
 class _Draft:
     """Places the tables one by one, the busiest first. With no room, it only levels the memory."""
 
     def __init__(
-        self, tables: Mapping[str, Needs], used: Sequence[int], room: int, by_columns: bool = False
+        self,
+        tables: Mapping[str, Needs],
+        used: Sequence[int],
+        speeds: Sequence[int],
+        room: Sequence[int],
+        by_columns: bool = False,
     ) -> None:
-        self.used, self.room, self.by_columns = list(used), room, by_columns
+        self.used, self.speeds, self.room, self.by_columns = list(used), speeds, room, by_columns
         self.ranks = range(len(used))
         self.work = [0] * len(used)
-        self.share = _with_slack(sum(x.work for x in tables.values()), len(used))
+        self.share = _with_slack(sum(x.work for x in tables.values()), speeds)
 
         order = sorted(tables, key=lambda name: self._turn(tables[name]))
         cuts = {name: self._place(tables[name]) for name in order}
@@ -132,7 +150,7 @@ class _Draft:
         divisible = x.placement in (None, "row_wise")
         choice = 2 if divisible else 1 if x.placement == "table_wise" else 0
         size = x.nbytes(*x.shape)
-        if self.room:
+        if any(self.room):
             return choice, -x.work, -size
         # Memory is short, so keep the narrowest rows to fill the last gaps.
         return choice, -(x.nbytes(1, x.shape[1]) if divisible else size)
@@ -148,7 +166,7 @@ class _Draft:
 
     def _choose(self, x: Needs) -> Cut:
         (rows, columns), wish, count = x.shape, x.placement, len(self.ranks)
-        by_columns = Cut("column_wise", x.shape, _even(columns, count))
+        by_columns = Cut("column_wise", x.shape, _divided(columns, [1] * count))
         replicated = Cut("replicated", x.shape, (rows,) * count)
         if isinstance(wish, int):
             return self._whole(x, wish)
@@ -160,9 +178,10 @@ class _Draft:
             return self._by_rows(x)
 
         size = x.nbytes(rows, columns)
-        roomy = [rank for rank in self.ranks if self.used[rank] + size <= self.room]
+        roomy = [rank for rank in self.ranks if self.used[rank] + size <= self.room[rank]]
         if roomy:
-            rank = min(roomy, key=lambda rank: (self.work[rank], self.used[rank]))
+            ends = {rank: Fraction(self.work[rank] + x.work, self.speeds[rank]) for rank in roomy}
+            rank = min(roomy, key=lambda rank: (ends[rank], self.used[rank]))
         else:
             rank = min(self.ranks, key=self.used.__getitem__)
         if wish == "table_wise" or count == 1:
@@ -170,11 +189,11 @@ class _Draft:
         # Every replica of a trained table makes the whole update, so only frozen ones gain.
         if x.frozen and size <= _SMALL_BYTES and len(roomy) == count:
             return replicated
-        if roomy and self.work[rank] + x.work <= self.share:
+        if roomy and self.work[rank] + x.work <= self.share[rank]:
             return self._whole(x, rank)
         # Columns share the work evenly however skewed the ids are, and each sum travels once.
         wide = columns // count * x.itemsize >= _NARROWEST_BYTES and not x.state_per_row
-        if self.by_columns or (wide and self._fits(x, by_columns)):
+        if self.by_columns or (wide and len(set(self.speeds)) == 1 and self._fits(x, by_columns)):
             return by_columns
         return self._by_rows(x)
 
@@ -182,9 +201,9 @@ class _Draft:
         return Cut("table_wise", x.shape, tuple(x.shape[0] * (r == owner) for r in self.ranks))
 
     def _by_rows(self, x: Needs) -> Cut:
-        """Cut by rows: evenly if that fits, or else so that the ranks end up about equally full."""
+        """Cut by rows: by speed if that fits, or else so that the ranks end up equally full."""
         rows, columns = x.shape
-        cut = Cut("row_wise", x.shape, _even(rows, len(self.ranks)))
+        cut = Cut("row_wise", x.shape, _divided(rows, self.speeds))
         if self._fits(x, cut):
             return cut
         row = x.nbytes(1, columns)
@@ -202,12 +221,14 @@ class _Draft:
         return replace(cut, sizes=tuple(sizes))
 
     def _fits(self, x: Needs, cut: Cut) -> bool:
-        pairs = zip(self.used, _costed(x, cut).nbytes, strict=True)
-        return all(used + more <= self.room for used, more in pairs)
+        ranks = zip(self.used, _costed(x, cut).nbytes, self.room, strict=True)
+        return all(used + more <= room for used, more, room in ranks)
 
 
-def _even(length: int, count: int) -> tuple[int, ...]:
-    return tuple(length // count + (rank < length % count) for rank in range(count))
+def _divided(length: int, speeds: Sequence[int]) -> tuple[int, ...]:
+    """Sizes in proportion to the speeds. The first ranks get what is left over."""
+    sizes = [length * speed // sum(speeds) for speed in speeds]
+    return tuple(size + (rank < length - sum(sizes)) for rank, size in enumerate(sizes))
 
 
 def _costed(x: Needs, cut: Cut) -> Cut:

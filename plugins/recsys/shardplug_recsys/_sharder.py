@@ -96,7 +96,7 @@ class EmbeddingBagSharder(shardplug.Sharder):
         except _UnsupportedError as error:
             notes = {path: str(error) for path, _ in module.named_parameters()}
             return ShardingPlan({}, notes=notes)
-        plan = plan_tables(needs, budget.used, budget.memory_per_rank)
+        plan = plan_tables(needs, budget.used, budget.memory_per_rank, budget.portions)
         sharder = copy.copy(self)
         sharder.placement = plan.placement
         return ShardingPlan({"": sharder}, bytes_per_rank=plan.bytes_per_rank)
