@@ -89,6 +89,15 @@ def test_manual_optimization(dense, tmp_path):
 
 
 @pytest.mark.ranks(4, timeout=300)
+def test_the_planners_options(dense, tmp_path):
+    scripts.network()
+    options = {"example_inputs": torch.ones(5, 3, 4), "speed_per_rank": [2, 1] * 2, "data": 2}
+    seen, model = scripts.whole_run(options, tmp_path, kind("Manual"))
+    assert_close(seen, dense["Manual"])
+    assert len(model.net[0].weight.local_tensor()) == [6, 3][dist.get_rank() % 2]
+
+
+@pytest.mark.ranks(4, timeout=300)
 def test_workers_draw_what_they_draw_in_one_process(dense, tmp_path):
     assert_close(scripts.with_workers({"data": 4}, tmp_path), dense["workers"])
 

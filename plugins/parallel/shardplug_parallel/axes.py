@@ -1,7 +1,8 @@
 """The axes of a mesh, as groups of ranks."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -23,6 +24,14 @@ class Axes(NamedTuple):
     def in_use(self) -> list[Group]:
         """The groups that have more than one rank."""
         return [group for group in self if group.size > 1]
+
+
+def from_all(value: Any, groups: Iterable[Group]) -> list[Any]:
+    """The value of each rank of the mesh that these groups make."""
+    values = [value]
+    for group in groups:
+        values = [each for part in group.exchange(values) for each in part]
+    return values
 
 
 def from_sizes(data: int, context: int, tensor: int | None) -> Axes:

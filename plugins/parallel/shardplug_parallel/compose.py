@@ -1,7 +1,6 @@
 """`parallelize`: applies each kind of parallelism over its own axis of a mesh."""
 
 import inspect
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -12,13 +11,14 @@ from torch.distributed.device_mesh import DeviceMesh
 import shardplug
 from shardplug import Group, Sharder, ShardingPlan, collectives
 from shardplug_parallel import sequence
-from shardplug_parallel.axes import Axes, from_mesh, from_sizes
+from shardplug_parallel.axes import Axes, from_all, from_mesh, from_sizes
 from shardplug_parallel.context import Context
 from shardplug_parallel.data import Data, sum_in_buckets
 from shardplug_parallel.experts import Experts
 from shardplug_parallel.fully_sharded import FullySharded
 from shardplug_parallel.inputs import cutting_groups, name_inputs
 from shardplug_parallel.libraries import copies
+from shardplug_parallel.tensor import Devices, check_fit, split_weights
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _Inputs = Mapping[str, Mapping[str, int] | None]
@@ -38,6 +38,9 @@ def parallelize(
     mesh: DeviceMesh | None = None,
     inputs: _Inputs | None = None,
     gather_dtype: torch.dtype | None = None,
+    example_inputs: Any = None,
+    speed_per_rank: Sequence[float] | None = None,
+    memory_per_rank: int | Sequence[int] | None = None,
 ) -> _Module:
     """Spread a module's work over the job's ranks, in place, and return it.
 
@@ -49,6 +52,9 @@ def parallelize(
     `inputs` names the arguments that are cut otherwise, as in `{"src": {"data": 1}, "mask": None}`.
     With `fully_shard`, the parameters can be gathered and used in a narrower `gather_dtype`.
     All ranks take the first one's weights, buffers and generator state.
+
+    `example_inputs`, `speed_per_rank` and `memory_per_rank` guide `auto_plan`. A list has a number
+    for each of the mesh's ranks, and ranks that hold the same part count as the least of them.
     """
     if mesh is not None and (data, context, tensor) != (1, 1, None):
         raise ValueError("give parallelize either a mesh or the sizes, not both")
@@ -61,7 +67,8 @@ def parallelize(
         "sequence_parallel": sequence_parallel,
         "expert_parallel": expert_parallel,
     }
-    _check(module, axes, groups, flags, inputs)
+    devices = Devices(speed_per_rank, memory_per_rank)
+    _check(module, axes, groups, flags, inputs, devices)
 
     # `_Together` makes the ranks' values equal, so a sharder needs a source only if some lack them.
     source = 0 if _only_some_have_values(module, groups) else None
@@ -74,7 +81,7 @@ def parallelize(
             dealing = axes.tensor if axes.tensor.size > 1 else axes.data
             Experts(dealing.process_group, source).shard(module)
         if axes.tensor.size > 1:
-            _split_weights(module, axes.tensor, source)
+            split_weights(module, axes, source, example_inputs, devices, fully_shard)
             _refuse_rank_local(module, axes)  # a sharder may have made one
         if sequence_parallel:
             sequence.Sequence(axes.tensor.process_group, source).shard(module)
@@ -84,6 +91,8 @@ def parallelize(
             FullySharded(axes.data.process_group, source, gather_dtype).shard(module)
         elif axes.data.size > 1:
             Data(axes.data.process_group, source).shard(module)
+        if memory_per_rank is not None:
+            check_fit(module, axes, memory_per_rank)
         sum_in_buckets(module)
         for name in _CUTTING:
             if inputs and getattr(axes, name).size > 1:
@@ -93,8 +102,8 @@ def parallelize(
 
     with shardplug.keep_on_meta():
         _Together(groups, apply).shard(module)
-    # This allocates the final parts of meta tensors. It also gives the root its hooks, which only
-    # the outermost call of `shard_module` does, and that one had a wrapper.
+    # This allocates the final parts of meta tensors. It also gives the module a root's hooks, which
+    # went to the ModuleDict that `_Together` wrapped it in.
     for group in groups[:1] if source is None else groups:
         shardplug.shard_module(module, ShardingPlan({}), source, group)
     copies.note_groups(axes)
@@ -142,14 +151,6 @@ class _Together(Sharder):
         return module
 
 
-def _split_weights(module: nn.Module, group: Group, src_rank: int | None) -> None:
-    """Tensor parallelism."""
-    shardplug.shard_module(module, shardplug.auto_plan(module, group), src_rank, group)
-    for x in module.parameters():
-        if isinstance(x, shardplug.ShardedTensor) and group in shardplug.groups_of(x):
-            shardplug.set_role(x, group, "compute")
-
-
 def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [*module.named_parameters(), *module.named_buffers()]
 
@@ -164,14 +165,17 @@ def _refuse_rank_local(module: nn.Module, axes: Axes) -> None:
 
 def _only_some_have_values(module: nn.Module, groups: Sequence[Group]) -> bool:
     """Whether a tensor is on the meta device on some ranks, and not on others."""
-    seen = {" ".join(path for path, x in _tensors(module) if x.is_meta)}
-    for group in groups:
-        seen = set(itertools.chain(*group.exchange(sorted(seen))))
-    return len(seen) > 1
+    on_meta = " ".join(path for path, x in _tensors(module) if x.is_meta)
+    return len(set(from_all(on_meta, groups))) > 1
 
 
 def _check(
-    module: nn.Module, axes: Axes, groups: Sequence[Group], flags: dict[str, Any], inputs: Any
+    module: nn.Module,
+    axes: Axes,
+    groups: Sequence[Group],
+    flags: dict[str, Any],
+    inputs: Any,
+    devices: Devices,
 ) -> None:
     """Raise on every rank if the arguments are wrong on any."""
     with collectives.agreeing(groups, "parallelize") as facts:
@@ -192,7 +196,9 @@ def _check(
         _refuse_rank_local(module, axes)
         if inputs is not None:
             _check_inputs(module, inputs)
+        devices.check(axes)
         facts.update(flags, inputs=inputs)
+        facts.update(speed_per_rank=devices.speeds, memory_per_rank=devices.memory)
 
 
 def _check_inputs(module: nn.Module, inputs: Any) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import shardplug
 from shardplug import Group, Layout, Split, layout_of
 from shardplug.rules import container_items, find_tensors, replace_tensors, write_stamp
-from shardplug_parallel.libraries import copies
+from shardplug_parallel.libraries.copies import note_groups
 
 _ATTRIBUTE = "_shardplug_inputs"
 _Distributed = shardplug.ShardedTensor | shardplug.PartialTensor
@@ -39,7 +39,7 @@ def cut_inputs(
         vars(root)[_ATTRIBUTE] = _Cutter(_argument_names(root))
     cutter: _Cutter = vars(root)[_ATTRIBUTE]
     vars(root)[_ATTRIBUTE] = _Cutter(cutter.names, {**cutter.axes, group: _Axis(dim, split)})
-    copies.note_groups([group])
+    note_groups([group])
 
 
 def cutting_groups(module: nn.Module) -> list[Group]:

@@ -19,7 +19,7 @@ class Block(NamedTuple):
 
 
 class BlockSharder(shardplug.Sharder):
-    """A sharder that deals the units of each of its blocks evenly to the ranks."""
+    """A sharder that deals the units of each of its blocks to the ranks, by their portions."""
 
     # Below the default, so that any other plugin is asked first.
     priority = -100

@@ -91,12 +91,13 @@ class _Call:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.schedule, self.layer = vars(module)[_ATTRIBUTE]
-        self.frame = next((f for f in _frames() if f.f_code is _CALL), None)
+        self.frame = next((f for f in _frames() if f.f_code is _CALL_CODE), None)
         self.outer = [call for call in _running() if call.schedule is self.schedule]
         self.hooks = saving_hooks()
-        self.pushed = self.drops = False
-        self.places: dict[int, int] = {}
-        self.aliases: list[Tensor] = []
+        self.pushed = False  # whether this call installed the hooks for saved tensors
+        self.drops = False  # whether the gathered values are freed, and gathered again in backward
+        self.places: dict[int, int] = {}  # by a stored parameter's id, its index in `aliases`
+        self.aliases: list[Tensor] = []  # the gathered parameters, as the layer sees them
         self._versions: list[tuple[int, int]] = []  # of each alias and parameter at the return
 
     def begin(self) -> None:
@@ -223,7 +224,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_CALL = nn.Module._call_impl.__code__
+_CALL_CODE = nn.Module._call_impl.__code__
 
 
 def _frames() -> Iterator[FrameType]:

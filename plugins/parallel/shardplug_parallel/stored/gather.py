@@ -27,6 +27,7 @@ class Gather:
         """Whether collectives run beside the work. If not, an early start only takes memory."""
         self.layouts: list[Any] = [layout_of(x) for x in parameters]
         self.lines: list[Layout] = [layout.line(group) for layout in self.layouts]
+        """Each parameter's cut by `group` alone, within this rank's part on the other axes."""
         self.stamps = list(map(stamp, parameters))
         self._pending: Pending[list[Tensor]] | None = None
         self._values: list[Tensor] | None = None

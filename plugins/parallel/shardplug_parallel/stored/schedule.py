@@ -42,8 +42,8 @@ class Schedule:
         self._ahead: Gather | None = None
         self._held: list[Gather] = []
         self.returned: Gather | None = None
-        """That of the layer which returned last, and so is next in backward after a later one."""
-        self._place: int | None = None
+        """The gather of the layer that returned last, which the next layer's backward starts."""
+        self._wait_number: int | None = None  # the sequence number of the latest `_Wait` node
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Schedule":
         return Schedule(self.group, self.dtype, deepcopy(self._orders[False], memo), self.overlaps)
@@ -90,7 +90,7 @@ class Schedule:
         """Learn the run's order. Nothing that was gathered for it is used later."""
         if self._run:
             self._orders[self._pass >= 0] = self._run
-        self._run, self._ahead, self.returned, self._place = [], None, None, None
+        self._run, self._ahead, self.returned, self._wait_number = [], None, None, None
 
     def hold(self, *gathers: Gather | None) -> None:
         """Have these gathers under way for the backward pass, in this order, and drop the rest."""
@@ -107,6 +107,6 @@ class Schedule:
 
         The engine runs nodes by falling sequence number, so each takes that of the one before.
         """
-        place, self._place = self._place, waits._sequence_nr()
-        if place is not None:
-            waits._set_sequence_nr(place)
+        before, self._wait_number = self._wait_number, waits._sequence_nr()
+        if before is not None:
+            waits._set_sequence_nr(before)
