@@ -96,12 +96,13 @@ def test_a_chunked_loss_takes_class_weights_of_another_dtype():
 @pytest.mark.parametrize(
     ("op", "dtype"), [(torch.matmul, torch.bool), (torch.linalg.solve_ex, torch.bfloat16)]
 )
-def test_a_rank_with_an_empty_shard_also_finds_that_there_is_no_kernel(op, dtype):
-    x = shardplug.ones(shardplug.ChunkShardingSpec(0, [0]), 3, 2, 2, dtype=dtype)
+@pytest.mark.parametrize("size", [2, 40])
+def test_a_rank_with_an_empty_shard_also_finds_that_there_is_no_kernel(op, dtype, size):
+    x = shardplug.ones(shardplug.ChunkShardingSpec(0, [0]), 3, size, size, dtype=dtype)
     for _ in range(2):
         with pytest.raises(NotImplementedError):
             op(x, x)
-    assert x.sum() == 12  # the group still works
+    assert x.float().sum() == 3 * size**2  # the group still works
 
 
 def test_index_select_sums_a_half_gradient_as_dense_does():

@@ -10,9 +10,11 @@ from torch import Tensor
 from shardplug import _torch
 from shardplug._tensor.calls import map_tensors
 from shardplug.rules._choice import Operand
-from shardplug.rules._dims import Dims, Label, place_of
+from shardplug.rules._dims import Dims, Label, base, place_of, width
 
 _REFUSALS = (RuntimeError, IndexError, ValueError, ZeroDivisionError, Warning)
+# Enough of a dim for torch to pick its usual kernel. Tiny products have kernels of their own.
+_SAMPLE_BLOCKS = 32
 
 
 class OnEmptyShard:
@@ -52,20 +54,34 @@ class OnEmptyShard:
         """Raise as the other ranks do if no kernel takes these dtypes. Empty input needs none."""
         try:
             with torch.no_grad(), _torch.without_dispatch_modes():
-                self._run_padded(args, kwargs)
+                self._run_padded(*self._sample(args, kwargs))
         except NotImplementedError:
             raise
         except _REFUSALS:  # it is the zeros that the op refuses
             pass
         self.may_lack_kernel = False
 
+    def _sample(self, args: Any, kwargs: Any) -> Any:
+        """The call, with only the start of each dim that the rule lets a rank hold a part of."""
+        dims, remaining = self.dims, iter(self.operands)
+        outputs = [dims.output] if dims.outputs is None else dims.outputs
+
+        def shortened(x: Tensor) -> Tensor:
+            for dim, label in enumerate(next(remaining).labels[: x.ndim]):
+                in_outputs = all(place_of(base(label), each or ()) for each in outputs)
+                if label is not None and in_outputs and base(label) not in dims.coupled:
+                    x = x.narrow(dim, 0, min(x.shape[dim], _SAMPLE_BLOCKS * width(label)))
+            return x
+
+        return map_tensors(shortened, (args, kwargs))
+
     def _run_padded(self, args: Any, kwargs: Any) -> Any:
         remaining = iter(self.operands)
 
         def padded(x: Tensor) -> Tensor:
             labels = next(remaining).labels
-            for at, width in filter(None, (place_of(label, labels) for label in self.labels)):
-                shape = [width if dim == at else size for dim, size in enumerate(x.shape)]
+            for at, block in filter(None, (place_of(label, labels) for label in self.labels)):
+                shape = [block if dim == at else size for dim, size in enumerate(x.shape)]
                 x = torch.cat([x, x.new_zeros(shape)], at)
             return x
 
