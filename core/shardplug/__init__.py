@@ -31,7 +31,7 @@ _TOOLS = {
             "state_dict_hook"
         ),
         "parallel": "module_groups parallelize",
-        "planner": "TracingSharder measure_speeds",
+        "planner": "HollowMode TracingSharder measure_speeds",
     }.items()
     for name in names.split()
 }

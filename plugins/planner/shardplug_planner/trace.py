@@ -14,7 +14,7 @@ import shardplug
 from shardplug import Implementation
 from shardplug.rules import tensors_in
 from shardplug_planner.flow import Flow
-from shardplug_planner.hollow import Cheaply, hollow_inputs
+from shardplug_planner.hollow import HollowMode, hollow_inputs
 from shardplug_planner.repeats import Repeats
 
 #: The arguments and keywords of a call.
@@ -96,7 +96,7 @@ class _Watcher(TorchFunctionMode):
             finally:
                 self.inside.pop()
         is_attribute = getattr(func, "__name__", "") == "__get__"
-        with contextlib.nullcontext() if is_attribute else Cheaply():
+        with contextlib.nullcontext() if is_attribute else HollowMode():
             result = func(*args, **kwargs)
         if found or not is_attribute or func.__self__.__name__ == "data":
             self.flow.follow(func, found and found.dims, args, kwargs, result)

@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardplug
-from shardplug import Group, Transport
-from shardplug_transformers._memory.hollow import is_large
+from shardplug import Group, HollowMode, Transport
 
 #: Hears the bytes that a collective sends, and for an all-reduce, the tensor.
 _OnSend = Callable[[float, Tensor | None], None]
@@ -74,7 +73,8 @@ class _Echo(Transport):
 
 def _fill(out: Tensor, values: Tensor, sizes: Sequence[int]) -> None:
     """Repeat integers in each run of `out`. Floats stay zeros."""
-    if out.is_floating_point() or is_large(out) or is_large(values) or not values.numel():
+    is_large = HollowMode.is_large(out) or HollowMode.is_large(values)
+    if is_large or out.is_floating_point() or not values.numel():
         return
     source, target, start = values.view(-1).numpy(), out.view(-1).numpy(), 0
     for size in sizes:

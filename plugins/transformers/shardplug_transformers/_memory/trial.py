@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 import shardplug
 from shardplug_transformers._load import assign
-from shardplug_transformers._memory.hollow import Allocation, Recorder, running_node
 from shardplug_transformers._memory.lone_rank import lone_rank
+from shardplug_transformers._memory.recorder import Allocation, Recorder, running_node
 
 #: The bytes that inference sends are those of the prompt and of this many further tokens.
 NEW_TOKENS = 128
@@ -164,13 +164,18 @@ class _Trial:
             with torch.no_grad():
                 model(**_inputs(model, ids))
             return self._usage([], [], [], [])
-        cache: set[Allocation] = set()
+        recorder, cache, starts_of_calls = self.recorder, set[Allocation](), list[int]()
 
         def after_call(module: nn.Module, args: Any, output: Any) -> None:
+            """The cache, whatever its class, is what a call leaves behind beside its results."""
             self.repeats = NEW_TOKENS
-            states = [x for x in output.values() if not isinstance(x, Tensor)]
-            cache.update(map(self.recorder.allocation, _held_by(states, set())))
+            made = recorder.allocations[starts_of_calls[-1] :]
+            results = {recorder.allocation(x) for x in output.values() if isinstance(x, Tensor)}
+            cache.update({each for each in made if each.stop is None} - results)
 
+        model.register_forward_pre_hook(
+            lambda *_: starts_of_calls.append(len(recorder.allocations))
+        )
         model.register_forward_hook(after_call)
         model.generation_config = transformers.GenerationConfig(
             max_new_tokens=2, use_cache=True, decoder_start_token_id=0
@@ -239,17 +244,6 @@ def _allocated(x: Tensor) -> Tensor:
     layout = shardplug.layout_of(x)
     local = torch.zeros(layout.local_shape if layout else x.shape, dtype=x.dtype)
     return shardplug.from_layout(local, layout) if layout else local
-
-
-def _held_by(value: Any, seen: set[int]) -> Iterator[Tensor]:
-    """The tensors in a cache of any class."""
-    if isinstance(value, Tensor):
-        yield value
-    elif id(value) not in seen:
-        seen.add(id(value))
-        inside = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
-        for each in inside.values() if isinstance(inside, dict) else inside:
-            yield from _held_by(each, seen)
 
 
 def _local_bytes(tensors: Iterable[Tensor]) -> int:
