@@ -16,6 +16,7 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -30,16 +31,28 @@ MODELS = {
     "DistilGPT2": "distilbert/distilgpt2",
     "T5-small": "google-t5/t5-small",
 }
-WORKS = {"inference": "--batch 4 --length 384", "training": "--batch 2 --length 256 --train"}
+WORKS = {
+    "inference": "--batch 4 --length 384",
+    "training": "--batch 2 --length 256 --train",
+    "checkpointing": "--batch 4 --length 160 --train --activation-checkpointing",
+    "autocast": "--batch 2 --length 192 --train --autocast bfloat16",
+}
 SPLITS = {"no mesh": "-n 2", "mesh": "-n 4 --data 2 --tensor 2"}
+# The command's one constant for glibc's heap was fitted to the first twelve, and not to the rest.
+CASES = [
+    *itertools.product(MODELS, ("inference", "training"), SPLITS),
+    ("SmolLM2", "checkpointing", "no mesh"),
+    ("DistilGPT2", "checkpointing", "mesh"),
+    ("DistilGPT2", "autocast", "no mesh"),
+]
+# By default glibc keeps freed blocks of up to 32 MiB. The command and the job get the same setting.
+MALLOCS = {"default": {}, "threshold": {"MALLOC_MMAP_THRESHOLD_": "65536"}}
 TARGET = 0.15
-# By default glibc keeps freed blocks of up to 32 MiB, which no tensor is using.
-RETURN_FREED = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
 def predict(model: str, work: str, split: str) -> dict[str, Any]:
     options = f"{WORKS[work]} {SPLITS[split]} --dtype float32 --json".split()
-    if (work, split) == ("training", "mesh"):
+    if work != "inference" and split == "mesh":
         options.append("--fully-shard")
     with contextlib.redirect_stdout(io.StringIO()) as out:
         if shardplug.cli.main(["plan", MODELS[model], *options]):
@@ -57,53 +70,60 @@ def run(found: dict[str, Any], length: int, times: int) -> None:
             prompt = ids[:, :-1]
             model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=2)
         return
+    if found["activation_checkpointing"]:
+        model.activation_checkpointing_enable()
     optimizer = torch.optim.AdamW(model.train().parameters(), fused=True)
     for _ in range(times):
-        model(ids, labels=ids, use_cache=False).loss.backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=bool(found["autocast"])):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
 
 def measure(found: dict[str, Any]) -> None:
-    """On every rank of a new job. Prints each rank's peak in MB."""
+    """On every rank of a new job. Prints each rank's baseline and its peak over that, in MB."""
     transformers.logging.set_verbosity_error()
     group = shardplug.group_of()
     run(found, 4, times=1)  # loads the code
     baseline = restart_peak()
     run(found, found["length"], times=2)
-    peaks = group.exchange(megabytes("VmHWM") - baseline)
+    peaks = group.exchange([baseline, megabytes("VmHWM") - baseline])
     if group.rank == 0:
         print(json.dumps(peaks))
 
 
-def sample(found: dict[str, Any], settings: dict[str, str]) -> list[float]:
+def sample(found: dict[str, Any]) -> list[list[float]]:
     launcher = [sys.executable, "-m", "shardplug", "run", "-n", str(found["ranks"])]
     command = [*launcher, __file__, "--measure", json.dumps(found)]
-    output = subprocess.check_output(command, text=True, env=os.environ | settings)
+    output = subprocess.check_output(command, text=True)
     return json.loads(output.splitlines()[-1])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
-    for name, choices in (("model", MODELS), ("work", WORKS), ("split", SPLITS)):
+    filters = {"model": MODELS, "work": WORKS, "split": SPLITS, "malloc": MALLOCS}
+    for name, choices in filters.items():
         parser.add_argument(f"--{name}", nargs="+", choices=choices, default=list(choices))
-    parser.add_argument("--keep-freed", action="store_true", help="leave glibc's settings alone")
     parser.add_argument("--json", type=Path, help="also write every rank's figures to this file")
     args = parser.parse_args()
     if args.measure:
         return measure(args.measure)
-    print("| Model | Work | Split | Predicted | Measured | Error |\n|---|---|---|--:|--:|--:|")
+    print("| Model | Work | Split | malloc | Predicted | Measured | Error | Not counted |")
+    print("|---|---|---|---|--:|--:|--:|--:|")
     results = []
-    for case in itertools.product(args.model, args.work, args.split):
-        found = predict(*case)
+    for case in itertools.product(args.model, args.work, args.split, args.malloc):
+        if case[:3] not in CASES:
+            continue
+        with mock.patch.dict(os.environ, MALLOCS[case[3]]):
+            found = predict(*case[:3])
+            baselines, measured = zip(*sample(found), strict=True)
         predicted = [size / 1e6 for size in found["peak_bytes_per_rank"]]
-        measured = sample(found, {} if args.keep_freed else RETURN_FREED)
         ours, real = max(zip(predicted, measured, strict=True), key=lambda x: abs(x[0] / x[1] - 1))
         error = ours / real - 1  # of the rank for which it is largest
-        print(
-            f"| {' | '.join(case)} | {ours:,.0f} MB | {real:,.0f} MB | {error:+.1%} |", flush=True
-        )
+        figures = f"{ours:,.0f} MB | {real:,.0f} MB | {error:+.1%} | {max(baselines):,.0f} MB"
+        print(f"| {' | '.join(case)} | {figures} |", flush=True)
         results.append({"case": case, "predicted": predicted, "measured": measured, "error": error})
     if args.json:
         args.json.write_text(json.dumps(results))

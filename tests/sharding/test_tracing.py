@@ -287,3 +287,13 @@ def test_all_ranks_get_the_same_speeds():
     assert (len(speeds), max(speeds)) == (2, 1) and min(speeds) > 0
     with pytest.raises(ValueError, match="seconds must be"):
         shardplug.measure_speeds(seconds=group.rank)
+
+
+def test_hollow_mode_computes_small_tensors_and_only_the_shapes_of_large_ones():
+    with shardplug.HollowMode():
+        weight = torch.ones(2**16, 2**16, requires_grad=True)  # 17 GB, if it were written
+        rows = torch.arange(6)[torch.arange(6) % 2 == 1]
+        weight[rows].t().mul_(2).sum().backward()
+    assert rows.tolist() == [1, 3, 5]
+    assert weight.grad.shape == weight.shape
+    assert weight[1, 0] == weight.grad[1, 0] == 0

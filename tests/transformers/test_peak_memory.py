@@ -36,6 +36,11 @@ CASES = {
     "buckets": (LLAMA, "--batch 4 --train --data 4"),
     "tokens": (LLAMA, "--batch 4 --train --context 2 --sequence-parallel"),
     "experts": (MIXTURE, "--batch 8 --train --data 4 --expert-parallel"),
+    "checkpoints": (LLAMA, "--batch 4 --train --data 2 --fully-shard --activation-checkpointing"),
+    "autocast": (
+        LLAMA,
+        "--batch 4 --train --data 4 --autocast bfloat16 --activation-checkpointing",
+    ),
     "generation": (LLAMA, "--batch 8 --data 2"),
     "an idle rank": (LLAMA, "--batch 3 --data 4"),
     "a sliding window": (WINDOWED, "--batch 8 --data 4"),
@@ -56,7 +61,8 @@ def plan(tmp_path, no_world):
 def predicted(request, tmp_path):
     config, options = CASES[request.param]
     (path := tmp_path / "config.json").write_text(json.dumps(config))
-    return json.loads(here("plan", path, "-n", 4, "--length", 64, "--json", *options.split())[1])
+    options = f"-n 4 --length 64 --device cuda --json {options}"  # which counts only tensors
+    return json.loads(here("plan", path, *options.split())[1])
 
 
 class Traffic(shardplug.Observer):
@@ -76,11 +82,15 @@ def test_each_rank_uses_what_was_predicted(predicted):
     model = transformers.AutoModelForCausalLM.from_config(config)
     shardplug.parallelize(model, **predicted["parallelize"])
     ids = torch.randint(3, 501, (predicted["batch"], predicted["length"]))
+    if predicted["activation_checkpointing"]:
+        model.activation_checkpointing_enable()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         for _ in range(2 if predicted["train"] else 0):
             with Traffic() as traffic:
-                model(ids, labels=ids, use_cache=False).loss.backward()
+                with torch.autocast("cpu", torch.bfloat16, enabled=bool(predicted["autocast"])):
+                    loss = model(ids, labels=ids, use_cache=False).loss
+                loss.backward()
             optimizer.step()
             optimizer.zero_grad()
         if not predicted["train"]:
@@ -136,7 +146,7 @@ def test_the_search_finds_what_trying_everything_does(train, tmp_path, no_world)
 
 
 def test_what_it_says_would_fit_does(plan):
-    options = "-n 2 --batch 8 --length 64 --train"
+    options = "-n 2 --batch 8 --length 64 --train --device cuda"
     roomy = plan(LLAMA, f"{options} --memory-per-rank 1GB")[1]
     assert roomy.endswith("\nshardplug.parallelize(model, data=2)\n")
 
@@ -149,6 +159,27 @@ def test_what_it_says_would_fit_does(plan):
     assert "So would 4 ranks of 16 MB" in found["error"]
     for change in ("--batch 4", "-n 4"):
         assert plan(LLAMA, f"{options} --memory-per-rank 16MB {change}")[0] == 0
+
+
+def test_a_cpu_ranks_limit_covers_what_malloc_keeps(plan, monkeypatch):
+    monkeypatch.delenv("MALLOC_MMAP_THRESHOLD_", raising=False)
+    options = "-n 1 --batch 8 --length 64 --train"
+    (tensors,) = plan(LLAMA, f"{options} --device cuda --json")["peak_bytes_per_rank"]
+    found = plan(LLAMA, f"{options} --json")
+    kept = found["parts_per_rank"][0]["allocator"]
+    assert found["peak_bytes_per_rank"] == [tensors + kept]
+    assert plan(LLAMA, f"{options} --memory {tensors} --json")["shortfall_bytes"] == kept > 0
+    assert "MALLOC_MMAP_THRESHOLD_=65536" in plan(LLAMA, options)[1]
+
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "0")  # every block is mapped by itself
+    assert plan(LLAMA, f"{options} --json")["peak_bytes_per_rank"] == [tensors]
+
+
+@pytest.mark.parametrize("options", ["", "--train"])
+def test_a_length_beyond_a_table_of_positions_is_refused(plan, options):
+    config = {"model_type": "gpt2", "n_layer": 1, "n_positions": 32}
+    assert plan(config, f"-n 2 --batch 2 --length 32 {options}")[0] == 0
+    assert "has 32 positions" in plan(config, f"-n 2 --batch 2 --length 33 {options}")[2]
 
 
 def test_each_rank_has_its_own_limit(plan):
@@ -172,6 +203,7 @@ def test_each_rank_has_its_own_limit(plan):
         ("--batch 2 --length 8 --tensor 8 --memory 1GB", "--tensor 8 does not suit -n 4"),
         ("--batch 2 --length 8 --expert-parallel", "found no experts"),
         ("--batch 2 --length 8 --expert-parallel --memory 1GB", "found no experts"),
+        ("--batch 2 --length 8 --autocast bfloat16", "--autocast is for a training step"),
         ("--batch 2 --length 8 --train --quantize int8", "cannot be trained"),
     ],
 )

@@ -14,8 +14,10 @@ from typing import Any
 from shardplug_transformers import _files
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
+_DEVICES = ("cpu", "cuda")
 _AXES = ("data", "context", "tensor")
 _SWITCHES = ("fully_shard", "sequence_parallel", "expert_parallel")
+_FOR_TRAINING = ("activation_checkpointing", "autocast")
 
 
 def add_commands(commands: Any) -> None:
@@ -51,6 +53,9 @@ def add_commands(commands: Any) -> None:
     add("--batch", type=_count, metavar="B", help="the sequences in a batch, over all ranks")
     add("--length", type=_count, metavar="L", help="the tokens in each sequence")
     add("--train", action="store_true", help="a step with AdamW, instead of inference")
+    add("--activation-checkpointing", action="store_true", help="train with a checkpoint per layer")
+    add("--autocast", choices=_DTYPES[2:], help="train under autocast, with weights in --dtype")
+    add("--device", choices=_DEVICES, help="default: cpu, which adds the memory that malloc keeps")
     for name in _AXES:
         add(f"--{name}", type=_count, metavar="N", help="as for parallelize")
     for name in _SWITCHES:
@@ -65,7 +70,7 @@ def add_commands(commands: Any) -> None:
     add("--seed", type=_seed, help="for sampling")
     add("--beams", type=_count, default=1, metavar="N", help="beam search, which prints at the end")
     add("--dtype", choices=_DTYPES, help="default: float32 on the CPU, else the model's own")
-    add("--device", choices=("cpu", "cuda"), help="default: cuda if each rank can have a GPU")
+    add("--device", choices=_DEVICES, help="default: cuda if each rank can have a GPU")
     add("--compile", action="store_true", help="decode faster, after a wait for the compiler")
     generate.set_defaults(command=_generate)
 
@@ -150,8 +155,12 @@ def _check_sizes(options: argparse.Namespace) -> None:
 
 
 def _check_workload(options: argparse.Namespace) -> None:
-    values = {name: getattr(options, name) for name in ("batch", "length", *_AXES, *_SWITCHES)}
-    given = [name for name, x in values.items() if x is not None] + ["train"] * options.train
+    training = [name for name in _FOR_TRAINING if getattr(options, name)]
+    if training and not options.train:
+        raise ValueError(f"{_flag(training[0])} is for a training step, so it needs --train")
+    names = "batch", "length", "device", *_AXES, *_SWITCHES
+    given = [name for name in names if getattr(options, name) is not None]
+    given += ["train"] * options.train
     if given and (missing := [_flag(name) for name in ("batch", "length") if name not in given]):
         raise ValueError(
             f"{_flag(given[0])} is for predicting the peak memory, which also needs "

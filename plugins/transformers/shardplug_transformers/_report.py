@@ -2,6 +2,8 @@
 
 import argparse
 import itertools
+import os
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,10 +11,11 @@ import transformers
 
 import shardplug
 from shardplug_transformers import _build, _files, _quantizing
+from shardplug_transformers._memory.allocator import THRESHOLD
 from shardplug_transformers._memory.search import predict
 from shardplug_transformers._memory.trial import Arguments, Workload
 
-_PARTS = ("weights", "gradients", "optimizer", "activations", "kv_cache")
+_PARTS = ("weights", "gradients", "optimizer", "activations", "kv_cache", "allocator")
 
 
 def report(options: argparse.Namespace, files: _files.ModelFiles) -> dict[str, Any]:
@@ -34,9 +37,8 @@ def report(options: argparse.Namespace, files: _files.ModelFiles) -> dict[str, A
     }
     if options.batch is None:
         return found | _split(model, count, limit)
-    work = Workload(options.batch, options.length, options.train)
-    given = {key: x for key in Arguments._fields if (x := getattr(options, key)) is not None}
-    arguments, usages = predict(model, work, count, given, limit)
+    work = Workload(**_given(options, Workload._fields))
+    arguments, usages = predict(model, work, count, _given(options, Arguments._fields), limit)
     if options.json:  # the text has no table of parameters, which takes seconds for a large model
         found |= _split(model, arguments.tensor, None)
     if arguments.tensor < count or arguments.expert_parallel or not options.json:
@@ -49,6 +51,10 @@ def report(options: argparse.Namespace, files: _files.ModelFiles) -> dict[str, A
         "sent_bytes_per_rank": [usage.sent for usage in usages],
         "parts_per_rank": [{key: getattr(usage, key) for key in _PARTS} for usage in usages],
     }
+
+
+def _given(options: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: x for name in names if (x := getattr(options, name)) is not None}
 
 
 def _split(model: Any, count: int, limit: Any) -> dict[str, Any]:
@@ -114,8 +120,27 @@ def _memory_text(found: dict[str, Any]) -> str:
         first, *rest = run
         rows.append([f"{first}-{rest[-1]}" if rest else str(first), *cells])
     what = "A training step with AdamW" if found["train"] else "Inference"
+    what += f" on {found['batch']} x {found['length']} tokens"
+    what += f", under {found['autocast']} autocast" * bool(found["autocast"])
+    what += ", with activation checkpointing" * found["activation_checkpointing"]
     table = shardplug.format_table(rows, align_right=range(1, len(rows[0])))
-    return f"{what} on {found['batch']} x {found['length']} tokens\n\n{table}\n\n{found['call']}"
+    return "\n\n".join([what, table, _caveats(found["device"]), found["call"]])
+
+
+def _caveats(device: str) -> str:
+    """What a user must know before launching with no more memory than the peak."""
+    if device != "cpu":
+        return (
+            "PEAK counts only tensors, and has not been compared with a GPU. Leave room for the\n"
+            "CUDA context, NCCL's buffers and the allocator's free blocks."
+        )
+    text = "On CPU ranks, leave 15% to spare, and about 0.5 GB for Python and its libraries."
+    if THRESHOLD not in os.environ:
+        text += (
+            "\nALLOCATOR is freed memory that glibc keeps. To save it, at some cost in speed, set\n"
+            f"{THRESHOLD}=65536 for this command and the job. For GPUs, pass --device cuda."
+        )
+    return text
 
 
 def _split_text(entry: dict[str, Any]) -> str:

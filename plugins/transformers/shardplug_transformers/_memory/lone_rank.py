@@ -28,7 +28,12 @@ def lone_rank(rank: int, size: int, on_send: _OnSend) -> Iterator[None]:
     with mock.patch.object(sys, "excepthook", sys.excepthook):  # torch would add a rank's prefix
         dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
     try:
-        with mock.patch.dict(os.environ, SHARDPLUG_CHECK="0"):  # there is nothing to compare
+        with (
+            mock.patch.dict(os.environ, SHARDPLUG_CHECK="0"),  # there is nothing to compare
+            # It would wait for the peers to have the error too, as with the one by which a
+            # checkpoint ends its recomputation.
+            mock.patch.object(Group, "report_error", lambda group, error: None),
+        ):
             yield
     finally:
         dist.destroy_process_group()

@@ -1,7 +1,9 @@
 """Records when each storage is in use, while torch code runs on hollow tensors."""
 
+import itertools
 import weakref
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +28,8 @@ class Allocation:
     nbytes: int
     start: int
     stop: int | None = None
+    copies: float = 1
+    """How many such storages it stands for."""
     node: int = -1
     """The number of the autograd node that made it, if a backward pass did."""
     parts: "tuple[Allocation, ...]" = ()
@@ -85,6 +89,16 @@ class Recorder(HollowMode):
             if op is aten.cat.default and result.is_cpu and running_node() >= 0:
                 self.allocation(result).parts = tuple(map(self.allocation, args[0]))
         return result
+
+
+def peak_of(allocations: Iterable[Allocation]) -> int:
+    """The most bytes that are in use at one time."""
+    changes = defaultdict[int, float](float)
+    for each in allocations:
+        changes[each.start] += each.nbytes * each.copies
+        if each.stop is not None:
+            changes[each.stop] -= each.nbytes * each.copies
+    return round(max(itertools.accumulate(changes[at] for at in sorted(changes)), default=0))
 
 
 def running_node() -> int:

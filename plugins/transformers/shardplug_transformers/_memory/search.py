@@ -20,6 +20,9 @@ from shardplug_transformers._memory.trial import NEW_TOKENS, Arguments, Usage, W
 _ALIKE = 0.01  # ranks whose shares differ by less get one trial, and traffic that does is a tie
 _CLOSEST_TRIALS = 8  # the most further arguments that are tried, to come closer when none fits
 _NEAR = 0.15  # of the limit
+# Of the sums that two tensor ranks take, the least share that other arguments are taken to need.
+# Experts that are dealt out may leave only attention's.
+_SUMS, _SUMS_WITH_EXPERTS = 0.9, 0.2
 _MOST_RANKS = 1024
 _AXES = Arguments._fields[:3]
 
@@ -89,6 +92,7 @@ class Trials:
                 raise ValueError(
                     f"cannot run {type(self.model).__name__} on {work.batch} x {work.length} "
                     f"tokens after {arguments}: {type(error).__name__}: {one_line(error)}"
+                    + _about_positions(self.model, work.length)
                 ) from error
         return self._results[key][0]
 
@@ -119,6 +123,14 @@ class Trials:
             tried += [rank] * (twin == rank)
             usages.append(self.one_rank(work, arguments, twin))
         return usages
+
+
+def _about_positions(model: Any, length: int) -> str:
+    """The likely cause of a failure. Only some kinds of model fail beyond their positions."""
+    most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if isinstance(most, int) and 0 < most < length:
+        return f". The model has {most} positions, so try --length {most}"
+    return ""
 
 
 def _part(size: int, ranks: int, rank: int) -> int:
@@ -221,7 +233,7 @@ class Search:
         stores = arguments.fully_shard or (arguments.expert_parallel and arguments.tensor == 1)
         owners = arguments.tensor * (arguments.data if stores else 1)
         lasting = dense.weights + dense.optimizer
-        passing: float = dense.peak - lasting
+        passing: float = dense.peak - dense.allocator - lasting
         if self.work.train and arguments.context > 1:
             passing = min(passing, self._kept_with_context)
         return lasting / owners + max(dense.gradients / owners, passing / ranks)
@@ -234,16 +246,22 @@ class Search:
         except ValueError:
             return math.inf
 
+    @functools.cached_property
+    def _sent_with_tensor(self) -> int:
+        """The traffic of each of two tensor ranks, which is the bytes of all that they sum."""
+        try:
+            return self.trials.one_rank(self.work, Arguments(tensor=2)).sent
+        except ValueError:
+            return 0
+
     def least_sent(self, arguments: Arguments) -> float:
-        """A lower bound for a rank's traffic: weights, gradients and one sum in each layer."""
+        """A lower bound for a rank's traffic: weights, gradients and the sums of activations."""
         data, context, tensor, fully_shard, _, expert_parallel = arguments
         work, model = self.work, self.trials.model
-        config = model.config.get_text_config(decoder=True)
-        in_layers = math.prod(getattr(config, x, 0) for x in ("hidden_size", "num_hidden_layers"))
-        tokens = work.batch * (work.length - 1) / (data * context)
-        sums = tokens * in_layers * model.dtype.itemsize * (1 + work.train)
         if expert_parallel and tensor == 1:  # the experts stay, and may be nearly all the weights
             return 0
+        sums = self._sent_with_tensor / (data * context) if tensor > 1 else 0
+        sums *= _SUMS_WITH_EXPERTS if expert_parallel else _SUMS
         gradients = self.dense.gradients / tensor
         over_data = 2 * gradients
         if fully_shard:

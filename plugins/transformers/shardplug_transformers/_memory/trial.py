@@ -5,8 +5,7 @@ import inspect
 import itertools
 import math
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,20 +15,26 @@ import transformers
 from torch import Tensor, nn
 
 import shardplug
+from shardplug_transformers._build import as_dtype
 from shardplug_transformers._load import assign
+from shardplug_transformers._memory.allocator import freed_but_kept
 from shardplug_transformers._memory.lone_rank import lone_rank
-from shardplug_transformers._memory.recorder import Allocation, Recorder, running_node
+from shardplug_transformers._memory.recorder import Allocation, Recorder, peak_of, running_node
 
 #: The bytes that inference sends are those of the prompt and of this many further tokens.
 NEW_TOKENS = 128
 
 
 class Workload(NamedTuple):
-    """What the model is given, over all ranks together."""
+    """What the model is given, over all ranks together, and how it is run."""
 
     batch: int
     length: int
     train: bool
+    activation_checkpointing: bool = False
+    autocast: str | None = None
+    """The name of a dtype."""
+    device: str = "cpu"
 
 
 class Arguments(NamedTuple):
@@ -60,6 +65,7 @@ class Usage(NamedTuple):
     optimizer: int
     activations: int
     kv_cache: int
+    allocator: int
     sent: int
 
 
@@ -72,6 +78,13 @@ class _Layer:
     ticks: list[int] = field(default_factory=list)  # at the start and end of each call
     nodes: list[int] = field(default_factory=list)  # the numbers of autograd's next node, likewise
 
+    def was_running(self, tick: int) -> bool:
+        return _within(self.ticks, tick)
+
+    def in_the_others(self, nbytes: int, start: int, stop: int | None) -> Allocation:
+        """A storage that each of the layers which this one stands for has, other than itself."""
+        return Allocation(nbytes, start, stop, copies=self.count - 1)
+
 
 def run_trial(
     model: Any, counts: dict[str, float], work: Workload, arguments: Arguments, rank: int
@@ -81,7 +94,7 @@ def run_trial(
     `counts` says how many layers some of the model's stand for.
     """
     model = copy.deepcopy(model)
-    trial = _Trial(model, counts)
+    trial = _Trial(model, counts, work)
     with (
         warnings.catch_warnings(action="ignore"),
         torch.random.fork_rng(devices=[]),
@@ -89,12 +102,12 @@ def run_trial(
     ):
         with shardplug.keep_on_meta():
             shardplug.parallelize(model, **arguments._asdict())
-        return trial.run(work), _weights_by_rank(trial.copies(), arguments)
+        return trial.run(), _weights_by_rank(trial.copies(), arguments)
 
 
 class _Trial:
-    def __init__(self, model: Any, counts: dict[str, float]) -> None:
-        self.model, self.recorder = model, Recorder()
+    def __init__(self, model: Any, counts: dict[str, float], work: Workload) -> None:
+        self.model, self.work, self.recorder = model, work, Recorder()
         self.layers = [_Layer(model.get_submodule(path), n) for path, n in counts.items()]
         self.sent = 0.0
         self.repeats = 0  # how many calls of the model the present one stands for
@@ -108,7 +121,7 @@ class _Trial:
         """Count a collective once for each layer that the one which sends it stands for."""
         count = self._count(running_node())
         parts = () if summed is None else self.recorder.allocation(summed).parts
-        if total := _total(parts):  # a bucket, with the gradients of several layers
+        if total := sum(each.nbytes for each in parts):  # a bucket of several layers' gradients
             count = sum(self._count(each.node) * each.nbytes for each in parts) / total
         self.sent += nbytes * count * self.repeats
 
@@ -117,15 +130,18 @@ class _Trial:
         busy = (x for x in self.layers if _within(x.nodes, node) or len(x.ticks) % 2)
         return next((layer.count for layer in busy), 1)
 
-    def run(self, work: Workload) -> Usage:
+    def run(self) -> Usage:
         for layer in self.layers:  # outside the hooks of `parallelize`, which send too
             layer.module.register_forward_pre_hook(partial(self._mark, layer), prepend=True)
-            layer.module.register_forward_hook(partial(self._mark, layer))
+            # A checkpoint ends its recomputation by raising.
+            layer.module.register_forward_hook(partial(self._mark, layer), always_call=True)
         with self.recorder.recording():
             assign(self.model, {id(x): _allocated(x) for x in _tensors(self.model)})
-            ids = torch.ones(work.batch, work.length, dtype=torch.long)
+            ids = torch.ones(self.work.batch, self.work.length, dtype=torch.long)
             self.repeats = 1
-            return self._train(ids) if work.train else self._infer(ids)
+            if self.work.train:
+                return self._train(ids)
+            return self._generate(ids) if self.model.can_generate() else self._infer(ids)
 
     def _mark(self, layer: _Layer, *_: Any) -> None:
         layer.ticks.append(self.recorder.tick())
@@ -134,9 +150,14 @@ class _Trial:
     def _train(self, ids: Tensor) -> Usage:
         """A step that is not the first, so the optimizer has its state from the start."""
         model, recorder = self.model.train(), self.recorder
+        if self.work.activation_checkpointing:
+            model.activation_checkpointing_enable()
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-        loss = _loss(model, ids)
-        saved = [each for each in recorder.allocations if each.stop is None]
+        dtype = as_dtype(self.work.autocast)
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            loss = _loss(model, ids)
+            kept = [each for each in recorder.allocations if each.stop is None]
+        end_of_forward = recorder.tick()
         loss.backward()
         end_of_backward = recorder.tick()
         optimizer.step()
@@ -144,76 +165,85 @@ class _Trial:
         gradients = [recorder.allocation(x.grad) for x in model.parameters() if x.grad is not None]
         activations = []
         for layer in self.layers:
-            # The layers that it stands for fill up as it starts. At the end of its backward pass,
-            # they give their activations for their gradients.
-            own = [each for each in saved if _within(layer.ticks, each.start)]
-            turn = max((each.stop or end_of_backward for each in own), default=end_of_backward)
-            grads = [x.grad for x in layer.module.parameters() if x.grad is not None]
-            activations += [
-                Allocation(_others(layer, _total(own)), x, turn) for x in layer.ticks[:1]
-            ]
-            gradients.append(Allocation(_others(layer, _local_bytes(grads)), turn))
+            # The layers that it stands for make their activations as it starts. They free them, and
+            # make their gradients, when it frees its last. Autocast's cache goes before that.
+            stops = {x: x.stop or end_of_backward for x in kept if layer.was_running(x.start)}
+            turn = max(stops.values(), default=end_of_backward)
+            for each, stop in stops.items():
+                stop = stop if stop < end_of_forward else turn
+                activations.append(layer.in_the_others(each.nbytes, layer.ticks[0], stop))
+            grads = (x.grad for x in layer.module.parameters() if x.grad is not None)
+            gradients += [layer.in_the_others(_local_bytes(x), turn, None) for x in grads]
         trained = [(x, count) for x, count in self.copies() if x.grad is not None]
         states = [(y, count) for x, count in trained for y in optimizer.state[x].values()]
-        return self._usage(activations, states, gradients, cache=[])
+        return self._usage(unrecorded=activations, states=states, gradients=gradients)
 
     def _infer(self, ids: Tensor) -> Usage:
-        """`generate` with a prompt that all but fills the length, or else one forward pass."""
-        model = self.model
-        if not model.can_generate():
-            with torch.no_grad():
-                model(**_inputs(model, ids))
-            return self._usage([], [], [], [])
-        recorder, cache, starts_of_calls = self.recorder, set[Allocation](), list[int]()
+        """One forward pass."""
+        with torch.no_grad():
+            self.model(**_inputs(self.model, ids))
+        return self._usage()
+
+    def _generate(self, ids: Tensor) -> Usage:
+        """`generate`, with a prompt that all but fills the length."""
+        model, recorder = self.model, self.recorder
+        kept, recorded_before = set[Allocation](), list[int]()
+
+        def before_call(module: nn.Module, args: Any) -> None:
+            recorded_before.append(len(recorder.allocations))
 
         def after_call(module: nn.Module, args: Any, output: Any) -> None:
             """The cache, whatever its class, is what a call leaves behind beside its results."""
             self.repeats = NEW_TOKENS
-            made = recorder.allocations[starts_of_calls[-1] :]
+            made = recorder.allocations[recorded_before[-1] :]
             results = {recorder.allocation(x) for x in output.values() if isinstance(x, Tensor)}
-            cache.update({each for each in made if each.stop is None} - results)
+            kept.update({each for each in made if each.stop is None} - results)
 
-        model.register_forward_pre_hook(
-            lambda *_: starts_of_calls.append(len(recorder.allocations))
-        )
+        model.register_forward_pre_hook(before_call)
         model.register_forward_hook(after_call)
         model.generation_config = transformers.GenerationConfig(
             max_new_tokens=2, use_cache=True, decoder_start_token_id=0
         )
         prompt = ids[:, : max(ids.shape[1] - 1, 1)]
         model.generate(prompt, attention_mask=torch.ones_like(prompt))
+        return self._usage(cache=[*kept, *self._in_other_layers(kept)])
 
+    def _in_other_layers(self, kept: Collection[Allocation]) -> list[Allocation]:
+        """What the layers that were left out would keep from each call until their next."""
         others = []
         for layer in self.layers:
-            # The layers that it stands for change their entries as each of its calls starts.
             starts, ends = layer.ticks[::2], layer.ticks[1::2]
-            own = [each for each in cache if _within(layer.ticks, each.start)]
+            own = [each for each in kept if layer.was_running(each.start)]
             for start, end, following in itertools.zip_longest(starts, ends, starts[1:]):
-                held = [x for x in own if x.start < end and (x.stop is None or x.stop > end)]
-                others.append(Allocation(_others(layer, _total(held)), start, following))
-        return self._usage([], [], [], [*cache, *others])
+                held = (x for x in own if x.start < end and (x.stop is None or x.stop > end))
+                others += [layer.in_the_others(x.nbytes, start, following) for x in held]
+        return others
 
     def _usage(
         self,
-        unrecorded: list[Allocation],
-        states: list[tuple[Tensor, float]],
-        gradients: list[Allocation],
-        cache: list[Allocation],
+        unrecorded: Sequence[Allocation] = (),
+        states: Sequence[tuple[Tensor, float]] = (),
+        gradients: Sequence[Allocation] = (),
+        cache: Sequence[Allocation] = (),
     ) -> Usage:
         """Add up the record. What is no other part is an activation, as are the `unrecorded`."""
         weights = list(self.copies())
-        lasting = [
-            round(sum(_local_bytes([x]) * count for x, count in part)) for part in (weights, states)
-        ]
-        known = {*gradients, *cache, *(self.recorder.allocation(x) for x, _ in weights + states)}
-        activations = [x for x in self.recorder.allocations if x not in known] + unrecorded
+        weight_bytes, state_bytes = (
+            round(sum(_local_bytes(x) * count for x, count in part)) for part in (weights, states)
+        )
+        lasting = {self.recorder.allocation(x) for x, _ in (*weights, *states)}
+        known = {*lasting, *gradients, *cache}
+        activations = [*(x for x in self.recorder.allocations if x not in known), *unrecorded]
+        passing = {*activations, *gradients, *cache}
+        allocator = freed_but_kept(passing) if self.work.device == "cpu" else 0
         return Usage(
-            peak=sum(lasting) + _peak({*activations, *gradients, *cache}),
-            weights=lasting[0],
-            gradients=_peak(set(gradients)),  # small ones share a bucket's storage
-            optimizer=lasting[1],
-            activations=_peak(activations),
-            kv_cache=_peak(cache),
+            peak=weight_bytes + state_bytes + peak_of(passing) + allocator,
+            weights=weight_bytes,
+            gradients=peak_of(set(gradients)),  # small ones share a bucket's storage
+            optimizer=state_bytes,
+            activations=peak_of(activations),
+            kv_cache=peak_of(cache),
+            allocator=allocator,
             sent=round(self.sent),
         )
 
@@ -246,31 +276,13 @@ def _allocated(x: Tensor) -> Tensor:
     return shardplug.from_layout(local, layout) if layout else local
 
 
-def _local_bytes(tensors: Iterable[Tensor]) -> int:
+def _local_bytes(x: Tensor) -> int:
     with torch._C.DisableTorchFunctionSubclass():
-        return sum(x.nbytes for x in tensors)
-
-
-def _total(allocations: Iterable[Allocation]) -> int:
-    return sum(each.nbytes for each in allocations)
-
-
-def _others(layer: _Layer, nbytes: int) -> int:
-    """The bytes of the layers that this one stands for, other than itself."""
-    return round(nbytes * (layer.count - 1))
+        return x.nbytes
 
 
 def _within(marks: list[int], at: int) -> bool:
     return any(start <= at < stop for start, stop in zip(marks[::2], marks[1::2], strict=False))
-
-
-def _peak(allocations: Iterable[Allocation]) -> int:
-    changes = Counter[int]()
-    for each in allocations:
-        changes[each.start] += each.nbytes
-        if each.stop is not None:
-            changes[each.stop] -= each.nbytes
-    return max(itertools.accumulate(changes[at] for at in sorted(changes)), default=0)
 
 
 def _weights_by_rank(copies: Iterable[tuple[Tensor, float]], arguments: Arguments) -> list[float]:
