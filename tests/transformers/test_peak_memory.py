@@ -216,6 +216,13 @@ def test_a_mistake_is_one_line(plan, options, text):
     assert set(shardplug.op_table().plugins) == plugins
 
 
+@pytest.mark.parametrize("sizes", ["24,16GB", "1,500MB"])
+def test_a_list_with_a_unit_on_only_some_sizes_is_refused(sizes, capsys):
+    with pytest.raises(SystemExit):
+        shardplug.cli.main(["plan", "any", "-n", "2", "--memory-per-rank", sizes])
+    assert "each needs a unit" in capsys.readouterr().err
+
+
 def test_a_model_that_takes_no_tokens_is_refused(plan):
     config = {"architectures": ["ViTModel"], "model_type": "vit", "num_hidden_layers": 1}
     assert "takes pixel_values" in plan(config, "-n 2 --batch 2 --length 8")[2]

@@ -43,7 +43,7 @@ def find(files: ModelFiles) -> "Adapter | None":
 
 
 class Adapter:
-    """It is loaded as transformers loads one: into the model, which keeps its class."""
+    """A saved adapter. As in transformers, it is loaded into the model, which keeps its class."""
 
     def __init__(self, config: Any, settings: dict[str, Any], weights: Path) -> None:
         if config.is_prompt_learning or config.is_adaption_prompt:
@@ -54,7 +54,7 @@ class Adapter:
             )
         self._config, self._weights = config, weights
         self.facts = settings | {"base_model_name_or_path": None}
-        """What the ranks must agree on. Each may keep the model in a folder of its own."""
+        """Its settings, for the ranks to compare. The model's path may differ between them."""
 
     @property
     def model_class(self) -> Any:

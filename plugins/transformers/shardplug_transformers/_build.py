@@ -23,7 +23,8 @@ from shardplug_transformers._files import (
     reason,
 )
 
-_SIZES = ("_size", "_dim", "_heads", "_head", "_embd", "d_model")  # how such settings end
+# How the names of settings that must be positive end.
+_SIZES = ("_size", "_dim", "_heads", "_head", "_embd", "d_model")
 
 
 def read_config(

@@ -47,7 +47,7 @@ def _splitting(update: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _splitting_windows(initialise: Callable[..., None]) -> Callable[..., None]:
-    """The last inputs of a convolution, as in Mamba, are cached in such a tensor too."""
+    """Split the cache of a convolution's last inputs, as in Mamba, which is static too."""
     signature = inspect.signature(initialise)
 
     @functools.wraps(initialise)

@@ -36,7 +36,7 @@ def add_commands(commands: Any) -> None:
             "--memory",
             type=_sizes,
             metavar="SIZE",
-            help="the most that a rank may hold in weights, such as 24GB, or 24GB,500MiB by rank",
+            help="the most that a rank may hold in weights: 24GB for all, or 24GB,16GB for each",
         )
         parser.add_argument(
             "--quantize", metavar="SCHEME", help="int8 or int4, which need shardplug-quant"
@@ -196,7 +196,13 @@ def _temperature(text: str) -> float:
 
 
 def _sizes(text: str) -> int | list[int]:
-    return [_size(each.strip()) for each in text.split(",")] if "," in text else _size(text)
+    parts = [each.strip() for each in text.split(",")]
+    sizes = list(map(_size, parts))
+    if len({each[-1].isdecimal() for each in parts}) > 1:  # as in 24,16GB or 1,500MB
+        raise argparse.ArgumentTypeError(
+            f"a comma separates the ranks' sizes, so each needs a unit, as in 24GB,16GB: {text!r}"
+        )
+    return sizes if len(sizes) > 1 else sizes[0]
 
 
 def _size(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Has all ranks take a model's files from one commit, for which only the first asks the hub."""
+"""Makes all ranks take a model's files from one commit. Only the first rank asks the hub."""
 
 import itertools
 from collections.abc import Sequence

@@ -19,7 +19,8 @@ from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 import shardplug
 from shardplug.errors import FallbackWarning
 
-_COMPILED, _BY_STEPS = "_shardplug_compiled", "_shardplug_by_steps"
+_COMPILED = "_shardplug_compiled"  # an attribute of a model
+_BY_STEPS = "_shardplug_by_steps"  # an attribute of the `forward` that it has while it generates
 _SHORTEST_CACHE = 256  # tokens. Longer ones are powers of two, so that there are few graphs
 _NEEDS_STATIC = (
     "compile_module leaves generate eager: its cache has another shape for each token. Pass "
@@ -39,7 +40,7 @@ def compile_only_decoding(model: nn.Module) -> None:
 
 @functools.cache
 def _wrap_generate() -> None:
-    # Models give hints while they run, and torch would trace none that does.
+    # Models call `warning_once` in `forward`, which would stop torch from tracing them.
     torch._dynamo.config.ignore_logger_methods.add(logging.Logger.warning_once)  # type: ignore[attr-defined]
     mixin = transformers.GenerationMixin
     generate, make_cache = mixin.generate, mixin._prepare_static_cache
@@ -61,7 +62,7 @@ def _wrap_generate() -> None:
             self.forward = compiled
 
     @functools.wraps(make_cache)
-    def steady_cache(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def make_rounded_cache(self: Any, *args: Any, **kwargs: Any) -> Any:
         if _COMPILED not in vars(self):
             return make_cache(self, *args, **kwargs)
         needed = kwargs["max_cache_len"]
@@ -79,16 +80,16 @@ def _wrap_generate() -> None:
         return cache
 
     @functools.wraps(should_compile)
-    def not_twice(self: Any, *args: Any, **kwargs: Any) -> bool:
+    def should_compile_once(self: Any, *args: Any, **kwargs: Any) -> bool:
         """On a GPU, transformers would put `torch.compile` around the model."""
         return _COMPILED not in vars(self) and should_compile(self, *args, **kwargs)
 
-    mixin.generate, mixin._prepare_static_cache = generate_by_steps, steady_cache
-    mixin._valid_auto_compile_criteria = not_twice
+    mixin.generate, mixin._prepare_static_cache = generate_by_steps, make_rounded_cache
+    mixin._valid_auto_compile_criteria = should_compile_once
 
 
 def _by_steps(compiled: Any) -> Callable[..., Any]:
-    """A `forward` for one call of `generate`."""
+    """A `forward` for one call of `generate`: eager for the prompt, and then compiled."""
     eager, calls, warned = compiled.__wrapped__, itertools.count(), itertools.count()
     step = compiled.in_a_loop()
 

@@ -28,14 +28,9 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _LONG_LIST = re.compile(r"((?:[\w-]+, ){5})(?:[\w-]+, ){10,}")
 
 
-def one_line(error: BaseException) -> str:
-    """Another library's message, of which only long lists of names are left out."""
-    return _LONG_LIST.sub(r"\1..., ", " ".join(str(error).split()))
-
-
 def reason(error: BaseException) -> str:
-    """An error on one line, with its type if its text alone would mean little."""
-    text = one_line(error)
+    """An error on one line, with long lists cut short, and its type if its text says little."""
+    text = _LONG_LIST.sub(r"\1..., ", " ".join(str(error).split()))
     if isinstance(error, LookupError | ArithmeticError | AssertionError) or not text:
         return f"{type(error).__name__}: {text}".removesuffix(": ")
     return text
@@ -63,12 +58,12 @@ class ModelFiles:
         return ModelFiles(name, revision, subfolder, **self._options)
 
     def pin(self) -> None:
-        """Settle `commit` now. A mirror that serves only files names it when it serves one."""
+        """Find `commit` now, by fetching a file, since some mirrors name it in no other way."""
         if not Path(self.name).is_file() and not self.find(CONFIG):
             self.find(ADAPTER)
 
     def adopt(self, commit: str | None) -> None:
-        """Take the answer that another process had from the hub."""
+        """Use the commit that another rank got from the hub."""
         self.commit, self._asked = commit, True
 
     def find(self, file: str, retry: bool = False) -> Path | None:
@@ -129,9 +124,7 @@ class ModelFiles:
         from huggingface_hub import errors
 
         name, uncached = self.name, isinstance(error, errors.LocalEntryNotFoundError)
-        if not hasattr(
-            error, "response"
-        ):  # the client may have put the hub's answer behind its own
+        if not hasattr(error, "response"):  # the client may have wrapped the hub's answer
             error = error.__cause__ or error
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, errors.GatedRepoError):

@@ -31,7 +31,7 @@ def main(job: Path) -> None:
             # An adapter has a tokenizer of its own if the one that it was trained with was saved.
             own = files is not base and files.find("tokenizer_config.json")
             tokenizer, prompt = _encode(options, files if own else base)
-            room = _room(config, prompt["input_ids"].shape[1])
+            tokens_left = _tokens_left(config, prompt["input_ids"].shape[1])
         if options.seed is not None:
             torch.manual_seed(options.seed)
         model = from_pretrained(
@@ -65,7 +65,7 @@ def main(job: Path) -> None:
     start = time.perf_counter()
     output = model.generate(
         **{key: prompt[key].to(device) for key in ("input_ids", "attention_mask") if key in prompt},
-        max_new_tokens=min(options.max_new_tokens, room),
+        max_new_tokens=min(options.max_new_tokens, tokens_left),
         num_beams=options.beams,
         do_sample=options.temperature > 0,
         streamer=gathering if options.beams == 1 else None,
@@ -86,7 +86,7 @@ class _GatheringStreamer:
     """Gathers each new token, which takes every rank. Only the first rank has a printer."""
 
     def __init__(self, printer: Any, held_back: int) -> None:
-        """So many values, of which the prompt is the first, are printed only with the next."""
+        """The first `held_back` values, which start with the prompt, wait for the next one."""
         self.printer, self.held_back = printer, held_back
         self.waiting: list[torch.Tensor] = []
 
@@ -155,7 +155,7 @@ def _encode(options: Namespace, files: _files.ModelFiles) -> tuple[Any, Any]:
     return tokenizer, prompt
 
 
-def _room(config: Any, length: int) -> int:
+def _tokens_left(config: Any, length: int) -> int:
     """How many tokens may follow the prompt."""
     limit = getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     if length >= limit:

@@ -23,8 +23,8 @@ _REASONS = {
         "choose the split with data=, tensor= or mesh="
     ),
     "quantization_config load_in_8bit load_in_4bit": (
-        "only unquantized weights can be read. To quantize them as they are, pass quantize='int8' "
-        "or quantize='int4'"
+        "only unquantized weights can be read. To quantize them while loading, pass "
+        "quantize='int8' or quantize='int4'"
     ),
     "gguf_file": NO_GGUF,
     "from_tf from_flax": "only safetensors and .bin files are read. Convert the model first",

@@ -121,7 +121,7 @@ def from_pretrained(
         plan = shardplug.auto_plan(
             model, groups[0], memory_per_rank=memory_per_rank, speed_per_rank=speed_per_rank
         )
-    gc.collect()  # the copy that was traced is a cycle, and the weights can use its memory
+    gc.collect()  # the planner's copy of the model has reference cycles, and is no longer needed
     shows = progress and transformers.logging.is_progress_bar_enabled()
     with collectives.agreeing(groups, "from_pretrained"):
         parts = _parts(model, sources, plan, groups[0])
@@ -173,7 +173,7 @@ def _stored_dtype(where: Path, stored: dict[str, Stored]) -> torch.dtype:
 
 
 def _settings(title: str, config: Any) -> dict[str, Any]:
-    """What the ranks must agree on. Each may keep the files in a folder of its own."""
+    """A config's settings, for the ranks to compare. Its path may differ between them."""
     settings = config.to_dict().items()
     return {f"{key!r} in {title}": value for key, value in settings if key != "_name_or_path"}
 
@@ -210,7 +210,7 @@ def _parts(
 
 def _read(parts: dict[int, _Part], device: torch.device, quiet: bool) -> dict[int, Tensor]:
     """This rank's part of each tensor, under the same keys."""
-    # All at once, so that the buffers of the reads leave no holes between them.
+    # Allocate all before reading any, or the reads' buffers would leave gaps between them.
     values = {
         key: torch.empty(layout.local_shape if layout else source.shape, dtype=dtype, device=device)
         for key, (source, layout, dtype) in parts.items()
@@ -219,12 +219,9 @@ def _read(parts: dict[int, _Part], device: torch.device, quiet: bool) -> dict[in
     with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, disable=quiet) as bar:
         for key, local in values.items():
             source, layout, _ = parts[key]
+            source.read_into(local, layout)
             if layout:
-                for box, piece in layout.pieces(local).items():
-                    source.fill(piece, box.offsets)
                 values[key] = shardplug.from_layout(local, layout)
-            else:
-                source.fill(local, [0] * local.ndim)
             bar.update(local.nbytes)
     return values
 

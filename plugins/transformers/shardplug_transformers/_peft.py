@@ -31,7 +31,7 @@ def adapt_peft() -> None:
 
 
 def _gathering(save: Callable[..., None]) -> Callable[..., None]:
-    """`save_pretrained`, which gathers the adapters and none of the base model."""
+    """Wrap `save_pretrained`, so that it gathers the adapters and none of the base model."""
 
     @functools.wraps(save)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -101,7 +101,7 @@ def _write_atomically(folder: Path, save_in: Callable[[str], None]) -> None:
 
 
 def _comparing_ties(unload: Callable[..., Any]) -> Callable[..., Any]:
-    """Merging, after which PEFT compares the addresses of tied embeddings. Shards have none."""
+    """Wrap merging. PEFT then checks ties by address, and a sharded tensor has no address."""
 
     @functools.wraps(unload)
     def unload_and_optionally_merge(

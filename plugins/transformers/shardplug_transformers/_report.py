@@ -41,6 +41,7 @@ def report(options: argparse.Namespace, files: _files.ModelFiles) -> dict[str, A
     arguments, usages = predict(model, work, count, _given(options, Arguments._fields), limit)
     if options.json:  # the text has no table of parameters, which takes seconds for a large model
         found |= _split(model, arguments.tensor, None)
+    # Where `auto_plan` does all the splitting its figures are exact, and a trial's only close.
     if arguments.tensor < count or arguments.expert_parallel or not options.json:
         found["bytes_per_rank"] = [usage.weights for usage in usages]
     return found | {

@@ -18,7 +18,7 @@ import shardplug
 from shardplug import Group
 
 # These read only the tokens and scores, which are the same on every rank.
-_ALIKE = (
+_SAME_ON_ALL_RANKS = (
     stock.MaxLengthCriteria,
     stock.EosTokenCriteria,
     stock.StopStringCriteria,
@@ -46,7 +46,9 @@ def stop_together() -> None:
     @functools.wraps(make_criteria)
     def criteria(self: Any, *args: Any, **kwargs: Any) -> Any:
         made = make_criteria(self, *args, **kwargs)
-        if any(type(each) not in _ALIKE for each in made) and (groups := _groups_of(self)):
+        if any(type(each) not in _SAME_ON_ALL_RANKS for each in made) and (
+            groups := _groups_of(self)
+        ):
             made = _AgreedCriteria(made)
             made.groups = groups
         return made
@@ -72,8 +74,8 @@ class _AgreedCriteria(stock.StoppingCriteriaList):  # type: ignore[misc]
     groups: Sequence[Group]
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        alike = stock.StoppingCriteriaList(x for x in self if type(x) in _ALIKE)
-        own = stock.StoppingCriteriaList(x for x in self if type(x) not in _ALIKE)
+        alike = stock.StoppingCriteriaList(x for x in self if type(x) in _SAME_ON_ALL_RANKS)
+        own = stock.StoppingCriteriaList(x for x in self if type(x) not in _SAME_ON_ALL_RANKS)
         # With plain tokens, a criterion can read them on one rank alone.
         verdict = own(shardplug.full_tensor(input_ids), scores, **kwargs)
         votes = shardplug.full_tensor(verdict).to(torch.int32)

@@ -55,11 +55,18 @@ class Stored:
     def read(self) -> Tensor:
         """The whole tensor, on the CPU."""
         out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        self.fill(out, [0] * out.ndim)
+        self.read_into(out)
         return out
 
+    def read_into(self, local: Tensor, layout: shardplug.Layout | None = None) -> None:
+        """Fill a local tensor with this rank's part under a layout, or else with the whole."""
+        if layout is None:
+            return self.fill(local, [0] * local.ndim)
+        for box, piece in layout.pieces(local).items():
+            self.fill(piece, box.offsets)
+
     def equals(self, other: "Stored") -> bool:
-        """Whether one of the same shape has the same values. It reads a few rows at a time."""
+        """Whether another of this shape has the same values. A few rows are read at a time."""
         if not self.shape:
             return torch.equal(self.read(), other.read())
         row_bytes = self.shape[1:].numel() * self.dtype.itemsize
@@ -95,7 +102,7 @@ def read_header(path: Path) -> dict[str, Stored]:
             tensors[key] = Stored(
                 shape, dtype, where, partial(_read_box, path, start, shape, dtype)
             )
-        else:  # which matters only if the model uses this tensor
+        else:  # an unknown type is an error only if the model reads this tensor
             tensors[key] = Stored(
                 shape, torch.uint8, where, partial(_refuse, where, entry["dtype"])
             )
@@ -137,7 +144,7 @@ def copy_box(whole: Tensor, out: Tensor, at: Sequence[int]) -> None:
 def _read_box(
     path: Path, start: int, shape: torch.Size, dtype: torch.dtype, out: Tensor, at: Sequence[int]
 ) -> None:
-    """Plain reads through a small buffer. A mapping would count every page touched as memory."""
+    """Fill `out` through a small buffer. With mmap, every page touched would count as memory."""
     if not out.numel():
         return
     if not shape:

@@ -15,7 +15,7 @@ _LONGEST_CYCLE = 16
 def shortened(model: Any, tensor_ranks: int) -> tuple[Any, dict[str, float]]:
     """A copy with fewer layers, and by path, how many each layer stands for if more than itself.
 
-    The first and last of a stack stand for themselves, since their neighbours are no layers.
+    The first and last of a stack stand only for themselves, as what runs beside them differs.
     """
     config = model.config.get_text_config(decoder=True)
     heads = getattr(config, "num_key_value_heads", None) or getattr(

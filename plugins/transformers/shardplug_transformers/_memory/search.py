@@ -13,13 +13,14 @@ from typing import Any
 
 from shardplug import format_bytes
 from shardplug.errors import PlanError
-from shardplug_transformers._files import one_line
+from shardplug_transformers._files import reason
 from shardplug_transformers._memory.layers import shortened
 from shardplug_transformers._memory.trial import NEW_TOKENS, Arguments, Usage, Workload, run_trial
 
-_ALIKE = 0.01  # ranks whose shares differ by less get one trial, and traffic that does is a tie
+_SAME_SHARE = 0.01  # ranks whose shares differ by less than this fraction share a trial
+_SAME_TRAFFIC = 0.01  # arguments whose traffic differs by less than this fraction are tied
 _CLOSEST_TRIALS = 8  # the most further arguments that are tried, to come closer when none fits
-_NEAR = 0.15  # of the limit
+_SEQUENCE_OVERHEAD = 0.15  # the most of a limit that leaving out `sequence_parallel` may save
 # Of the sums that two tensor ranks take, the least share that other arguments are taken to need.
 # Experts that are dealt out may leave only attention's.
 _SUMS, _SUMS_WITH_EXPERTS = 0.9, 0.2
@@ -91,7 +92,7 @@ class Trials:
             except Exception as error:  # a model raises what it likes
                 raise ValueError(
                     f"cannot run {type(self.model).__name__} on {work.batch} x {work.length} "
-                    f"tokens after {arguments}: {type(error).__name__}: {one_line(error)}"
+                    f"tokens after {arguments}: {reason(error)}"
                     + _about_positions(self.model, work.length)
                 ) from error
         return self._results[key][0]
@@ -120,7 +121,8 @@ class Trials:
         tried, usages = list[int](), []
         for rank, own in enumerate(shares):
             twin = next((other for other in tried if _are_alike(own, shares[other])), rank)
-            tried += [rank] * (twin == rank)
+            if twin == rank:
+                tried.append(rank)
             usages.append(self.one_rank(work, arguments, twin))
         return usages
 
@@ -138,7 +140,7 @@ def _part(size: int, ranks: int, rank: int) -> int:
 
 
 def _are_alike(one: tuple[float, ...], other: tuple[float, ...]) -> bool:
-    return all(math.isclose(x, y, rel_tol=_ALIKE) for x, y in zip(one, other, strict=True))
+    return all(math.isclose(x, y, rel_tol=_SAME_SHARE) for x, y in zip(one, other, strict=True))
 
 
 class Search:
@@ -154,7 +156,7 @@ class Search:
         self.errors: list[ValueError] = []
 
     def candidates(self) -> Iterator[Arguments]:
-        """`sequence_parallel` mostly saves memory, so by default it is on wherever it can be."""
+        """The arguments to consider. They have `sequence_parallel`, as it mostly saves memory."""
         count, work, given = len(self.limits), self.work, self.given
         has_experts = any("experts" in path for path, _ in self.trials.model.named_modules())
         divisors = [size for size in range(1, count + 1) if count % size == 0]
@@ -165,10 +167,11 @@ class Search:
         # A rank with no part of the batch would send little only because it does no work.
         working = [mesh for mesh in meshes if mesh[0] <= work.batch and mesh[1] <= work.length]
         for data, context, tensor in working or meshes:
+            deals_experts = has_experts and data * tensor > 1
             useful = {
-                "fully_shard": [False, True][: 1 + (data > 1)],
+                "fully_shard": [False, True] if data > 1 else [False],
                 "sequence_parallel": [tensor > 1],
-                "expert_parallel": [False, True][: 1 + (has_experts and data * tensor > 1)],
+                "expert_parallel": [False, True] if deals_experts else [False],
             }
             options = ([given[key]] if key in given else each for key, each in useful.items())
             yield from (Arguments(data, context, tensor, *x) for x in itertools.product(*options))
@@ -179,20 +182,22 @@ class Search:
         for candidate in sorted(self.candidates(), key=lambda x: (self.least_sent(x), x.context)):
             if self.least_sent(candidate) >= least:
                 break
-            if self.least_peak(candidate) > self.room:
+            if self.least_peak(candidate) > self.mean_limit:
                 continue
-            if self.fits(candidate) is False and self.excess[candidate] > _NEAR * self.room:
-                continue  # leaving out `sequence_parallel` never saves so much
-            for each in filter(self.fits, (self._plain(candidate), candidate)):
+            is_over = self.fits(candidate) is False
+            if is_over and self.excess[candidate] > _SEQUENCE_OVERHEAD * self.mean_limit:
+                continue
+            for each in filter(self.fits, (self._without_sequence(candidate), candidate)):
                 if (sent := self.trials.one_rank(self.work, each).sent) < least:
-                    best, least = each, sent * (1 - _ALIKE)
+                    best, least = each, sent * (1 - _SAME_TRAFFIC)
         return best
 
-    def _plain(self, candidate: Arguments) -> Arguments:
+    def _without_sequence(self, candidate: Arguments) -> Arguments:
+        """The same arguments without `sequence_parallel`, unless the user asked for that."""
         return candidate._replace(sequence_parallel=self.given.get("sequence_parallel", False))
 
     @property
-    def room(self) -> float:
+    def mean_limit(self) -> float:
         """The mean of the limits, which the mean of the peaks cannot exceed."""
         return sum(self.limits) / len(self.limits)
 
@@ -217,8 +222,11 @@ class Search:
         """The arguments that are least over the limits, of those tried and the likeliest others."""
         for candidate in self.smallest_first()[:_CLOSEST_TRIALS]:
             least = min(self.excess.values(), default=math.inf)
-            if self.least_peak(candidate) - self.room < least and self.fits(candidate) is None:
-                self.fits(self._plain(candidate))
+            if (
+                self.least_peak(candidate) - self.mean_limit < least
+                and self.fits(candidate) is None
+            ):
+                self.fits(self._without_sequence(candidate))
         if not self.excess:
             raise self.errors[0]
         return min(self.excess, key=self.excess.__getitem__)
@@ -240,7 +248,7 @@ class Search:
 
     @functools.cached_property
     def _kept_with_context(self) -> float:
-        """All ranks' activations with `context`, which repeats attention and so may keep less."""
+        """All ranks' activations with `context`. It recomputes attention, so may keep less."""
         try:
             return 2 * self.trials.one_rank(self.work, Arguments(context=2)).activations
         except ValueError:

@@ -126,7 +126,7 @@ class _Trial:
         self.sent += nbytes * count * self.repeats
 
     def _count(self, node: int) -> float:
-        """For the layer that has this autograd node, or whose forward pass is running."""
+        """The count of the layer that has this autograd node, or whose forward pass is running."""
         busy = (x for x in self.layers if _within(x.nodes, node) or len(x.ticks) % 2)
         return next((layer.count for layer in busy), 1)
 
@@ -282,11 +282,15 @@ def _local_bytes(x: Tensor) -> int:
 
 
 def _within(marks: list[int], at: int) -> bool:
+    """Whether a number is in one of the ranges whose starts and stops alternate in `marks`."""
     return any(start <= at < stop for start, stop in zip(marks[::2], marks[1::2], strict=False))
 
 
 def _weights_by_rank(copies: Iterable[tuple[Tensor, float]], arguments: Arguments) -> list[float]:
-    """Each rank's bytes of weights, as this rank's layouts tell them."""
+    """Each rank's bytes of weights, as this rank's layouts tell them.
+
+    The step between the ranks of a cut's group tells which axis of the mesh that group is on.
+    """
     held = torch.zeros(arguments[:3], dtype=torch.float64)
     strides = [math.prod(arguments[axis + 1 : 3]) for axis in range(3)]
     for x, count in copies:

@@ -43,10 +43,7 @@ def load_weights(model: Any, folder: str) -> None:
                 raise ValueError(f"{folder} lacks {key!r}, so it is a checkpoint of another model")
     with shardplug.group_of().agreeing("loading a checkpoint"):
         for x, source in found.values():
-            if layout := shardplug.layout_of(x):
-                for box, piece in layout.pieces(x.detach().local_tensor()).items():
-                    source.fill(piece, box.offsets)
-            else:
-                source.fill(x.detach(), [0] * x.ndim)
+            layout = shardplug.layout_of(x)
+            source.read_into(x.detach().local_tensor() if layout else x.detach(), layout)
             # The reads go straight to memory, unseen by torch.
             torch.autograd.graph.increment_version(x)

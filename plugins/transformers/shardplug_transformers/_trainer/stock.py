@@ -34,7 +34,7 @@ def _guard(module: Any) -> None:
 
 
 def _check(trainer: Any, training: bool) -> None:
-    """Without checkpoints it is right if it sees one process, as on CPUs without `use_cpu`."""
+    """Raise unless it saves no checkpoints and sees one process, as on CPUs without `use_cpu`."""
     args, name = trainer.args, type(trainer).__name__
     if args.world_size > 1:
         why = "it would give each rank a batch of its own, and the ranks must all get the same"

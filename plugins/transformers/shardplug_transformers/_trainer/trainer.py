@@ -16,7 +16,8 @@ from transformers.trainer_utils import _is_peft_model
 import shardplug
 from shardplug_transformers._trainer import accelerator, arguments, control, fused_head, resuming
 
-# With this in its name, transformers' own Trainer fails to load it rather than go on without it.
+# transformers' own Trainer takes a folder of this name for an optimizer's state. So it fails to
+# resume from our checkpoints, where it would otherwise go on with a new optimizer.
 _OPTIMIZER_FOLDER = "optimizer"
 
 shardplug.when_imported("trl.kernels", fused_head.split_by_token)
