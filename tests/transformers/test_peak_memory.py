@@ -123,6 +123,16 @@ def test_the_parts_of_a_large_model(plan):
     assert parts["kv_cache"] == 0
 
 
+def test_more_tokens_and_ranks_than_are_computed(plan):
+    def cache(batch):
+        found = plan(LLAMA, f"-n 3 --batch {batch} --length 2048 --json")
+        return found["parts_per_rank"][0]["kv_cache"]
+
+    assert cache(4096) == pytest.approx(1024 * cache(4), rel=0.01)
+    found = plan(LLAMA, "-n 5000 --batch 5000 --length 8 --data 5000 --json")
+    assert found["bytes_per_rank"] == [found["bytes"]] * 5000
+
+
 @pytest.mark.parametrize("train", [False, True])
 def test_the_search_finds_what_trying_everything_does(train, tmp_path, no_world):
     from shardplug_transformers import _build, _files
@@ -203,6 +213,7 @@ def test_each_rank_has_its_own_limit(plan):
         ("--batch 2 --length 8 --tensor 8 --memory 1GB", "--tensor 8 does not suit -n 4"),
         ("--batch 2 --length 8 --expert-parallel", "found no experts"),
         ("--batch 2 --length 8 --expert-parallel --memory 1GB", "found no experts"),
+        ("--batch 1000000 --length 1000000", "The most is"),
         ("--batch 2 --length 8 --autocast bfloat16", "--autocast is for a training step"),
         ("--batch 2 --length 8 --train --quantize int8", "cannot be trained"),
     ],

@@ -78,7 +78,9 @@ class _Echo(Transport):
 
 def _fill(out: Tensor, values: Tensor, sizes: Sequence[int]) -> None:
     """Repeat integers in each run of `out`. Floats stay zeros."""
-    is_large = HollowMode.is_large(out) or HollowMode.is_large(values)
+    # Bytes are the texts that ranks exchange, which are read however many ranks there are.
+    is_text = out.dtype is torch.uint8
+    is_large = HollowMode.is_large(values) or (HollowMode.is_large(out) and not is_text)
     if is_large or out.is_floating_point() or not values.numel():
         return
     source, target, start = values.view(-1).numpy(), out.view(-1).numpy(), 0

@@ -83,6 +83,8 @@ class Recorder(HollowMode):
             result = super().__torch_dispatch__(op, types, args, kwargs)
             if op is aten.topk.default:
                 _choose_evenly(result[1], *args)
+            if op is aten.all.default and self.is_large(args[0]):
+                result.fill_(True)  # so that ids are in range, and a mask shows no padding
             for x in tensors_in(result):
                 if x.is_cpu and x.layout is torch.strided:
                     self.allocation(x)

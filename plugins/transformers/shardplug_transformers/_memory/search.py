@@ -24,7 +24,8 @@ _SEQUENCE_OVERHEAD = 0.15  # the most of a limit that leaving out `sequence_para
 # Of the sums that two tensor ranks take, the least share that other arguments are taken to need.
 # Experts that are dealt out may leave only attention's.
 _SUMS, _SUMS_WITH_EXPERTS = 0.9, 0.2
-_MOST_RANKS = 1024
+_MOST_SUGGESTED = 1024  # ranks
+_MOST_RANKS, _MOST_TOKENS = 2**14, 2**30
 _AXES = Arguments._fields[:3]
 
 
@@ -45,6 +46,11 @@ def predict(
         raise ValueError(
             f"--batch and --length count tokens, but a {type(model).__name__} takes "
             f"{model.main_input_name}. Leave them out to see how its weights are split"
+        )
+    if ranks > _MOST_RANKS or work.batch * work.length > _MOST_TOKENS:
+        raise ValueError(
+            f"cannot predict for {work.batch} x {work.length} tokens on {ranks} ranks. The most is "
+            f"{_MOST_TOKENS:,} tokens in a batch, and {_MOST_RANKS:,} ranks"
         )
     trials = Trials(model)
     if limit is None:
@@ -331,7 +337,7 @@ def _more_ranks(search: Search) -> str | None:
     """Twice, four times or more as many ranks, each with the smallest of the limits."""
     count, limit, tries = len(search.limits), min(search.limits), 0
     given = {key: x for key, x in search.given.items() if key not in _AXES}
-    while (count := 2 * count) <= _MOST_RANKS and tries < _CLOSEST_TRIALS:
+    while (count := 2 * count) <= _MOST_SUGGESTED and tries < _CLOSEST_TRIALS:
         larger = Search(search.trials, search.work, [limit] * count, given)
         for arguments in (x for x in larger.smallest_first()[:2] if larger.least_peak(x) <= limit):
             tries += 1
