@@ -135,7 +135,7 @@ def _caveats(device: str) -> str:
             "PEAK counts only tensors, and has not been compared with a GPU. Leave room for the\n"
             "CUDA context, NCCL's buffers and the allocator's free blocks."
         )
-    text = "On CPU ranks, leave 15% to spare, and about 0.5 GB for Python and its libraries."
+    text = "On CPU ranks, leave 20% to spare, and about 0.5 GB for Python and its libraries."
     if THRESHOLD not in os.environ:
         text += (
             "\nALLOCATOR is freed memory that glibc keeps. To save it, at some cost in speed, set\n"
