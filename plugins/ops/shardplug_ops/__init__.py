@@ -1,70 +1,19 @@
 """The bundled ops: torch's functions by family, and the fallback for the rest."""
 
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from typing import Any
 
 from shardplug import hookimpl
-from shardplug_ops import (
-    attention,
-    contractions,
-    conversions,
-    convolution,
-    elementwise,
-    embeddings,
-    extremes,
-    fallback,
-    flex,
-    grouped,
-    indexing,
-    joining,
-    linalg,
-    losses,
-    masking,
-    normalisation,
-    numerics,
-    optimizers,
-    random,
-    rearranging,
-    reductions,
-    reshapes,
-    samples,
-    scans,
-    scattering,
-    slicing,
-    sorting,
-    spectral,
-    views,
-)
+from shardplug_ops import fallback, samples
 
-FAMILIES = [
-    attention.family,
-    contractions.family,
-    conversions.family,
-    convolution.family,
-    elementwise.family,
-    embeddings.family,
-    extremes.family,
-    flex.family,
-    grouped.family,
-    indexing.family,
-    joining.family,
-    linalg.family,
-    losses.family,
-    masking.family,
-    normalisation.family,
-    numerics.family,
-    optimizers.family,
-    random.family,
-    rearranging.family,
-    reductions.family,
-    reshapes.family,
-    scans.family,
-    scattering.family,
-    slicing.family,
-    sorting.family,
-    spectral.family,
-    views.family,
-]
+# The modules that each have a `family` of implementations.
+_MODULES = """
+    attention contractions conversions convolution elementwise embeddings extremes flex grouped
+    indexing joining linalg losses masking normalisation numerics optimizers random rearranging
+    reductions reshapes scans scattering slicing sorting spectral views
+"""
+FAMILIES = [import_module(f"{__name__}.{name}").family for name in _MODULES.split()]
 
 
 @hookimpl
