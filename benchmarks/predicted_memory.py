@@ -38,7 +38,6 @@ WORKS = {
     "autocast": "--batch 2 --length 192 --train --autocast bfloat16",
 }
 SPLITS = {"no mesh": "-n 2", "mesh": "-n 4 --data 2 --tensor 2"}
-# The command's one constant for glibc's heap was fitted to the first twelve, and not to the rest.
 CASES = [
     *itertools.product(MODELS, ("inference", "training"), SPLITS),
     ("SmolLM2", "checkpointing", "no mesh"),

@@ -13,9 +13,9 @@ from shardplug_transformers._memory.recorder import Allocation, peak_of
 THRESHOLD = "MALLOC_MMAP_THRESHOLD_"
 # Without it, that size rises to this as mapped blocks are freed.
 _HIGHEST_THRESHOLD = 32 * 2**20
-# The heap's size over the peak of its tensors. It is fitted to benchmarks/predicted_memory.py,
-# since where the gaps fall depends on Python's own blocks, and differs from run to run.
-_HEAP_GROWTH = 1.7
+# The heap's size over the peak of its tensors. Where the gaps fall differs from run to run, so this
+# is a round figure fitted to benchmarks/predicted_memory.py, in which it mostly is 1.5 to 2.5.
+_HEAP_GROWTH = 2
 
 
 def freed_but_kept(allocations: Collection[Allocation]) -> int:
@@ -24,4 +24,4 @@ def freed_but_kept(allocations: Collection[Allocation]) -> int:
     threshold = int(setting) if setting.isdecimal() else _HIGHEST_THRESHOLD
     in_heap = peak_of(each for each in allocations if each.nbytes < threshold)
     mapped = peak_of(each for each in allocations if each.nbytes >= threshold)
-    return round(in_heap * _HEAP_GROWTH) + mapped - peak_of(allocations)
+    return in_heap * _HEAP_GROWTH + mapped - peak_of(allocations)
