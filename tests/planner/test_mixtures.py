@@ -9,6 +9,7 @@ from tests.planner.test_families import assert_same_layer, sharded_part
 
 import shardplug
 from shardplug.testing import assert_collectives
+from shardplug_parallel import axes_of
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -81,6 +82,22 @@ def test_on_a_mesh(name, rows, options):
     sweep.assert_same_step(model, dense, lambda each: [each(ids, labels=ids).loss])
     experts, routing = model.get_submodule(BLOCK).experts, torch.arange(16).view(8, 2) % 4
     assert shardplug.pending_groups(experts(X[0], routing, routing / 4))
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("name", ["qwen2_moe", "deepseek_v3"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("axis", "dim"), [("data", 0), ("context", 1)])
+def test_one_all_reduce_on_a_mesh(name, dtype, axis, dim):
+    dense, x = families.build(name).to(dtype), X.to(dtype)
+    model = shardplug.parallelize(copy.deepcopy(dense), **{axis: 2})
+    split = shardplug.Split.even(x.shape[dim], getattr(axes_of(model), axis))
+    cut = shardplug.reshard(x, shardplug.Layout(x.shape, dim, split))
+    with assert_collectives(all_reduce=1):
+        out = model.get_submodule(BLOCK)(cut).neg()
+    atol = 0.02 if dtype is torch.bfloat16 else 1e-5
+    expected = -dense.get_submodule(BLOCK)(x)
+    torch.testing.assert_close(shardplug.full_tensor(out), expected, rtol=0, atol=atol)
 
 
 def test_experts_that_are_cut_across_their_gates_are_left_to_dispatch():

@@ -21,7 +21,7 @@ from shardplug._tensor.calls import Args, Kwargs, tensors_in
 from shardplug._tensor.guards import GuardedTensor
 from shardplug._tensor.observers import Call, observed
 from shardplug._tensor.one_axis import serve_gathered
-from shardplug._tensor.partial import PartialTensor, keep_pending
+from shardplug._tensor.partial import PartialTensor, keep_cut_pending, keep_pending
 from shardplug._tensor.runners import Rule
 from shardplug._tensor.scalars import with_numbers
 from shardplug._tensor.sharded import PendingTensor, ShardedTensor, groups_of, unwrapped
@@ -86,6 +86,8 @@ def _serve_pending(call: Call) -> Any:
         kwargs = _torch.with_dropped(func, kwargs)
     if (attribute := _route(func).attribute) and attributes.needs_no_values(func):
         return attribute(*call.args, **kwargs)
+    if (result := keep_cut_pending(func, call.args, kwargs)) is not NotImplemented:
+        return result
     return rewrites.with_sums(func, call.types, call.args, kwargs)
 
 

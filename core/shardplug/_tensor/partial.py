@@ -181,6 +181,8 @@ _LINEAR = _spellings(
     "unbind contiguous clone neg negative __neg__"
 )
 _SUMS = _spellings("add add_ __add__ __iadd__ sub sub_ subtract __sub__ __isub__")
+_RESHAPES = _spellings("view reshape")
+_NEW_SUMS = _spellings("add __add__")
 _OVER_A_DIM = _spellings("sum")
 _PRODUCTS = _spellings("mul mul_ multiply __mul__ __rmul__ __imul__")
 _QUOTIENTS = _spellings("div div_ divide true_divide __truediv__ __itruediv__")
@@ -202,6 +204,31 @@ def keep_pending(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
             whole = x._sum.wide is None or _torch.shares_storage(result, x)
             return _derived(result, x) if whole else NotImplemented
         return tuple(_derived(part, x) for part in result)
+
+
+def keep_cut_pending(
+    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """`keep_pending` for a sum that other axes cut: through a reshape, or a sum with its like."""
+    from shardplug._tensor import sharded  # that module imports this one
+
+    x = args[0] if args else None
+    if type(x) is not sharded.PendingTensor or not x._sum.pending or kwargs:
+        return NotImplemented
+    if func in _RESHAPES and not any(map(_is_more_than_a_shape, args[1:])):
+        view = func(sharded.retag(x, x._layout), *args[1:])
+        with _torch.as_local():
+            is_view = type(view) is sharded.ShardedTensor and _torch.shares_storage(view, x)
+        return sharded.tag_pending(view, view._layout, x._sum) if is_view else NotImplemented
+    if func not in _NEW_SUMS or len(args) != 2:
+        return NotImplemented
+    if type(args[1]) is not type(x) or args[1]._layout is not x._layout:
+        return NotImplemented
+    with _torch.as_local():
+        terms = tuple(tag(each.view(each.shape), each._sum) for each in args)
+        if (result := keep_pending(func, terms, {})) is NotImplemented:
+            return result
+    return sharded.tag_pending(result, x._layout.fresh, result._sum)
 
 
 def _commutes(func: Any, x: PartialTensor, rest: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -188,8 +188,9 @@ class ShardedTensor(Tensor):
 class PendingTensor(ShardedTensor):
     """A tensor that some axes cut, and whose sum over others has not been taken yet.
 
-    Its first use takes that sum in place, and turns it into an ordinary ShardedTensor. Only a move
-    to a layout that cuts those axes too leaves it as it is, since that is a reduce-scatter.
+    It stays pending if it is reshaped, or added to another in the same layout. Any other use takes
+    the sum in place, and turns it into an ordinary ShardedTensor. A move to a layout that cuts
+    those axes too leaves it as it is, since that is a reduce-scatter.
     """
 
     _sum: Any
