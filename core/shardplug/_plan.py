@@ -21,8 +21,8 @@ class ShardingPlan:
 
     plan: Mapping[str, ShardingSpec | Sharder | str]
     """A spec for a parameter or buffer. A sharder, or a registered one's name, for a submodule."""
-    output_plan: Mapping[str, ShardingSpec] | None = None
-    """The spec to which a module's output is resharded. The root's path is ""."""
+    output_plan: Mapping[str, ShardingSpec | None] | None = None
+    """The spec to which a module's output is resharded, or None to gather it. The root is ""."""
     return_local_tensor: Sequence[str] | None = None
     """The modules that return this rank's part of a sharded output, as a plain tensor."""
     notes: Mapping[str, str] = field(default_factory=dict, kw_only=True)
@@ -100,6 +100,8 @@ class Sharder(ABC):
 
 def _describe(value: object) -> str:
     """Describe a spec, a sharder or a sharder's name in one line."""
+    if value is None:
+        return "gathered"
     if isinstance(value, ChunkShardingSpec):
         return f"dim {value.dim} in chunks on {', '.join(value.placements)}"
     if isinstance(value, EnumerableShardingSpec):

@@ -153,7 +153,7 @@ class _Draft:
         self.undecided = {id(x): x for x in self.tensors.values()}
         self.held = [0] * len(ranks)  # each rank's bytes of the tensors that are decided
         self.plan: dict[str, ShardingSpec | Sharder | str] = {}
-        self.outputs: dict[str, ShardingSpec] = {}
+        self.outputs: dict[str, ShardingSpec | None] = {}
         self.local_outputs: list[str] = []
         self.notes: dict[str, str] = {}
         self.root_refusal = ""  # the error to raise if a sharder for the root is all there is

@@ -248,9 +248,9 @@ def _check_types(plan: object) -> None:
                 f"cannot shard {key!r} with {value!r}: give a ShardingSpec, a Sharder instance or "
                 "the name of a registered sharder"
             )
-    for key, value in outputs.items():
-        if not isinstance(value, ShardingSpec | None):
-            raise TypeError(f"output_plan needs a ShardingSpec or None for {key!r}, not {value!r}")
+    for key, spec in outputs.items():
+        if not isinstance(spec, ShardingSpec | None):
+            raise TypeError(f"output_plan needs a ShardingSpec or None for {key!r}, not {spec!r}")
 
 
 def _spec_fact(spec: ShardingSpec | None) -> str:

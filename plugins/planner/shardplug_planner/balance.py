@@ -4,7 +4,6 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,7 +57,7 @@ def plan_for(survey: Survey, budget: Budget) -> ShardingPlan:
             specs[path] = _spec(survey.parameters[path].shape, dim, units, shares, budget.ranks)
     ordered = {path: specs[path] for path in survey.parameters if path in specs}
     notes = {path: note for path, note in survey.notes.items() if path not in specs}
-    gathered: dict[str, Any] = {path: None for block, _ in deal for path in block.gathered}
+    gathered = {path: None for block, _ in deal for path in block.gathered}
     return ShardingPlan(ordered, gathered or None, notes=notes)
 
 
