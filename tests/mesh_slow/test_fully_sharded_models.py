@@ -168,7 +168,9 @@ def test_from_pretrained_takes_a_mesh_and_refuses_options_that_conflict(tmp_path
     assert [group.size for group in layout_of(model.lm_head.weight).groups] == [2]
     assert_same_state(model, dense)
     with pytest.raises(ValueError, match="data is an option of parallelize"):
-        load(tmp_path, data=4, memory_per_rank=10**9)
+        load(tmp_path, data=4, process_group=mesh.get_group())
+    with pytest.raises(shardplug.errors.PlanError, match="does not fit"):
+        load(tmp_path, data=4, memory_per_rank=100)
     with pytest.raises(ValueError, match="the job has 4"):
         load(tmp_path, data=3)
 

@@ -60,10 +60,10 @@ def from_pretrained(
     """
     names = list(inspect.signature(shardplug.parallelize).parameters)[1:]
     options = {key: config_changes.pop(key) for key in names if key in config_changes}
-    if options and any(x is not None for x in (process_group, memory_per_rank, speed_per_rank)):
+    if options and process_group is not None:
         raise ValueError(
-            f"{min(options)} is an option of parallelize, which takes no process_group, no "
-            "memory_per_rank and no speed_per_rank. To use only some ranks, pass a mesh"
+            f"{min(options)} is an option of parallelize, which takes no process_group. To use "
+            "only some ranks, pass a mesh"
         )
     groups, name = _groups(process_group, options.get("mesh")), os.fspath(name)
     hub_options = {k: config_changes.pop(k) for k in _files.HUB_OPTIONS if k in config_changes}
@@ -114,6 +114,7 @@ def from_pretrained(
         with collectives.agreeing(groups, "from_pretrained"):
             quantize_sources(model, quantize, sources)
     if options:
+        options.update(memory_per_rank=memory_per_rank, speed_per_rank=speed_per_rank)
         with shardplug.keep_on_meta():
             shardplug.parallelize(model, **options)
         plan = ShardingPlan({})
