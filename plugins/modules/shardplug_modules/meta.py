@@ -83,6 +83,7 @@ def initialise(roots: Sequence[nn.Module], blanks: Iterable[Tensor]) -> None:
         # A tied tensor is initialised by its first owner.
         _reset(module, reset, lambda x: id(x) in pending and first[id(x)].startswith(prefix))
         # No checkpoint holds these, such as rotary tables. A Hugging Face model can make them.
+        # That is known here, as without its optional plugin the model would be silently wrong.
         unsaved = {id(module._buffers.get(name)) for name in module._non_persistent_buffers_set}
         if (unsaved := unsaved & pending) and hasattr(model, "_init_weights"):
             _reset(module, partial(model._init_weights, module), lambda x: id(x) in unsaved)
