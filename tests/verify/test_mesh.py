@@ -1,9 +1,11 @@
 """`verify` on a 2 x 2 mesh passes right programs, and finds each kind of fault."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.mesh.meshes import axes, cut, randn
+from tests.mesh.meshes import assert_like_dense, axes, cut, randn
 from tests.verify.helpers import scaled_gradient
 from torch import nn
 
@@ -39,6 +41,22 @@ def test_a_cut_sum_stays_pending():
     with verify() as report:
         y = F.linear(x, weight)
     assert (report.forward, pending_groups(y)) == (1, (axes()[1],))
+
+
+@pytest.mark.parametrize("kind", ["uneven", "empty", "strided"])
+@pytest.mark.parametrize("checking", [verify, contextlib.nullcontext])
+def test_cut_sums_that_are_reshaped_and_added_stay_right(kind, checking):
+    def program(x, one, other):
+        first = F.linear(x, one)
+        total = first.view(5, 2, 2) + F.linear(x, other).reshape(5, 2, 2)
+        return (total.tanh().view(5, 4) * first) @ F.linear(x, other).reshape(4, 5)
+
+    dense = [randn(5, 7), randn(4, 7), randn(4, 7) * 2]
+    dims = (0, 1), (None, 1), (None, 1)
+    with checking():
+        assert_like_dense(
+            program, dense, [cut(*pair, kind) for pair in zip(dense, dims, strict=True)]
+        )
 
 
 def test_weights_that_share_a_gather_are_each_compared():
