@@ -1,5 +1,6 @@
 """`shardplug plan --batch --length`. The oracle is what torch's allocator does on real ranks."""
 
+import gc
 import itertools
 import json
 
@@ -85,6 +86,7 @@ def test_each_rank_uses_what_was_predicted(predicted):
     if predicted["activation_checkpointing"]:
         model.activation_checkpointing_enable()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    gc.collect()  # or the profile may count the freeing of an earlier test's tensors
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         for _ in range(2 if predicted["train"] else 0):
             with Traffic() as traffic:
