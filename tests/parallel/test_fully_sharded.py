@@ -255,6 +255,30 @@ def test_activation_checkpointing(where, options):
         assert collectives_in(lambda: loss_of(model).backward()) == (5 + 4, 5)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_hugging_face_layers_checkpoint_sends_nothing_more(reentrant):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 12, "intermediate_size": 18, "num_hidden_layers": 3}
+    dense = LlamaForCausalLM(LlamaConfig(vocab_size=11, num_attention_heads=2, **sizes))
+    model, ids = stored(dense)[0], torch.arange(8).view(4, 2)
+
+    def step(model):
+        with shardplug.count_collectives() as count:
+            model(ids, labels=ids, use_cache=False).loss.backward()
+        return count.kinds
+
+    without = step(model)
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    for each in (model, model, dense):
+        each.zero_grad()
+        step(each)
+    for x, expected in zip(model.parameters(), dense.parameters(), strict=True):
+        assert_close(x.grad, expected.grad)
+    assert step(model) == without
+
+
 def test_autograd_grad_and_second_derivatives():
     def program(model):
         parameters = list(model.parameters())

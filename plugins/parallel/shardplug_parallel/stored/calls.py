@@ -244,8 +244,40 @@ def _running() -> list[_Call]:
 def _before_forward(module: nn.Module, args: object) -> None:
     call = _Call(module)
     _thread.calls.append(call)
-    if call.layer:
+    if call.layer and not _gathers_in_checkpoint(module):
         call.begin()
+
+
+def _gathers_in_checkpoint(layer: Any) -> bool:
+    """Have a Hugging Face layer that is about to start a checkpoint gather inside that.
+
+    Its hooks run outside the checkpoint, which cannot see their gather. Each op would take its own.
+    """
+    is_on = getattr(layer, "gradient_checkpointing", False) and layer.training
+    if not (is_on and torch.is_grad_enabled()):
+        return False
+    if not any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(layer).__mro__):
+        return False
+    checkpoint = layer._gradient_checkpointing_func
+    if getattr(checkpoint, "func", None) is not _checkpoint_call:
+        layer._gradient_checkpointing_func = partial(_checkpoint_call, layer, checkpoint)
+    return True
+
+
+def _checkpoint_call(
+    layer: nn.Module, checkpoint: Any, forward: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    def gathering(*args: Any, **kwargs: Any) -> Any:
+        output = None
+        _thread.calls.append(call := _Call(layer))
+        try:
+            call.begin()
+            output = forward(*args, **kwargs)
+            return output
+        finally:
+            _after_forward(layer, args, output)
+
+    return checkpoint(gathering, *args, **kwargs)
 
 
 def _after_forward(module: nn.Module, args: object, output: Any) -> None:
