@@ -15,7 +15,7 @@ from torch._library.effects import EffectType
 from torch._prims_common import canonicalize_dim
 from torch.autograd import forward_ad, function
 from torch.optim.optimizer import _foreach_supported_types
-from torch.utils import _foreach_utils, _python_dispatch
+from torch.utils import _foreach_utils, _python_dispatch, checkpoint
 
 # Inside this context a ShardedTensor is just its local tensor.
 as_local: Any = torch._C.DisableTorchFunctionSubclass
@@ -121,6 +121,11 @@ def is_backward_kernel(func: Any) -> bool:
     node = torch._C._current_autograd_node()
     in_mode = _python_dispatch.is_in_torch_dispatch_mode()
     return in_mode and node is not None and not isinstance(node, FunctionNode)
+
+
+def ends_recomputation(error: BaseException) -> bool:
+    """Whether this is how a checkpoint stops its function, once that has saved all it needs."""
+    return isinstance(error, checkpoint._StopRecomputationError)
 
 
 def mode_may_replay() -> bool:

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import (
 )
 
 import shardplug
-from shardplug import ChunkShardingSpec, shard_tensor
+from shardplug import ChunkShardingSpec, full_tensor, shard_tensor
 from shardplug.testing import assert_collectives, assert_equals_dense
 
 ROWS = ChunkShardingSpec(0, [0, 1])
@@ -221,6 +221,31 @@ def test_selective_checkpointing_keeps_terms_and_not_their_sums(kept):
 
     specs = [[ChunkShardingSpec(1, [0, 1])] * 2, [None, ChunkShardingSpec(1, [0])]]
     assert_equals_dense(selective, *torch.randn(2, 3, 4).double(), specs=specs)
+
+
+@pytest.mark.ranks(2)
+def test_the_end_of_a_recomputation_is_no_fault():
+    x = shardplug.randn(ROWS, 3, requires_grad=True)
+    group = shardplug.group_of()
+    faults = group.position[1]
+    checkpoint(lambda x: x.sin().cos(), x, use_reentrant=False).sum().backward()
+    assert group.position[1] == faults
+    dense = full_tensor(x).detach()
+    torch.testing.assert_close(full_tensor(x.grad), -dense.sin().sin() * dense.cos())
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_stop_recomputing_at_different_collectives_raise():
+    group = shardplug.group_of(torch.distributed.new_group())  # it will be broken
+    x = shardplug.randn(ROWS, 3, requires_grad=True, process_group=group)
+
+    def function(x):
+        whole = full_tensor(y := x.sin())
+        return y.cos().local_tensor() if group.rank else whole
+
+    loss = checkpoint(function, x, use_reentrant=False).sum()
+    with pytest.raises(shardplug.errors.CollectiveError):
+        loss.backward()
 
 
 @pytest.mark.ranks(2)

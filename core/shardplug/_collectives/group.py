@@ -121,7 +121,10 @@ class Group(Ranks):
 
         If every rank reports an error, the group stays usable. Dispatch reports those of ops.
         """
-        self.health.record(error)
+        if not _torch.ends_recomputation(error):
+            self.health.record(error)
+        elif self.spot_checks:  # it comes in each layer, where the store would be too slow
+            self.spot_checks.recomputed(error)
         for subgroup in self._subgroups.values():  # a peer may be waiting in one of those
             if subgroup is not self:
                 subgroup.report_error(error)

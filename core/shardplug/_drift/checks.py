@@ -10,6 +10,7 @@ A *root* is a module that was given to `shard_module`.
 | A plain gradient that enters sharded work | The first in each backward pass |
 | New plain parameters | At the next call of their root, or the next backward pass |
 | Plain indices on an accelerator | All of them, by a digest that goes with the next check |
+| The count of collectives | Where an activation checkpoint stops recomputing |
 """
 
 import atexit
@@ -260,6 +261,19 @@ class SpotChecks:
             self._searching = True
             place = functools.partial(str, "the start of a backward pass")
             self._check("backward", place, [grad], grad.device, roots)
+
+    def recomputed(self, stop: BaseException) -> None:
+        """Check that a checkpoint stopped recomputing after the same collective on all ranks."""
+        checked, health = vars(stop).setdefault("shardplug_checked", set()), self.group.health
+        if id(self) in checked or health.broken or _torch.is_recording():
+            return
+        checked.add(id(self))
+        with _torch.without_modes():
+            if not self._checksums.agree(("recomputed", health.turn), (), sure=True):
+                self.group.give_up(
+                    "the ranks stopped recomputing a checkpoint at different places. Inside one, "
+                    "every rank must run the same ops"
+                )
 
     def stepping(self) -> None:
         """Count an optimizer step on the group's shards."""
