@@ -313,7 +313,7 @@ def _shortfall(
         return PlanError(
             f"{type(root).__name__} does not fit on ranks of {given}: the closest plan needs "
             f"{needed}, which on one rank is {format_bytes(_excess(plan, limits))} too much. Raise "
-            "the limits, add a rank, or use that plan, which is this error's `closest`"
+            "the limits, or add a rank"
         )
     count, peak, remedy = len(sizes), _peak(plan), "More ranks would not help"
     for _ in range(12):
