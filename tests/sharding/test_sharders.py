@@ -1,3 +1,4 @@
+import collections
 import copy
 
 import pytest
@@ -225,3 +226,23 @@ def test_a_sharder_with_no_group_borrows_that_of_the_call():
     model = shard_module(nn.Sequential(nn.Linear(2, 4)), ShardingPlan({"0": sharder}), 0, alone)
     assert model[0].weight.local_tensor().shape == (4, 2)
     assert sharder.process_group is None
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("base", [dict, collections.OrderedDict])
+def test_a_failure_keeps_a_dict_that_refuses_changes(base):
+    class Frozen(base):
+        update = __setitem__ = None
+
+        def __init__(self, width):
+            base.__setitem__(self, "width", width)
+
+    class Failing(shardplug.Sharder):
+        def shard(self, module):
+            raise KeyError("no such head")
+
+    model = nn.Sequential(nn.Linear(2, 2))
+    model[0].config = Frozen(2)
+    with pytest.raises(KeyError, match="no such head"):
+        shardplug.shard_module(model, ShardingPlan({"0": Failing()}))
+    assert model[0].config == {"width": 2}

@@ -1,5 +1,6 @@
 """Edits a module tree so that tied tensors stay tied, and undoes the edits after an error."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -82,8 +83,10 @@ class Editor:
         """Save a subtree's attributes, children and hooks, to undo what a sharder does to them."""
         for each in module.modules():
             for state in (vars(each), *vars(each).values()):
-                if isinstance(state, dict | set):
-                    self._undo.callback(_restore, state, state.copy())
+                if isinstance(state, dict):
+                    self._undo.callback(_restore_dict, state, list(state.items()))
+                elif isinstance(state, set):
+                    self._undo.callback(_restore_set, state, list(state))
 
     def _swap_back(self, parameter: Tensor, original: Tensor) -> None:
         try:
@@ -103,6 +106,14 @@ def _swap(one: Tensor, other: Tensor) -> None:
                     setattr(tensor, name, hooks)
 
 
-def _restore(state: Any, saved: Any) -> None:
-    state.clear()
-    state.update(saved)
+def _restore_dict(state: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
+    # A subclass may refuse changes, as the config of a diffusers model does.
+    kind: Any = OrderedDict if isinstance(state, OrderedDict) else dict
+    kind.clear(state)
+    for key, value in items:
+        kind.__setitem__(state, key, value)
+
+
+def _restore_set(state: set[Any], items: list[Any]) -> None:
+    set.clear(state)
+    set.update(state, items)
