@@ -100,7 +100,9 @@ def test_the_page_on_meshes():
 @pytest.mark.ranks(2)
 def test_the_readme():
     readme = run("README.md")
-    assert readme.printed == [[(3, 4), (2, 4)][torch.distributed.get_rank()]]
+    first, second = readme.printed
+    assert first == [(3, 4), (2, 4)][torch.distributed.get_rank()]
+    assert sorted(shardplug.group_of().exchange(second)) == [[16, 8], [17, 8]]
     assert isinstance(readme.model[0].weight.grad, shardplug.ShardedTensor)
     assert_equals_dense(readme.swiglu, torch.randn(3, 4), torch.randn(3, 4), gradients=False)
 
