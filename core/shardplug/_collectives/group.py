@@ -121,10 +121,13 @@ class Group(Ranks):
 
         If every rank reports an error, the group stays usable. Dispatch reports those of ops.
         """
-        if not _torch.ends_recomputation(error):
-            self.health.record(error)
-        elif self.spot_checks:  # it comes in each layer, where the store would be too slow
-            self.spot_checks.recomputed(error)
+        # An error counts once, however many calls it passes through.
+        if id(self) not in (reported := vars(error).setdefault("shardplug_recorded", set())):
+            reported.add(id(self))
+            if not _torch.ends_recomputation(error):
+                self.health.record(error)
+            elif self.spot_checks:  # it comes in each layer, where the store would be too slow
+                self.spot_checks.recomputed()
         for subgroup in self._subgroups.values():  # a peer may be waiting in one of those
             if subgroup is not self:
                 subgroup.report_error(error)

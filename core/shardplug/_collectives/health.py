@@ -63,11 +63,7 @@ class Health:
             raise CollectiveError(f"this process group cannot be used any more: {self.broken}")
 
     def record(self, error: BaseException) -> None:
-        """Post an error in the store. It counts once, however many calls it passes through."""
-        recorded = vars(error).setdefault("shardplug_recorded", set())
-        if id(self) in recorded:
-            return
-        recorded.add(id(self))
+        """Post an error in the store."""
         if self._size > 1 and not self.broken:
             self.faults += 1
             self._last_error = f"{type(error).__name__}: {error}"[:500]

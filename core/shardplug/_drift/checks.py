@@ -262,12 +262,11 @@ class SpotChecks:
             place = functools.partial(str, "the start of a backward pass")
             self._check("backward", place, [grad], grad.device, roots)
 
-    def recomputed(self, stop: BaseException) -> None:
+    def recomputed(self) -> None:
         """Check that a checkpoint stopped recomputing after the same collective on all ranks."""
-        checked, health = vars(stop).setdefault("shardplug_checked", set()), self.group.health
-        if id(self) in checked or health.broken or _torch.is_recording():
+        health = self.group.health
+        if health.broken or _torch.is_recording():
             return
-        checked.add(id(self))
         with _torch.without_modes():
             if not self._checksums.agree(("recomputed", health.turn), (), sure=True):
                 self.group.give_up(

@@ -103,11 +103,8 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
             super()._save(output_dir, state_dict)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        try:
+        with shardplug.group_of().reporting():  # only the first rank may fail
             super()._save_checkpoint(*args, **kwargs)
-        except Exception as error:
-            shardplug.group_of().report_error(error)  # only the first rank may have failed
-            raise
         self.accelerator.wait_for_everyone()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
